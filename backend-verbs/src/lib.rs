@@ -1,0 +1,1 @@
+//! The Verbs traits on real adapters.

@@ -1,0 +1,124 @@
+//! Joins, and what the fabric reports.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use super::{Errno, GroupId, Qpn};
+use crate::wire::Gid;
+
+/// An InfiniBand local identifier. Multicast ones run from 0xC000 to 0xFFFE; RoCE has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lid(pub u16);
+
+/// What to join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JoinTarget {
+    /// An IPv4 group, which the kernel maps to a GID (`AF_INET`).
+    Ip(Ipv4Addr),
+    /// An explicit MGID (`AF_IB`), on InfiniBand only.
+    Mgid(Gid),
+}
+
+/// How to join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Membership {
+    /// The fabric delivers the group to the port.
+    Full,
+    /// A send-only full member: it may create the group, and is sent nothing.
+    SendOnly,
+}
+
+/// How to reach a group: what a join grants, and what an address handle is made from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The group's GID.
+    pub gid: Gid,
+    /// The group's MLID.
+    pub lid: Lid,
+    /// The destination queue pair, [`Qpn::MULTICAST`] for a group.
+    pub qpn: Qpn,
+    /// The Q_Key that sends carry.
+    pub qkey: u32,
+    /// The entry of the port's GID table that sends come from.
+    pub gid_index: u8,
+    /// The hop limit on InfiniBand, the TTL on RoCEv2.
+    pub hop_limit: u8,
+    /// The traffic class on InfiniBand, the whole TOS byte on RoCEv2.
+    pub traffic_class: u8,
+    /// The GRH's flow label.
+    pub flow_label: u32,
+    /// The InfiniBand service level.
+    pub service_level: u8,
+    /// The low bits of the source LID.
+    pub path_bits: u8,
+    /// A rate limit, as an `ibv_rate`; 0 is the port's rate.
+    pub static_rate: u8,
+}
+
+/// Something that happened to an open side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A join succeeded.
+    Joined(GroupId, Path),
+    /// A join failed, or the fabric has since forgotten it. Leave before joining again.
+    JoinFailed(GroupId, Errno),
+    /// A queue, or one of its CQs, is unusable.
+    QueueFailed(Qpn, QueueFault),
+    /// The port changed. The [`Inventory`](super::Inventory) has its new state.
+    Port(PortChange),
+    /// The device failed or is being removed. Destroy its queues and addresses, and close the side.
+    DeviceLost,
+    /// An event that this program does not know, by its number.
+    Unknown(u32),
+}
+
+/// Why a queue is unusable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QueueFault {
+    /// The queue pair went to the error state.
+    QueuePair,
+    /// A CQ overran or failed.
+    CompletionQueue,
+}
+
+/// What changed on a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortChange {
+    /// It became active.
+    Up,
+    /// It lost its link.
+    Down,
+    /// Its LID.
+    Lid,
+    /// Its P_Key table.
+    Partition,
+    /// Its GID table.
+    Gid,
+    /// Another subnet manager took over.
+    SubnetManager,
+    /// The subnet manager asks for every membership again, as after its restart.
+    Reregister,
+    /// The interface's hardware address, after a bonding failover.
+    HardwareAddress,
+}
+
+impl fmt::Display for PortChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            PortChange::Up => "the link came up",
+            PortChange::Down => "the link went down",
+            PortChange::Lid => "the LID changed",
+            PortChange::Partition => "the P_Key table changed",
+            PortChange::Gid => "the GID table changed",
+            PortChange::SubnetManager => "the subnet manager changed",
+            PortChange::Reregister => "the subnet manager restarted or failed over",
+            PortChange::HardwareAddress => "the hardware address changed",
+        })
+    }
+}

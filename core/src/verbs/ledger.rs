@@ -1,0 +1,173 @@
+//! The record of what a queue has posted, shared by all backends.
+//!
+//! Work requests on one queue finish in order, so each ledger is a FIFO and a request's `wr_id` is
+//! its serial number. A completion with any other number shows that some were lost.
+
+use std::collections::VecDeque;
+
+use super::{
+    Buffer, GroupId, Outgoing, PoolId, QueueError, QueueSpec, Remains, Sent, Status, Withdrawal,
+};
+use crate::wire::MAX_PAYLOAD;
+
+/// For backends: holds the buffers that are posted for receiving.
+#[derive(Debug)]
+pub struct ReceiveLedger {
+    pool: PoolId,
+    depth: usize,
+    posted: VecDeque<Buffer>,
+    oldest_id: u64,
+}
+
+impl ReceiveLedger {
+    /// An empty ledger. It never allocates again.
+    pub fn new(pool: PoolId, spec: &QueueSpec) -> Self {
+        let depth = spec.receives as usize;
+        ReceiveLedger { pool, depth, posted: VecDeque::with_capacity(depth), oldest_id: 0 }
+    }
+
+    /// Checks that `buffer` may be posted behind `ahead` others not yet recorded; gives its `wr_id`.
+    #[inline]
+    pub fn admit(&self, ahead: usize, buffer: &Buffer) -> Result<u64, QueueError> {
+        let position = self.posted.len() + ahead;
+        if buffer.pool() != self.pool {
+            Err(QueueError::ForeignBuffer)
+        } else if position >= self.depth {
+            Err(QueueError::Full)
+        } else {
+            Ok(self.oldest_id + position as u64)
+        }
+    }
+
+    /// Takes over admitted buffers that the adapter has accepted, in order.
+    #[inline]
+    pub fn record(&mut self, buffers: impl Iterator<Item = Buffer>) {
+        self.posted.extend(buffers);
+    }
+
+    /// Releases the buffer of the completion with `id`.
+    #[inline]
+    pub fn complete(&mut self, id: u64) -> Result<Buffer, QueueError> {
+        if id != self.oldest_id {
+            return Err(QueueError::LostCompletions);
+        }
+        let buffer = self.posted.pop_front().ok_or(QueueError::LostCompletions)?;
+        self.oldest_id += 1;
+        Ok(buffer)
+    }
+
+    /// The slot that completes after `ahead` others. An index and not a handle: the adapter owns it.
+    #[inline]
+    pub fn upcoming(&self, ahead: usize) -> Option<usize> {
+        self.posted.get(ahead).map(Buffer::index)
+    }
+}
+
+#[derive(Debug)]
+struct AddressSlot<A> {
+    address: Option<A>,
+    /// The address is free once `oldest_id` reaches this.
+    busy_below: u64,
+}
+
+/// For backends: holds posted sends, and the address handles that they use.
+#[derive(Debug)]
+pub struct SendLedger<A> {
+    pool: PoolId,
+    depth: usize,
+    posted: VecDeque<Sent>,
+    oldest_id: u64,
+    slots: Box<[AddressSlot<A>]>,
+}
+
+impl<A> SendLedger<A> {
+    /// An empty ledger. It never allocates again.
+    pub fn new(pool: PoolId, spec: &QueueSpec) -> Self {
+        let depth = spec.sends as usize;
+        let slots =
+            (0..spec.groups).map(|_| AddressSlot { address: None, busy_below: 0 }).collect();
+        SendLedger { pool, depth, posted: VecDeque::with_capacity(depth), oldest_id: 0, slots }
+    }
+
+    /// Checks that `send` may be posted behind `ahead` others not yet recorded; gives its `wr_id`
+    /// and address.
+    #[inline]
+    pub fn admit(&self, ahead: usize, send: &Outgoing) -> Result<(u64, &A), QueueError> {
+        let position = self.posted.len() + ahead;
+        if send.buffer.pool() != self.pool {
+            return Err(QueueError::ForeignBuffer);
+        }
+        if usize::from(send.length) > MAX_PAYLOAD {
+            return Err(QueueError::TooLong);
+        }
+        if position >= self.depth {
+            return Err(QueueError::Full);
+        }
+        let address = self.slots.get(send.group.index()).and_then(|slot| slot.address.as_ref());
+        Ok((self.oldest_id + position as u64, address.ok_or(QueueError::NoAddress)?))
+    }
+
+    /// Takes over admitted sends that the adapter has accepted, in order.
+    #[inline]
+    pub fn record(&mut self, sends: impl Iterator<Item = Outgoing>) {
+        let mut next_id = self.oldest_id + self.posted.len() as u64;
+        self.posted.extend(sends.map(|Outgoing { buffer, length, group, .. }| {
+            next_id += 1;
+            if let Some(slot) = self.slots.get_mut(group.index()) {
+                slot.busy_below = next_id;
+            }
+            Sent { buffer, length, group, status: Status::SUCCESS }
+        }));
+    }
+
+    /// Releases the send with `id`, and all before it. Those succeeded, or they would have completed.
+    #[inline]
+    pub fn complete(
+        &mut self,
+        id: u64,
+        status: Status,
+        out: &mut Vec<Sent>,
+    ) -> Result<(), QueueError> {
+        let position = usize::try_from(id.wrapping_sub(self.oldest_id)).unwrap_or(usize::MAX);
+        self.posted.get_mut(position).ok_or(QueueError::LostCompletions)?.status = status;
+        out.extend(self.posted.drain(..=position));
+        self.oldest_id = id + 1;
+        Ok(())
+    }
+
+    /// See [`Queue::install_address`](super::Queue::install_address).
+    pub fn install(&mut self, group: GroupId, address: A) -> Result<(), A> {
+        match self.slots.get_mut(group.index()) {
+            Some(AddressSlot { address: vacant @ None, .. }) => {
+                *vacant = Some(address);
+                Ok(())
+            }
+            _ => Err(address),
+        }
+    }
+
+    /// See [`Queue::withdraw_address`](super::Queue::withdraw_address).
+    pub fn withdraw(&mut self, group: GroupId) -> Withdrawal<A> {
+        match self.slots.get_mut(group.index()) {
+            Some(slot) if slot.busy_below > self.oldest_id => Withdrawal::InUse,
+            Some(slot) => slot.address.take().map_or(Withdrawal::Absent, Withdrawal::Done),
+            None => Withdrawal::Absent,
+        }
+    }
+
+    /// Empties both ledgers of a queue. Its QP must be gone before anyone uses the result.
+    pub fn remains(&mut self, receives: &mut ReceiveLedger) -> Remains<A> {
+        let slots = (0..=u16::MAX).map(GroupId).zip(&mut self.slots);
+        Remains {
+            receives: receives.posted.drain(..).collect(),
+            sends: self
+                .posted
+                .drain(..)
+                .map(|sent| Sent { status: Status::FLUSHED, ..sent })
+                .collect(),
+            addresses: slots
+                .filter_map(|(group, slot)| Some((group, slot.address.take()?)))
+                .collect(),
+        }
+    }
+}
