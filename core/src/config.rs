@@ -1,0 +1,213 @@
+//! What a bridge is asked to do.
+
+use std::collections::HashSet;
+use std::net::Ipv4Addr;
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ipnet::Ipv4Net;
+
+use crate::verbs::{Feature, Features, Moderation, Received};
+use crate::wire::Gid;
+use crate::{Group, PerSide, PortChoice};
+
+/// What a worker does when it finds no work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PollMode {
+    /// It arms its CQs and sleeps.
+    #[default]
+    Event,
+    /// It spins until [`Config::spin`] has passed since the last packet, then arms and sleeps.
+    Adaptive,
+    /// It spins, and never arms.
+    Busy,
+}
+
+/// The settings of a bridge. Start from the default and change fields.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The groups, which are dealt to the lanes in turn.
+    pub groups: Vec<Group>,
+    /// Each side's port. `None` switches the side off, and so forwarding.
+    pub ports: PerSide<Option<PortChoice>>,
+    /// Lanes, each with its own queues and buffers. They are dealt to the workers in turn.
+    pub lanes: usize,
+    /// Workers, each meant for one thread.
+    pub workers: usize,
+    /// What a worker does when it finds no work.
+    pub poll: PollMode,
+    /// How long [`PollMode::Adaptive`] spins.
+    pub spin: Duration,
+    /// The most packets that one direction takes before the others get their turn.
+    pub budget: usize,
+    /// The entries of the poll array, and so the longest chain of sends.
+    pub batch: usize,
+    /// Buffers for all rings together. By default each ring has [`Ring::DEFAULT`](crate::Ring::DEFAULT).
+    pub buffers: Option<u32>,
+    /// Entries in each receive CQ. By default, and at least, one for each buffer of the ring.
+    pub cq_entries: Option<u32>,
+    /// Holds back the interrupts of receive CQs, where the adapter can.
+    pub moderation: Option<Moderation>,
+    /// Asks for CQs that stay usable after an overrun.
+    pub ignore_overrun: bool,
+    /// Asks the adapter not to echo our own sends. Echoes are filtered either way.
+    pub block_loopback: bool,
+    /// A backlog older than this is shed.
+    pub max_age: Option<Duration>,
+    /// The TTL of what is sent on RoCE.
+    pub ttl: u8,
+    /// A rate limit for sends, as an `ibv_rate`. 0 keeps what the join returned.
+    pub static_rate: u8,
+    /// Other bridges, whose packets are not forwarded again.
+    pub peers: Vec<Gid>,
+    /// Where RoCE senders may be, besides the interface's own subnets.
+    pub sources: Vec<Ipv4Net>,
+    /// Drops downstream PGM whose GSI says that it began on the other side.
+    pub origin_check: bool,
+    /// When off, groups are joined and counted, and nothing is sent.
+    pub bridging: bool,
+    /// Drops one of this many packets on purpose, to exercise the receivers' repair.
+    pub drop_one_in: Option<NonZeroU32>,
+    /// Seeds the jitter of back-offs, which keeps hosts from retrying in step.
+    pub seed: u64,
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config {
+            groups: Vec::new(),
+            ports: PerSide::from_fn(|_| Some(PortChoice::default())),
+            lanes: 1,
+            workers: 1,
+            poll: PollMode::Event,
+            spin: Duration::from_micros(200),
+            budget: 256,
+            batch: 4096 / size_of::<Received>(),
+            buffers: None,
+            cq_entries: None,
+            moderation: None,
+            ignore_overrun: false,
+            block_loopback: true,
+            max_age: None,
+            ttl: 1,
+            static_rate: 0,
+            peers: Vec::new(),
+            sources: Vec::new(),
+            origin_check: true,
+            bridging: true,
+            drop_one_in: None,
+            seed: 0,
+        }
+    }
+}
+
+/// A [`Config`] that cannot run.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// A number is outside its limits.
+    #[error("{setting} is {value}, and must be from {} to {}", .allowed.start(), .allowed.end())]
+    OutOfRange {
+        /// Which.
+        setting: &'static str,
+        /// What it is.
+        value: usize,
+        /// What it may be.
+        allowed: RangeInclusive<usize>,
+    },
+    /// Two groups have one address.
+    #[error("group {0} is given twice: the address alone identifies a group, so keep one")]
+    Duplicate(Ipv4Addr),
+    /// A worker would have no lane.
+    #[error("{workers} threads cannot share {lanes} lanes: give each thread at least one")]
+    IdleWorkers {
+        /// The workers.
+        workers: usize,
+        /// The lanes.
+        lanes: usize,
+    },
+    /// Neither side has a port.
+    #[error("both sides are switched off: name a device for at least one")]
+    NoSide,
+    /// The buffers do not go round.
+    #[error("{buffers} buffers are too few for {rings} rings: give at least {needed}")]
+    TooFewBuffers {
+        /// The setting.
+        buffers: u32,
+        /// Two for each lane.
+        rings: usize,
+        /// The least that would do.
+        needed: usize,
+    },
+    /// A CQ could overrun, or is larger than the device allows.
+    #[error(
+        "a CQ of {entries} entries cannot serve a ring of {receives} buffers: it needs one entry \
+         for each buffer, so that it cannot overrun, and the device allows {limit}"
+    )]
+    CqEntries {
+        /// The setting.
+        entries: u32,
+        /// The ring's depth.
+        receives: u32,
+        /// The device's `max_cqe`.
+        limit: u32,
+    },
+    /// The age limit is below what a thread can keep to.
+    #[error("a maximum age of {0:?} would shed healthy traffic: give at least 100 µs")]
+    MaxAge(Duration),
+}
+
+impl Config {
+    /// The most groups that one bridge carries.
+    pub const MAX_GROUPS: usize = 16_384;
+
+    /// The most lanes, and so the most workers.
+    pub const MAX_LANES: usize = 256;
+
+    /// Checks what can be checked without a device.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        for (setting, value, allowed) in [
+            ("the number of groups", self.groups.len(), 0..=Self::MAX_GROUPS),
+            ("the number of threads", self.workers, 1..=Self::MAX_LANES),
+            ("the number of lanes", self.lanes, 1..=Self::MAX_LANES),
+            ("the budget", self.budget, 1..=65_536),
+            ("the batch", self.batch, 1..=4096),
+            ("the TTL", self.ttl.into(), 1..=255),
+            ("the number of peers", self.peers.len(), 0..=1024),
+            ("the number of source prefixes", self.sources.len(), 0..=1024),
+        ] {
+            if !allowed.contains(&value) {
+                return Err(ConfigError::OutOfRange { setting, value, allowed });
+            }
+        }
+        if self.workers > self.lanes {
+            return Err(ConfigError::IdleWorkers { workers: self.workers, lanes: self.lanes });
+        }
+        if self.ports == PerSide([None, None]) {
+            return Err(ConfigError::NoSide);
+        }
+        if let Some(age) = self.max_age.filter(|&age| age < Duration::from_micros(100)) {
+            return Err(ConfigError::MaxAge(age));
+        }
+        let mut seen = HashSet::with_hasher(rustc_hash::FxBuildHasher);
+        match self.groups.iter().map(Group::address).find(|&address| !seen.insert(address)) {
+            Some(address) => Err(ConfigError::Duplicate(address)),
+            None => Ok(()),
+        }
+    }
+
+    /// What to ask of an adapter, before it has refused anything.
+    pub(crate) fn features(&self) -> Features {
+        let wanted = [
+            (Feature::SingleThreaded, true),
+            (Feature::Timestamps, true),
+            (Feature::BlockLoopback, self.block_loopback),
+            (Feature::IgnoreOverrun, self.ignore_overrun),
+            (Feature::Moderation, self.moderation.is_some()),
+        ];
+        wanted.iter().filter(|(_, on)| *on).fold(Features::NONE, |set, (one, _)| set.with(*one))
+    }
+}

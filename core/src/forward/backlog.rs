@@ -1,0 +1,93 @@
+//! How old a direction's backlog is, and when to shed it.
+
+use std::time::Duration;
+
+use crate::Time;
+use crate::stats::DirectionStats;
+
+/// Reading the adapter's clock costs about a microsecond, so a backlog is sampled this seldom.
+const SAMPLE_PERIOD: Duration = Duration::from_micros(50);
+
+/// A direction's watch on the oldest packet that it has not yet posted.
+#[derive(Debug)]
+pub(super) struct Backlog {
+    max_age: Option<Duration>,
+    ring: usize,
+    /// No waiting packet is older than this.
+    since: Time,
+    sampled_at: Time,
+    /// Whether the adapter answered the last sample.
+    measured: bool,
+    /// When shedding began, and how many of the packets that were then in the ring may be left.
+    shedding: Option<(Time, usize)>,
+}
+
+impl Backlog {
+    pub(super) fn new(max_age: Option<Duration>, ring: usize, now: Time) -> Backlog {
+        Backlog { max_age, ring, since: now, sampled_at: now, measured: false, shedding: None }
+    }
+
+    /// Takes the age of the packets just polled from the adapter, if a sample is due and it has one.
+    #[inline]
+    pub(super) fn sample(&mut self, now: Time, age: impl FnOnce() -> Option<Duration>) -> bool {
+        let due = now >= self.since.max(self.sampled_at) + SAMPLE_PERIOD;
+        if due {
+            let age = age();
+            (self.sampled_at, self.measured) = (now, age.is_some());
+            if let Some(age) = age {
+                let arrival = now.as_nanos().saturating_sub(age.as_nanos() as u64);
+                self.since = self.since.max(Time::from_nanos(arrival));
+            }
+        }
+        due
+    }
+
+    /// Whether what is waiting now must be dropped.
+    #[inline]
+    pub(super) fn must_shed(&mut self, now: Time) -> bool {
+        if self.shedding.is_none() && self.max_age.is_some_and(|limit| now >= self.since + limit) {
+            self.shedding = Some((now, self.ring));
+        }
+        self.shedding.is_some()
+    }
+
+    /// Notes that `count` packets left the ring. Shedding ends after one whole ring, so that a
+    /// flood that never lets the CQ run empty cannot make it last for ever.
+    #[inline]
+    pub(super) fn took(&mut self, count: usize) {
+        if let Some((began, left)) = &mut self.shedding {
+            *left = left.saturating_sub(count);
+            if *left == 0 {
+                (self.since, self.shedding) = (*began, None);
+            }
+        }
+    }
+
+    /// Ends a turn. The direction has `caught_up` if its CQ was empty and it holds nothing.
+    #[inline]
+    pub(super) fn settle(&mut self, now: Time, caught_up: bool, stats: &DirectionStats) {
+        if caught_up {
+            (self.since, self.shedding) = (now, None);
+        }
+        stats.set_backlog((!caught_up).then_some(self.since), self.measured);
+    }
+
+    /// Ends a sleep with nothing waiting. The armed CQ was empty until about now, but a stall could
+    /// hide in "about", so that is good enough for reporting only, and not to enforce a limit.
+    pub(super) fn woke(&mut self, now: Time) {
+        if self.max_age.is_none() {
+            self.since = now;
+        }
+    }
+
+    /// When an idle direction must run again for the limit to hold.
+    pub(super) fn deadline(&self, holding: bool) -> Option<Time> {
+        let limit = self.max_age?;
+        if holding {
+            Some(self.since + limit)
+        } else {
+            // Without timestamps, only a recent look shows that the next packet is fresh.
+            (!self.measured).then(|| self.since + limit / 4)
+        }
+    }
+}

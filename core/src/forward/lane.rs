@@ -1,0 +1,243 @@
+//! A lane: two queues, two directions, and the control plane's orders.
+
+use std::sync::Arc;
+
+use super::direction::{Direction, Shared, Tally};
+use super::end::End;
+use super::{Command, Fault, Mailbox, Report, Routes, Rules};
+use crate::stats::Stats;
+use crate::verbs::{Buffer, GroupId, Pool, Queue, Withdrawal};
+use crate::{Config, PerSide, Side, Time};
+
+/// Commands obeyed between two turns, so that a storm of joins does not hold packets up.
+const COMMANDS_PER_TURN: usize = 64;
+
+/// What a lane is made of. The control plane allocates all of it.
+pub(crate) struct LaneParts<Q: Queue, P> {
+    pub(crate) index: usize,
+    pub(crate) pool: P,
+    /// Each direction's buffers, by its ingress.
+    pub(crate) buffers: PerSide<Vec<Buffer>>,
+    /// The depth of each side's send queue.
+    pub(crate) credits: PerSide<usize>,
+    pub(crate) routes: Routes,
+    pub(crate) mailbox: Mailbox<Command<Q>, Report<Q>>,
+    pub(crate) stats: Arc<Stats>,
+}
+
+pub(crate) struct Lane<Q: Queue, P> {
+    index: usize,
+    ends: PerSide<Option<End<Q>>>,
+    /// By ingress.
+    directions: PerSide<Direction>,
+    shared: Shared<P>,
+    credits: PerSide<usize>,
+    /// Groups whose addresses go back as soon as their last send is done.
+    withdrawing: PerSide<Vec<GroupId>>,
+    /// Sides whose next turn decides a [`Command::RetireIfSilent`].
+    suspected: PerSide<Option<u64>>,
+    mailbox: Mailbox<Command<Q>, Report<Q>>,
+    stats: Arc<Stats>,
+    reported: bool,
+    stopped: bool,
+}
+
+impl<Q: Queue, P: Pool> Lane<Q, P> {
+    pub(crate) fn new(config: &Config, parts: LaneParts<Q, P>, now: Time) -> Self {
+        let LaneParts { index, pool, mut buffers, credits, routes, mailbox, stats } = parts;
+        Lane {
+            index,
+            ends: PerSide([None, None]),
+            directions: PerSide::from_fn(|side| {
+                Direction::new(side, config, std::mem::take(&mut buffers[side]), now)
+            }),
+            credits,
+            withdrawing: PerSide::from_fn(|_| Vec::with_capacity(routes.len())),
+            suspected: PerSide::default(),
+            shared: Shared {
+                pool,
+                rules: Box::new(Rules::new(config)),
+                routes,
+                received: Vec::with_capacity(config.batch),
+                sent: Vec::with_capacity(credits[Side::Ib].max(credits[Side::Roce])),
+            },
+            mailbox,
+            stats,
+            reported: false,
+            stopped: false,
+        }
+    }
+
+    /// Obeys the control plane and gives each direction a turn. Returns whether anything happened.
+    #[inline]
+    pub(super) fn run(&mut self, now: Time) -> bool {
+        let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox();
+        for side in Side::BOTH {
+            let (ingress, egress) = self.ends.split(side);
+            let tally = Tally::new(&self.stats, self.index, side);
+            let turn = self.directions[side].turn(
+                now,
+                ingress.as_mut(),
+                egress.as_mut(),
+                &mut self.shared,
+                tally,
+            );
+            worked |= turn.worked;
+            if let Some(status) = egress.as_mut().and_then(End::take_send_error) {
+                self.report(Report::SendError(side.other(), status));
+            }
+            if turn.worked && !self.withdrawing[side.other()].is_empty() {
+                self.return_addresses(side.other());
+            }
+            if let Some(received) = self.suspected[side].take() {
+                self.judge_silence(side, received, turn.drained);
+            }
+            if turn.drained && self.fault(side).is_some() {
+                self.retire(side);
+                worked = true;
+            }
+        }
+        // A failed queue may raise no event again, so it is drained without one.
+        worked || Side::BOTH.into_iter().any(|side| self.fault(side).is_some())
+    }
+
+    #[inline]
+    fn fault(&self, side: Side) -> Option<Fault> {
+        self.ends[side].as_ref()?.fault()
+    }
+
+    #[cold]
+    fn read_inbox(&mut self) -> bool {
+        for _ in 0..COMMANDS_PER_TURN {
+            let Ok(command) = self.mailbox.inbox.pop() else { break };
+            self.obey(command);
+        }
+        true
+    }
+
+    /// A command about a queue can cross that queue on its way back, and then finds no `End`.
+    fn obey(&mut self, command: Command<Q>) {
+        match command {
+            Command::Rules(rules) => {
+                let old = std::mem::replace(&mut self.shared.rules, rules);
+                self.report(Report::Rules(old));
+            }
+            Command::Queue(side, queue) => {
+                self.ends[side] = Some(End::new(queue, self.credits[side]))
+            }
+            Command::Address(side, group, address) => {
+                let installed = match &mut self.ends[side] {
+                    Some(end) => end.install(group, address),
+                    None => Err(address),
+                };
+                match installed {
+                    Ok(()) => self.directions[side.other()].open_route(group),
+                    Err(address) => self.report(Report::Address(side, group, address)),
+                }
+            }
+            Command::Withdraw(side, group) => {
+                let tally = Tally::new(&self.stats, self.index, side.other());
+                self.directions[side.other()].close_route(group, tally);
+                if !self.return_address(side, group) {
+                    self.withdrawing[side].push(group);
+                }
+            }
+            Command::Resume(side) => self.ends[side].iter_mut().for_each(End::resume),
+            Command::Retire(side, fault) => {
+                self.ends[side].iter_mut().for_each(|end| end.fail(fault))
+            }
+            Command::RetireIfSilent(side, received) => self.suspected[side] = Some(received),
+            Command::Buffers(side, mut returned) => {
+                self.directions[side].restock(&mut returned.receives);
+                let tally = Tally::new(&self.stats, self.index, side.other());
+                self.directions[side.other()].finish(&mut returned.sends, tally);
+                self.report(Report::Buffers(returned));
+            }
+            Command::Stop => self.stopped = true,
+        }
+    }
+
+    /// Returns `false` if a send still uses the address.
+    fn return_address(&mut self, side: Side, group: GroupId) -> bool {
+        match self.ends[side].as_mut().map_or(Withdrawal::Absent, |end| end.withdraw(group)) {
+            Withdrawal::Done(address) => self.report(Report::Address(side, group, address)),
+            Withdrawal::Absent => {}
+            Withdrawal::InUse => return false,
+        }
+        true
+    }
+
+    #[cold]
+    fn return_addresses(&mut self, side: Side) {
+        let mut waiting = std::mem::take(&mut self.withdrawing[side]);
+        waiting.retain(|&group| !self.return_address(side, group));
+        self.withdrawing[side] = waiting;
+    }
+
+    /// Only the lane can tell a lapped CQ from a blocked direction or a thread that was stalled.
+    #[cold]
+    fn judge_silence(&mut self, side: Side, received: u64, drained: bool) {
+        let silent = self.stats.lanes[self.index].directions[side].received() == received;
+        if let Some(end) = self.ends[side].as_mut().filter(|_| silent && drained) {
+            end.fail(Fault::Lapped);
+        }
+    }
+
+    /// Hands a failed queue, whose receive CQ has been drained, back to the control plane.
+    #[cold]
+    fn retire(&mut self, side: Side) {
+        let Some((fault, mut end)) = self.fault(side).zip(self.ends[side].take()) else { return };
+        let tally = Tally::new(&self.stats, self.index, side.other());
+        let feeder = &mut self.directions[side.other()];
+        feeder.reap(&mut end, &mut self.shared.sent, tally);
+        feeder.close_routes(tally);
+        self.withdrawing[side].clear();
+        self.report(Report::Retired(side, end.into_queue(), fault));
+    }
+
+    #[cold]
+    fn report(&mut self, report: Report<Q>) {
+        let pushed = self.mailbox.outbox.push(report).is_ok();
+        assert!(pushed, "the control plane reserves a slot for every report");
+        self.reported = true;
+    }
+
+    #[inline]
+    pub(super) fn take_reported(&mut self) -> bool {
+        std::mem::take(&mut self.reported)
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// Arms what a sleep depends on. Returns whether the lane must run again first.
+    pub(super) fn arm(&mut self) -> bool {
+        let (stats, mut again) = (&self.stats.lanes[self.index].polling, false);
+        for side in Side::BOTH {
+            if let Some(end) = &mut self.ends[side] {
+                again |= end.arm(self.directions[side].can_receive(), stats);
+            }
+        }
+        again
+    }
+
+    pub(super) fn queues(&self) -> impl Iterator<Item = &Q> {
+        self.ends.0.iter().flatten().map(End::queue)
+    }
+
+    pub(super) fn take_events(&mut self, mut raised: impl FnMut(&Q) -> bool) {
+        for end in self.ends.0.iter_mut().flatten().filter(|end| raised(end.queue())) {
+            end.take_events(&self.stats.lanes[self.index].polling);
+        }
+    }
+
+    pub(super) fn woke(&mut self, now: Time) {
+        self.directions.0.iter_mut().for_each(|direction| direction.woke(now));
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.directions.0.iter().filter_map(Direction::deadline).min()
+    }
+}

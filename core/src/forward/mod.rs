@@ -1,0 +1,20 @@
+//! The data plane. Nothing here locks, allocates, logs or enters the kernel while packets flow.
+//!
+//! A [`Worker`] runs some lanes. A lane has a set of groups, a queue on each side (an `End`) and
+//! its own buffers, and forwards in two directions.
+
+mod backlog;
+mod direction;
+mod end;
+mod lane;
+mod mailbox;
+mod rules;
+mod worker;
+
+#[cfg(test)]
+mod tests;
+
+pub(crate) use lane::{Lane, LaneParts};
+pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};
+pub(crate) use rules::{PortRules, Routes, Rules};
+pub use worker::{Next, Worker};

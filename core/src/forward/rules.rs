@@ -1,0 +1,166 @@
+//! Which packets cross, and why the others do not.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use rustc_hash::FxHashMap;
+
+use crate::stats::DropReason;
+use crate::verbs::{GroupId, LinkLayer, Qpn, Received};
+use crate::wire::{BRIDGED_HOP_LIMIT, Gid, PREFIX_LEN, Prefix, Stamp};
+use crate::{Config, Flow, Group, PerSide, Side, pgm};
+
+/// IPv4 prefixes, as (network, mask).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Subnets(Vec<(u32, u32)>);
+
+impl Subnets {
+    fn new(nets: &[Ipv4Net]) -> Subnets {
+        Subnets(nets.iter().map(|net| (net.network().to_bits(), net.netmask().to_bits())).collect())
+    }
+
+    #[inline]
+    fn contain(&self, address: Ipv4Addr) -> bool {
+        self.0.iter().any(|&(network, mask)| address.to_bits() & mask == network)
+    }
+}
+
+/// What the rules need to know of one side's port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PortRules {
+    link_layer: LinkLayer,
+    gid: Gid,
+    mtu: u16,
+    subnets: Subnets,
+}
+
+impl PortRules {
+    pub(crate) fn new(link_layer: LinkLayer, gid: Gid, mtu: u16, subnets: &[Ipv4Net]) -> PortRules {
+        PortRules { link_layer, gid, mtu, subnets: Subnets::new(subnets) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Route {
+    id: GroupId,
+    flow: Flow,
+    stamp: Stamp,
+}
+
+/// A lane's groups, by address. The operator chooses the keys, so the wire cannot make them collide.
+#[derive(Debug)]
+pub(crate) struct Routes(FxHashMap<u32, Route>);
+
+impl Routes {
+    pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
+        let route = |(id, group): (GroupId, &Group)| {
+            let stamp = Stamp::of(group.gid(LinkLayer::InfiniBand));
+            (group.address().to_bits(), Route { id, flow: group.flow, stamp })
+        };
+        Routes(groups.map(route).collect())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// What to do with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    /// Send this many bytes of payload to the group.
+    Forward(GroupId, u16),
+    Drop(Option<GroupId>, DropReason),
+}
+
+/// The filters, and the ports that they refer to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rules {
+    pub(crate) ports: PerSide<PortRules>,
+    peers: Vec<Gid>,
+    sources: Subnets,
+    origin_check: bool,
+    bridging: bool,
+}
+
+impl Rules {
+    /// The rules of `config`, before any port is known.
+    pub(crate) fn new(config: &Config) -> Rules {
+        Rules {
+            ports: PerSide::default(),
+            peers: config.peers.clone(),
+            sources: Subnets::new(&config.sources),
+            origin_check: config.origin_check,
+            bridging: config.bridging && config.ports.0.iter().all(Option::is_some),
+        }
+    }
+
+    /// Judges a packet that queue `own` received on `side`, into the buffer `slot`.
+    #[inline]
+    pub(super) fn judge(
+        &self,
+        routes: &Routes,
+        side: Side,
+        own: Qpn,
+        packet: &Received,
+        slot: &[u8],
+    ) -> Verdict {
+        let link_layer = self.ports[side].link_layer;
+        let bytes = slot.get(..packet.length as usize).filter(|_| packet.has_prefix);
+        let Some((prefix, payload)) = bytes.and_then(<[u8]>::split_first_chunk::<PREFIX_LEN>)
+        else {
+            return Verdict::Drop(None, DropReason::Malformed);
+        };
+        let Ok(prefix) = Prefix::parse(link_layer, prefix) else {
+            return Verdict::Drop(None, DropReason::Malformed);
+        };
+        let route = routes.0.get(&prefix.group.to_bits()).filter(|route| {
+            link_layer == LinkLayer::Ethernet || route.stamp == Stamp::of(prefix.destination)
+        });
+        let Some(route) = route else {
+            return Verdict::Drop(None, DropReason::UnknownGroup);
+        };
+        match self.objection(side, packet.source == own, route.flow, &prefix, payload) {
+            None => Verdict::Forward(route.id, payload.len() as u16),
+            Some(reason) => Verdict::Drop(Some(route.id), reason),
+        }
+    }
+
+    #[inline]
+    fn objection(
+        &self,
+        side: Side,
+        our_qpn: bool,
+        flow: Flow,
+        prefix: &Prefix,
+        payload: &[u8],
+    ) -> Option<DropReason> {
+        let (here, there) = (&self.ports[side], &self.ports[side.other()]);
+        let infiniband = here.link_layer == LinkLayer::InfiniBand;
+        let allowed = |source| here.subnets.contain(source) || self.sources.contain(source);
+        let from_there = |origin| there.subnets.contain(origin) && !here.subnets.contain(origin);
+
+        // QPNs repeat from device to device, and other programs share our address: it takes both.
+        // Other lanes need no check, because their sends are to groups that this lane does not have.
+        Some(if our_qpn && prefix.source == here.gid {
+            DropReason::OwnEcho
+        } else if infiniband && prefix.hop_limit == BRIDGED_HOP_LIMIT {
+            DropReason::BridgedMarker
+        } else if self.peers.contains(&prefix.source) {
+            DropReason::BridgedPeer
+        } else if !infiniband && !prefix.source.to_ipv4().is_some_and(allowed) {
+            DropReason::ForeignSource
+        } else if !flow.accepts(side) {
+            DropReason::WrongDirection
+        } else if self.origin_check && pgm::downstream_origin(payload).is_some_and(from_there) {
+            DropReason::BridgedOrigin
+        } else if !self.bridging {
+            DropReason::BridgingOff
+        } else if payload.len() > usize::from(there.mtu) {
+            // A port that has never been up has no MTU yet.
+            if there.mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig }
+        } else {
+            return None;
+        })
+    }
+}

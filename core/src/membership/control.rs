@@ -1,0 +1,226 @@
+//! The control plane's state, and its step.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::backoff::Backoff;
+use super::joins::Joins;
+use super::notice::Log;
+use super::ports::Port;
+use super::queues::LaneLink;
+use super::{Notice, watch};
+use crate::forward::{Command, Fault, Report, Rules};
+use crate::stats::Stats;
+use crate::verbs::{Event, GroupId, PortChange, Verbs};
+use crate::{Config, PerSide, Ring, Side, Time};
+
+/// Events, and again groups, dealt with in one step, so that the caller's loop stays responsive.
+pub(super) const WORK_PER_STEP: usize = 256;
+
+/// How soon to try again when a lane's inbox is full.
+const INBOX_RETRY: std::time::Duration = std::time::Duration::from_micros(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Some group is not forwarded.
+    Joining,
+    Ready,
+    Stopping,
+    /// The workers have been told to exit.
+    Stopped,
+}
+
+/// The control plane: joins, back-off, and the recovery of queues and ports.
+///
+/// Call [`step`](Self::step) when the backend has an event, when a worker
+/// [signals](crate::Worker::take_signal), and at the time that the last step returned. After each,
+/// drain [`poll_wake`](Self::poll_wake) and [`poll_notice`](Self::poll_notice).
+pub struct Control<V: Verbs> {
+    pub(super) config: Config,
+    pub(super) now: Time,
+    pub(super) phase: Phase,
+    pub(super) ports: PerSide<Option<Port>>,
+    pub(super) lanes: Vec<LaneLink<V>>,
+    pub(super) joins: PerSide<Joins>,
+    pub(super) rules: Rules,
+    pub(super) backoff: Backoff,
+    pub(super) log: Log,
+    pub(super) stats: Arc<Stats>,
+    pub(super) next_audit: Time,
+    pub(super) to_wake: VecDeque<usize>,
+    pub(super) verbs: V,
+}
+
+impl<V: Verbs> Control<V> {
+    /// Does what is due. Returns when to call it again at the latest, which may be `now`, or `None`
+    /// once a [`stop`](Self::stop) is complete.
+    pub fn step(&mut self, now: Time) -> Option<Time> {
+        self.now = now;
+        self.log.advance(now);
+        (0..self.lanes.len()).for_each(|lane| self.read_reports(lane));
+        let more_events = self.read_events();
+        if now >= self.next_audit {
+            self.next_audit = now + watch::PERIOD;
+            self.audit();
+        }
+        let mut due = if more_events { now } else { self.next_audit };
+        for side in Side::BOTH {
+            // From the bottom up and down again, so that one step goes as far as it can.
+            let times = [
+                self.tend_queues(side),
+                self.tend_port(side),
+                self.tend_queues(side),
+                self.tend_joins(side),
+            ];
+            due = times.into_iter().skip(1).flatten().fold(due, Time::min);
+        }
+        self.advance_phase();
+        if !self.deliver_commands() {
+            return Some(due.min(now + INBOX_RETRY));
+        }
+        (self.phase != Phase::Stopped).then_some(due)
+    }
+
+    /// Begins to leave the groups and release the devices. Keep stepping until that is complete.
+    pub fn stop(&mut self) {
+        if matches!(self.phase, Phase::Joining | Phase::Ready) {
+            self.phase = Phase::Stopping;
+            Side::BOTH.into_iter().for_each(|side| self.close_port(side));
+        }
+    }
+
+    /// A worker, by its position, that has new commands and must be woken if it sleeps.
+    pub fn poll_wake(&mut self) -> Option<usize> {
+        self.to_wake.pop_front()
+    }
+
+    /// The next line for the log.
+    pub fn poll_notice(&mut self) -> Option<Notice> {
+        self.log.pop()
+    }
+
+    /// Whether every group is joined on both sides and has been handed to its lane.
+    pub fn is_ready(&self) -> bool {
+        self.phase == Phase::Ready
+    }
+
+    /// The bridge's counters.
+    pub fn stats(&self) -> &Arc<Stats> {
+        &self.stats
+    }
+
+    /// Each lane's ring on `side`, unless the side is switched off.
+    pub fn ring(&self, side: Side) -> Option<Ring> {
+        self.ports[side].as_ref().map(|port| port.ring)
+    }
+
+    /// The CPUs near the adapter of `side`, if the system says.
+    pub fn local_cpus(&self, side: Side) -> &[usize] {
+        self.ports[side].as_ref().map_or(&[], |port| &port.info.local_cpus)
+    }
+
+    /// The backend, so that the caller can wait for its events.
+    pub fn verbs(&self) -> &V {
+        &self.verbs
+    }
+
+    pub(super) fn lane_of(&self, group: GroupId) -> usize {
+        group.index() % self.lanes.len()
+    }
+
+    /// The groups of `lane`, in the order in which they were given.
+    pub(super) fn groups_of(
+        &self,
+        lane: usize,
+    ) -> impl DoubleEndedIterator<Item = GroupId> + use<V> {
+        (lane..self.config.groups.len())
+            .step_by(self.lanes.len())
+            .map(|index| GroupId(index as u16))
+    }
+
+    fn read_reports(&mut self, lane: usize) {
+        while let Ok(report) = self.lanes[lane].mailbox.inbox.pop() {
+            match report {
+                Report::Rules(_) => self.lanes[lane].rules_in_transit = false,
+                Report::Buffers(_) => {}
+                Report::Address(side, group, address) => {
+                    self.address_returned(side, group, address)
+                }
+                Report::SendError(side, status) => self.send_failed(lane, side, status),
+                Report::Retired(side, queue, fault) => {
+                    self.queue_returned(lane, side, queue, fault)
+                }
+            }
+        }
+    }
+
+    /// Returns whether there may be more.
+    fn read_events(&mut self) -> bool {
+        for _ in 0..WORK_PER_STEP {
+            let Some((side, event)) = self.verbs.poll_event() else { return false };
+            match event {
+                Event::Joined(group, path) => self.join_succeeded(side, group, path),
+                Event::JoinFailed(group, errno) => self.join_failed(side, group, errno),
+                Event::QueueFailed(number, fault) => {
+                    self.retire_numbered(side, number, Fault::Event(fault))
+                }
+                Event::DeviceLost => {
+                    self.reset_port(side, &"the device failed or is being removed")
+                }
+                Event::Port(change @ PortChange::HardwareAddress) => self.reset_port(side, &change),
+                Event::Port(change) => {
+                    // Memberships that it voided have events of their own. The rest shows in an audit.
+                    self.log.info("port event", side, change.to_string());
+                    self.next_audit = self.now;
+                }
+                Event::Unknown(code) => self.log.warn(
+                    "unknown event",
+                    side,
+                    format!("ignoring the unknown event {code}"),
+                ),
+            }
+        }
+        true
+    }
+
+    fn advance_phase(&mut self) {
+        match self.phase {
+            Phase::Joining | Phase::Ready => {
+                let ready = Side::BOTH.into_iter().all(|side| self.side_is_ready(side));
+                if ready && self.phase == Phase::Joining {
+                    self.log.info(
+                        "ready",
+                        None,
+                        format!("all groups joined ({})", self.config.groups.len()),
+                    );
+                }
+                self.phase = if ready { Phase::Ready } else { Phase::Joining };
+            }
+            Phase::Stopping if self.ports.0.iter().flatten().all(Port::is_closed) => {
+                self.lanes.iter_mut().for_each(|lane| lane.send(Command::Stop));
+                self.log.flush();
+                self.phase = Phase::Stopped;
+            }
+            Phase::Stopping | Phase::Stopped => {}
+        }
+    }
+
+    fn side_is_ready(&self, side: Side) -> bool {
+        self.ports[side].is_none()
+            || self.joins[side].all_in_service()
+                && self.lanes.iter().all(|lane| lane.queues[side].is_live())
+    }
+
+    /// Moves waiting commands into the lanes' inboxes. Returns whether all had room.
+    fn deliver_commands(&mut self) -> bool {
+        let mut all = true;
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let worker = index % self.config.workers;
+            if lane.deliver() && !self.to_wake.contains(&worker) {
+                self.to_wake.push_back(worker);
+            }
+            all &= lane.unsent.is_empty();
+        }
+        all
+    }
+}

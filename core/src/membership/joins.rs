@@ -1,0 +1,310 @@
+//! Memberships: each group's join on each side, and what it gives the group's lane.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::Control;
+use super::control::WORK_PER_STEP;
+use crate::forward::Command;
+use crate::verbs::{Errno, GroupId, LinkLayer, Membership, Path, Verbs, VerbsError};
+use crate::wire::BRIDGED_HOP_LIMIT;
+use crate::{Side, Time};
+
+/// Joins in progress on one side. More would only queue at the subnet manager, and time out there.
+const MOST_PENDING: usize = 64;
+
+/// The kernel gives up after about 3 s. This is for the answer that never comes.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Join {
+    /// The port is closed.
+    #[default]
+    Idle,
+    /// It joins at this time, or as soon after as there is room.
+    Waiting(Time),
+    /// It gives up at this time.
+    Pending(Time),
+    Joined(Path),
+}
+
+/// Where a membership's address handle is. There is at most one, so a lane can always return it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Handle {
+    #[default]
+    None,
+    Lent,
+    Recalled,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Member {
+    join: Join,
+    attached: bool,
+    handle: Handle,
+    /// Whether the lane has all that it needs of this membership.
+    in_service: bool,
+    /// Whether it is in [`Joins::to_serve`].
+    listed: bool,
+    failures: u32,
+}
+
+/// The memberships of one side.
+#[derive(Debug)]
+pub(super) struct Joins {
+    members: Vec<Member>,
+    waiting: BTreeSet<(Time, GroupId)>,
+    pending: BTreeSet<(Time, GroupId)>,
+    /// Members whose lane may now be able to use them.
+    to_serve: VecDeque<GroupId>,
+    in_service: usize,
+}
+
+impl Joins {
+    pub(super) fn new(groups: usize) -> Joins {
+        let (waiting, pending, to_serve) = Default::default();
+        Joins {
+            members: vec![Member::default(); groups],
+            waiting,
+            pending,
+            to_serve,
+            in_service: 0,
+        }
+    }
+
+    pub(super) fn all_in_service(&self) -> bool {
+        self.in_service == self.members.len()
+    }
+
+    pub(super) fn has_handles_out(&self) -> bool {
+        self.members.iter().any(|member| member.handle != Handle::None)
+    }
+
+    /// Makes every group due to join.
+    pub(super) fn begin(&mut self, now: Time) {
+        for index in 0..self.members.len() {
+            self.members[index].failures = 0;
+            self.set(GroupId(index as u16), Join::Waiting(now));
+        }
+    }
+
+    /// Has the next step see whether the lane can use `group`.
+    pub(super) fn revisit(&mut self, group: GroupId) {
+        if !std::mem::replace(&mut self.members[group.index()].listed, true) {
+            self.to_serve.push_back(group);
+        }
+    }
+
+    fn set(&mut self, group: GroupId, join: Join) -> Join {
+        let old = std::mem::replace(&mut self.members[group.index()].join, join);
+        match old {
+            Join::Waiting(at) => self.waiting.remove(&(at, group)),
+            Join::Pending(at) => self.pending.remove(&(at, group)),
+            Join::Idle | Join::Joined(_) => false,
+        };
+        match join {
+            Join::Waiting(at) => self.waiting.insert((at, group)),
+            Join::Pending(at) => self.pending.insert((at, group)),
+            Join::Idle | Join::Joined(_) => false,
+        };
+        old
+    }
+
+    fn set_in_service(&mut self, group: GroupId, in_service: bool) {
+        let was = std::mem::replace(&mut self.members[group.index()].in_service, in_service);
+        self.in_service = self.in_service + usize::from(in_service) - usize::from(was);
+    }
+
+    fn next_to_join(&self) -> Option<(Time, GroupId)> {
+        self.waiting.first().copied().filter(|_| self.pending.len() < MOST_PENDING)
+    }
+}
+
+impl<V: Verbs> Control<V> {
+    /// Starts, times out and hands over memberships. Returns when there is more to do.
+    pub(super) fn tend_joins(&mut self, side: Side) -> Option<Time> {
+        let now = self.now;
+        let due = |next: Option<(Time, GroupId)>| {
+            next.filter(|&(at, _)| at <= now).map(|(_, group)| group)
+        };
+        for _ in 0..WORK_PER_STEP {
+            let joins = &mut self.joins[side];
+            if let Some(group) = joins.to_serve.pop_front() {
+                joins.members[group.index()].listed = false;
+                self.serve(side, group);
+            } else if let Some(group) = due(joins.pending.first().copied()) {
+                self.retry(side, group, &"no answer came");
+            } else if let Some(group) = due(joins.next_to_join()) {
+                self.join(side, group);
+            } else {
+                let times = [joins.pending.first().copied(), joins.next_to_join()];
+                return times.into_iter().flatten().map(|(at, _)| at).min();
+            }
+        }
+        Some(now)
+    }
+
+    fn link_layer(&self, side: Side) -> LinkLayer {
+        self.ports[side].as_ref().map(|port| port.info.link_layer).unwrap_or_default()
+    }
+
+    fn join(&mut self, side: Side, id: GroupId) {
+        let group = self.config.groups[id.index()];
+        self.stats.ports[side].joins.add(1);
+        match self.verbs.join(
+            side,
+            id,
+            group.join_target(self.link_layer(side)),
+            group.membership(side),
+        ) {
+            Ok(()) => _ = self.joins[side].set(id, Join::Pending(self.now + JOIN_TIMEOUT)),
+            Err(VerbsError::Os { errno, .. }) => {
+                self.retry(side, id, &self.explain(side, id, errno))
+            }
+            Err(error) => self.retry(side, id, &error),
+        }
+    }
+
+    pub(super) fn join_succeeded(&mut self, side: Side, id: GroupId, path: Path) {
+        let Some(Member { join: Join::Pending(_), .. }) = self.joins[side].members.get(id.index())
+        else {
+            return;
+        };
+        let group = self.config.groups[id.index()];
+        match self.link_layer(side) {
+            LinkLayer::Ethernet if path.gid != group.address().into() => {
+                let remedy =
+                    "set default_roce_mode to RoCE v2 (cma_roce_mode, or configfs rdma_cm)";
+                return self.retry(
+                    side,
+                    id,
+                    &format_args!("the kernel joined {} over RoCEv1: {remedy}", path.gid),
+                );
+            }
+            LinkLayer::InfiniBand if path.hop_limit == BRIDGED_HOP_LIMIT => {
+                let text = format!(
+                    "the subnet manager gives {group} hop limit 1, the marker of bridged packets, so \
+                     senders that keep it are not forwarded: configure another hop limit"
+                );
+                self.log.warn("hop limit", side, text);
+            }
+            _ => {}
+        }
+        self.log.debug(side, format!("joined {group} as {}", path.gid));
+        self.joins[side].set(id, Join::Joined(path));
+        self.joins[side].revisit(id);
+    }
+
+    pub(super) fn join_failed(&mut self, side: Side, id: GroupId, errno: Errno) {
+        let join = self.joins[side].members.get(id.index()).map(|member| member.join);
+        if let Some(Join::Pending(_) | Join::Joined(_)) = join {
+            self.retry(side, id, &self.explain(side, id, errno));
+        }
+    }
+
+    fn explain(&self, side: Side, id: GroupId, errno: Errno) -> String {
+        let send_only = self.config.groups[id.index()].membership(side) == Membership::SendOnly;
+        let meaning = match errno {
+            _ if self.link_layer(side) == LinkLayer::Ethernet => return errno.to_string(),
+            Errno::NETWORK_RESET => "the fabric forgot the membership",
+            Errno::TIMED_OUT => "the subnet manager did not answer",
+            Errno::AGAIN => "no subnet manager is known",
+            Errno::NO_ADDRESS => "the IPoIB interface is not up",
+            Errno::INVALID if send_only => {
+                "the subnet manager refused; if it has no send-only joins, bridge the group both ways"
+            }
+            Errno::INVALID => "the subnet manager refused: see its log",
+            _ => return errno.to_string(),
+        };
+        meaning.to_owned()
+    }
+
+    /// Gives up a membership that has failed, and joins again after a back-off.
+    fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
+        self.leave(side, id);
+        let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
+        self.joins[side].set(id, Join::Waiting(self.now + wait));
+        self.stats.ports[side].join_failures.add(1);
+        let group = self.config.groups[id.index()];
+        self.log.warn(
+            "join",
+            side,
+            format!("{group} is not joined: {cause}; trying again in {wait:.0?}"),
+        );
+    }
+
+    /// Ends a membership, in whatever state it is.
+    pub(super) fn leave(&mut self, side: Side, id: GroupId) {
+        self.take_out_of_service(side, id);
+        if let Join::Pending(_) | Join::Joined(_) = self.joins[side].set(id, Join::Idle)
+            && let Err(error) = self.verbs.leave(side, id)
+        {
+            // As when the device is gone, and the membership with it.
+            self.log.debug(side, format!("leaving {}: {error}", self.config.groups[id.index()]));
+        }
+    }
+
+    /// Detaches the group's queue and recalls its address, and keeps the join.
+    pub(super) fn take_out_of_service(&mut self, side: Side, id: GroupId) {
+        let lane = self.lane_of(id);
+        self.joins[side].set_in_service(id, false);
+        let member = &mut self.joins[side].members[id.index()];
+        if member.handle == Handle::Lent {
+            member.handle = Handle::Recalled;
+            self.lanes[lane].send(Command::Withdraw(side, id));
+        }
+        if let (true, Join::Joined(path)) = (std::mem::take(&mut member.attached), member.join) {
+            self.detach(lane, side, path);
+        }
+    }
+
+    /// Gives the group's lane what it lacks of a membership, if it has a queue to use it with.
+    fn serve(&mut self, side: Side, id: GroupId) {
+        match self.try_to_serve(side, id) {
+            Ok(false) => {}
+            Ok(true) => {
+                self.joins[side].members[id.index()].failures = 0;
+                self.joins[side].set_in_service(id, true);
+            }
+            Err(error) => self.retry(side, id, &error),
+        }
+    }
+
+    fn try_to_serve(&mut self, side: Side, id: GroupId) -> Result<bool, VerbsError> {
+        let (group, lane, link_layer) =
+            (self.config.groups[id.index()], self.lane_of(id), self.link_layer(side));
+        let (member, lane) = (&mut self.joins[side].members[id.index()], &mut self.lanes[lane]);
+        let (Join::Joined(mut path), Some(queue)) = (member.join, lane.queues[side].live()) else {
+            return Ok(false);
+        };
+        if group.flow.accepts(side) && !member.attached {
+            self.verbs.attach(queue, &path)?;
+            member.attached = true;
+        }
+        if !group.flow.accepts(side.other()) {
+            return Ok(true);
+        }
+        if member.handle == Handle::None {
+            path.hop_limit = if link_layer == LinkLayer::InfiniBand {
+                BRIDGED_HOP_LIMIT
+            } else {
+                self.config.ttl
+            };
+            let unless_zero = |ours: u8, granted| if ours == 0 { granted } else { ours };
+            path.traffic_class = unless_zero(group.traffic_class, path.traffic_class);
+            path.static_rate = unless_zero(self.config.static_rate, path.static_rate);
+            lane.send(Command::Address(side, id, self.verbs.create_address(side, &path)?));
+            member.handle = Handle::Lent;
+        }
+        Ok(member.handle == Handle::Lent)
+    }
+
+    /// Destroys an address that no send uses any more.
+    pub(super) fn address_returned(&mut self, side: Side, id: GroupId, address: V::Address) {
+        drop(address);
+        self.joins[side].members[id.index()].handle = Handle::None;
+        self.joins[side].set_in_service(id, false);
+        self.joins[side].revisit(id);
+    }
+}

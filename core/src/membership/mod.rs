@@ -1,0 +1,27 @@
+//! The control plane: one state machine that owns ports, queues and joins.
+//!
+//! It repairs the smallest thing that a fault has broken:
+//!
+//! | What is replaced | After | Who is affected |
+//! |---|---|---|
+//! | a membership (`joins`) | a refused, timed-out or forgotten join | one group |
+//! | a queue (`queues`) | a QP or CQ error, refused posts | one lane |
+//! | a port (`ports`) | a lost link or device, a new address, GID or P_Key index | the bridge |
+//!
+//! Each level compares what it has with what it should have, so the order in which faults are
+//! reported does not matter.
+
+mod backoff;
+mod control;
+mod joins;
+mod notice;
+mod ports;
+mod queues;
+mod select;
+mod start;
+mod watch;
+
+pub use control::Control;
+pub use notice::{Notice, Severity};
+pub use select::{ChoiceError, PortChoice, PortSyntaxError};
+pub use start::{Bridge, StartError, start};

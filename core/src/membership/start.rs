@@ -1,0 +1,179 @@
+//! Putting a bridge together. What fails here ends the program; what fails later is repaired.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::backoff::Backoff;
+use super::control::Phase;
+use super::joins::Joins;
+use super::notice::Log;
+use super::ports::Port;
+use super::queues::LaneLink;
+use super::{ChoiceError, Control, select};
+use crate::forward::{Lane, LaneParts, Routes, Rules, mailboxes};
+use crate::stats::Stats;
+use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
+use crate::{Config, ConfigError, PerSide, Side, Time, Worker};
+
+const MIB: u64 = 1 << 20;
+
+/// A bridge that has its devices and memory, and has yet to be stepped.
+#[non_exhaustive]
+pub struct Bridge<V: Verbs> {
+    /// The control plane.
+    pub control: Control<V>,
+    /// The data plane.
+    pub workers: Vec<Worker<V::Queue, V::Pool>>,
+}
+
+/// Why a bridge could not start. Whatever it had acquired has been released.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The settings are wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// A side has no port or no address.
+    #[error("{0} side: {1}")]
+    Port(Side, ChoiceError),
+    /// The system refused something. The text has the step, the cause and any remedy.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Chooses and opens the ports, and makes the lanes. A port that is down is waited for.
+pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridge<V>, StartError> {
+    config.validate()?;
+    let inventory = verbs
+        .inventory()
+        .map_err(|error| StartError::Refused(format!("cannot list the RDMA devices: {error}")))?;
+    let mut control = Control {
+        config: config.clone(),
+        now,
+        phase: Phase::Joining,
+        ports: choose_ports(&inventory, config)?,
+        lanes: Vec::new(),
+        joins: PerSide::from_fn(|_| Joins::new(config.groups.len())),
+        rules: Rules::new(config),
+        backoff: Backoff::new(config.seed),
+        log: Log::default(),
+        stats: Arc::new(Stats::new(config.lanes, config.groups.len())),
+        next_audit: now,
+        to_wake: VecDeque::new(),
+        verbs,
+    };
+    control.log.advance(now);
+    let mut shares: Vec<Vec<_>> = (0..config.workers).map(|_| Vec::new()).collect();
+    for index in 0..config.lanes {
+        shares[index % config.workers].push(control.add_lane(index)?);
+    }
+    let workers = shares.into_iter().map(|lanes| Worker::new(config, lanes, now)).collect();
+    for side in Side::BOTH {
+        control.open_at_start(side, &inventory)?;
+    }
+    for lane in 0..config.lanes {
+        control.update_rules(lane);
+        for side in Side::BOTH {
+            if control.ports[side].as_ref().is_some_and(Port::is_open) {
+                let built = control.build_queue(lane, side);
+                built.map_err(|error| {
+                    control.refused(format!("{side} side: cannot create a queue"), error)
+                })?;
+            }
+        }
+    }
+    Ok(Bridge { control, workers })
+}
+
+fn choose_ports(
+    inventory: &Inventory,
+    config: &Config,
+) -> Result<PerSide<Option<Port>>, StartError> {
+    let mut ports: PerSide<Option<Port>> = PerSide::default();
+    for side in Side::BOTH {
+        let Some(choice) = &config.ports[side] else { continue };
+        let taken = ports[side.other()].as_ref().map(|port| &port.info.name);
+        let info = select::choose(inventory, side, choice, taken)
+            .map_err(|error| StartError::Port(side, error))?;
+        let ring = crate::Ring::fit(config, &info.limits)?;
+        ports[side] =
+            Some(Port::new(info.clone(), choice.clone(), ring, ring.queue(config, &info.limits)?));
+    }
+    Ok(ports)
+}
+
+impl<V: Verbs> Control<V> {
+    fn ring_sizes(&self) -> PerSide<u32> {
+        PerSide::from_fn(|side| self.ring(side).unwrap_or_default().buffers())
+    }
+
+    fn add_lane(&mut self, index: usize) -> Result<Lane<V::Queue, V::Pool>, StartError> {
+        let PerSide([ib, roce]) = self.ring_sizes();
+        let allocated = self.verbs.allocate(ib + roce);
+        let (pool, mut buffers) = allocated.map_err(|error| {
+            self.refused(format!("cannot allocate {} buffers", ib + roce), error)
+        })?;
+        let roce_buffers = buffers.split_off(ib as usize);
+        let groups = (0..).map(crate::verbs::GroupId).zip(&self.config.groups);
+        let routes = Routes::new(groups.skip(index).step_by(self.config.lanes));
+        let (ours, mailbox) = mailboxes(routes.len());
+        self.lanes.push(LaneLink::new(ours, pool.clone()));
+        let credits = PerSide::from_fn(|side| {
+            self.ports[side].as_ref().map_or(0, |port| port.spec.sends as usize)
+        });
+        let (buffers, stats) = (PerSide([buffers, roce_buffers]), self.stats.clone());
+        Ok(Lane::new(
+            &self.config,
+            LaneParts { index, pool, buffers, credits, routes, mailbox, stats },
+            self.now,
+        ))
+    }
+
+    fn open_at_start(&mut self, side: Side, inventory: &Inventory) -> Result<(), StartError> {
+        let Some(port) = self.ports[side].as_ref().filter(|port| port.info.active) else {
+            return Ok(());
+        };
+        let binding = port.bind(inventory).map_err(|error| StartError::Port(side, error))?;
+        let step = format!(
+            "{side} side: cannot open {} at {} {}",
+            port.info.name, binding.interface, binding.address
+        );
+        let (limit, receiving) = (
+            port.info.limits.groups,
+            self.config.groups.iter().filter(|group| group.flow.accepts(side)).count(),
+        );
+        if receiving > limit as usize {
+            let text = format!(
+                "{} receives at most {limit} groups, so not all {receiving} will join",
+                port.info.name
+            );
+            self.log.warn("groups", side, text);
+        }
+        self.open_port(side, binding).map_err(|error| self.refused(step, error))
+    }
+
+    fn refused(&self, step: String, error: VerbsError) -> StartError {
+        StartError::Refused(format!("{step}: {}", self.explain_failure(error)))
+    }
+
+    /// Adds the limit, the need and the remedy to a refusal of memory.
+    pub(super) fn explain_failure(&self, error: VerbsError) -> String {
+        let VerbsError::LockedMemory { limit, .. } = error else { return error.to_string() };
+        let buffers = u64::from(self.ring_sizes().0.iter().sum::<u32>()) * self.config.lanes as u64;
+        let registrations = self.ports.0.iter().flatten().count() as u64;
+        // Each buffer also has a work request and a CQ entry, which are rounded up.
+        let need = (buffers * (registrations * Buffer::STRIDE as u64 + 256)).div_ceil(MIB) + 1;
+        let (limit, remedy) = match limit {
+            Some(bytes) if bytes < MIB => (format!("{} KiB", bytes / 1024), RAISE),
+            Some(bytes) => (format!("{} MiB", bytes / MIB), RAISE),
+            None => ("unlimited".to_owned(), "Free some of the host's or the cgroup's memory"),
+        };
+        format!(
+            "{error}. The memlock limit is {limit}, and the bridge needs about {need} MiB ({buffers} \
+             buffers, which count once for each side). {remedy}, or use fewer buffers (--enable=buffers=N)"
+        )
+    }
+}
+
+const RAISE: &str =
+    "Raise the limit (ulimit -l, or LimitMEMLOCK=infinity in a systemd unit), grant CAP_IPC_LOCK";

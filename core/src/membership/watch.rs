@@ -1,0 +1,151 @@
+//! The audit: what raises no event, and must be looked for.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Control;
+use crate::forward::Command;
+use crate::stats::Fates;
+use crate::verbs::{Feature, Verbs};
+use crate::{Side, Time};
+
+/// The time between audits. A port event brings the next one forward.
+pub(super) const PERIOD: Duration = Duration::from_secs(1);
+
+/// `out_of_buffer` counts other programs' queues too, so a suspicion may be false.
+const BETWEEN_SUSPICIONS: Duration = Duration::from_secs(60);
+
+/// What the last audit saw on one side.
+#[derive(Debug, Default)]
+pub(super) struct Watch {
+    out_of_buffer: Option<u64>,
+    fates: Fates,
+    /// Packets received on the port, by all lanes.
+    received: u64,
+    /// The audit at which that count was last seen to move.
+    silent_since: Option<Time>,
+    next_suspicion: Time,
+}
+
+impl Watch {
+    /// Starts over on a port that has just been opened, whose counter may have been reset.
+    pub(super) fn restart(&mut self, out_of_buffer: Option<u64>) {
+        (self.out_of_buffer, self.silent_since) = (out_of_buffer, None);
+    }
+}
+
+impl<V: Verbs> Control<V> {
+    pub(super) fn audit(&mut self) {
+        for side in Side::BOTH {
+            let lost = self.read_out_of_buffer(side);
+            self.look_for_lapped_cqs(side, lost);
+            self.log_losses(side);
+        }
+        if !self.ports.0.iter().flatten().any(|port| port.is_open()) {
+            return;
+        }
+        match self.verbs.inventory() {
+            Ok(inventory) => {
+                Side::BOTH.into_iter().for_each(|side| self.check_port(side, &inventory))
+            }
+            // That says nothing against ports that work.
+            Err(error) => {
+                self.log.warn("inventory", None, format!("cannot check the ports: {error}"))
+            }
+        }
+    }
+
+    /// Counts and returns what the adapter has dropped since the last reading.
+    pub(super) fn read_out_of_buffer(&mut self, side: Side) -> u64 {
+        let Some(port) = self.ports[side].as_mut().filter(|port| port.is_open()) else { return 0 };
+        let Some(count) = self.verbs.out_of_buffer(side) else { return 0 };
+        let lost =
+            port.watch.out_of_buffer.replace(count).map_or(0, |before| growth(before, count));
+        let stats = &self.stats.ports[side];
+        stats.has_out_of_buffer.store(true, Relaxed);
+        stats.out_of_buffer.add(lost);
+        if lost > 0 {
+            self.log.warn(
+                "out of buffer",
+                side,
+                format!(
+                    "the adapter dropped {lost} packets that found a ring full (out_of_buffer)"
+                ),
+            );
+        }
+        lost
+    }
+
+    /// A CQ that ignores overruns looks empty once it has been lapped, and its ring then runs dry.
+    /// So all that shows is a port that drops packets while none of its lanes receives any.
+    fn look_for_lapped_cqs(&mut self, side: Side, lost: u64) {
+        let Some(port) = &mut self.ports[side] else { return };
+        let counts: Vec<u64> =
+            self.stats.lanes.iter().map(|lane| lane.directions[side].received()).collect();
+        let (watch, received) = (&mut port.watch, counts.iter().sum());
+        if std::mem::replace(&mut watch.received, received) != received {
+            watch.silent_since = None;
+        }
+        let silent = self.now >= *watch.silent_since.get_or_insert(self.now) + PERIOD;
+        // A direction that is blocked has a full ring and no completions too, and a backlog to show for it.
+        let blocked = self
+            .stats
+            .lanes
+            .iter()
+            .any(|lane| lane.directions[side].backlog_age(self.now).is_some());
+        let possible =
+            port.spec.features.has(Feature::IgnoreOverrun) && self.now >= watch.next_suspicion;
+        if lost == 0 || !silent || blocked || !possible {
+            return;
+        }
+        watch.next_suspicion = self.now + BETWEEN_SUSPICIONS;
+        self.stats.ports[side].overrun_alarms.add(1);
+        let text = "a CQ may have overrun: the port drops packets and no lane has received one for a second";
+        self.log.warn("overrun", side, text.to_owned());
+        for (lane, received) in self.lanes.iter_mut().zip(counts) {
+            if lane.queues[side].is_live() {
+                lane.send(Command::RetireIfSilent(side, received));
+            }
+        }
+    }
+
+    /// The packet path writes no log lines, so its losses are reported from here.
+    fn log_losses(&mut self, side: Side) {
+        let Some(port) = &mut self.ports[side] else { return };
+        let before = std::mem::replace(&mut port.watch.fates, self.stats.direction(side));
+        for (reason, count) in port.watch.fates.drops().filter(|(reason, _)| !reason.is_intended())
+        {
+            if let new @ 1.. = count - before.dropped(reason) {
+                self.log.warn(
+                    reason.name(),
+                    side,
+                    format!("{new} arriving packets dropped as {reason}: {}", reason.meaning()),
+                );
+            }
+        }
+    }
+}
+
+/// mlx5's counter has 32 bits. One that falls from near their top has wrapped; else it was reset.
+fn growth(before: u64, now: u64) -> u64 {
+    const WRAP: u64 = 1 << 32;
+    match now.checked_sub(before) {
+        Some(growth) => growth,
+        None if (WRAP / 2..WRAP).contains(&before) => now + (WRAP - before),
+        None => now,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::growth;
+
+    #[test]
+    fn the_port_counter_may_wrap_or_be_reset() {
+        assert_eq!(growth(5, 12), 7);
+        assert_eq!(growth(u64::from(u32::MAX) - 2, 4), 7);
+        assert_eq!(growth(3 << 30, 4), (1 << 30) + 4);
+        assert_eq!(growth(1000, 7), 7);
+        assert_eq!(growth(1 << 40, 7), 7);
+    }
+}

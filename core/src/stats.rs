@@ -1,0 +1,310 @@
+//! Counters. Each has one writer, and any thread reads them without stopping it.
+
+use std::fmt;
+use std::iter::Sum;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::verbs::GroupId;
+use crate::{PerSide, Side, Time};
+
+/// A 64-bit count that never falls.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// The count.
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    /// With one writer, a load and a store do what a locked addition would.
+    #[inline]
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+}
+
+macro_rules! drop_reasons {
+    ($($variant:ident, $name:literal, $meaning:literal;)*) => {
+        /// Why the bridge did not forward a packet that it received.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &[DropReason] = &[$(DropReason::$variant),*];
+
+            /// The name in logs and JSON.
+            pub fn name(self) -> &'static str {
+                match self { $(DropReason::$variant => $name,)* }
+            }
+
+            /// What it means, for an operator.
+            pub fn meaning(self) -> &'static str {
+                match self { $(DropReason::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    OwnEcho, "own_echo", "the adapter echoed our own send";
+    BridgedMarker, "bridged_marker", "bridged already: its InfiniBand hop limit is 1";
+    BridgedPeer, "bridged_peer", "bridged already: it came from a listed peer";
+    BridgedOrigin, "bridged_origin", "bridged already: it is PGM that began on the other side";
+    ForeignSource, "foreign_source", "its sender is outside the interface's subnets and every --source";
+    TooBig, "too_big", "it is larger than the other side's MTU";
+    UnknownGroup, "unknown_group", "its group is not one of this lane's";
+    WrongDirection, "wrong_direction", "its group is bridged the other way only";
+    NotJoined, "not_joined", "the other side has not joined its group";
+    SendFailed, "send_failed", "the send failed, or its queue did before it was known to be out";
+    Malformed, "malformed", "it has no valid multicast header";
+    ReceiveFailed, "receive_failed", "the adapter reported an error for it";
+    QueueDown, "queue_down", "a queue of its lane was out of service";
+    TooOld, "too_old", "the backlog was older than --max-age";
+    BridgingOff, "bridging_off", "bridging is switched off";
+    TestDrop, "test_drop", "the drop feature discarded it on purpose";
+}
+
+const REASONS: usize = DropReason::ALL.len();
+
+impl DropReason {
+    /// Whether such drops are the bridge doing as it was told, and cost no receiver anything it
+    /// was meant to get.
+    pub fn is_intended(self) -> bool {
+        use DropReason::*;
+        matches!(
+            self,
+            OwnEcho | BridgedMarker | BridgedPeer | BridgedOrigin | BridgingOff | TestDrop
+        )
+    }
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What became of the packets of one direction, group or bridge, as read at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fates {
+    forwarded: u64,
+    bytes: u64,
+    dropped: [u64; REASONS],
+}
+
+impl Fates {
+    /// Packets whose send has completed.
+    pub fn forwarded(&self) -> u64 {
+        self.forwarded
+    }
+
+    /// Their payload.
+    pub fn forwarded_bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Packets dropped for `reason`.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.dropped[reason as usize]
+    }
+
+    /// The reasons that have a count, with it.
+    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
+        DropReason::ALL.iter().copied().zip(self.dropped).filter(|&(_, count)| count > 0)
+    }
+
+    /// Packets that have met any fate.
+    pub fn total(&self) -> u64 {
+        self.forwarded + self.dropped.iter().sum::<u64>()
+    }
+}
+
+impl Sum for Fates {
+    fn sum<I: Iterator<Item = Fates>>(parts: I) -> Fates {
+        parts.fold(Fates::default(), |sum, part| Fates {
+            forwarded: sum.forwarded + part.forwarded,
+            bytes: sum.bytes + part.bytes,
+            dropped: std::array::from_fn(|at| sum.dropped[at] + part.dropped[at]),
+        })
+    }
+}
+
+/// The live form of [`Fates`]. Aligned so that no two lanes write to one cache line.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub(crate) struct FateCounters {
+    forwarded: Counter,
+    bytes: Counter,
+    dropped: [Counter; REASONS],
+}
+
+impl FateCounters {
+    #[inline]
+    pub(crate) fn forward(&self, packets: u64, bytes: u64) {
+        self.forwarded.add(packets);
+        self.bytes.add(bytes);
+    }
+
+    #[inline]
+    pub(crate) fn drop_one(&self, reason: DropReason) {
+        self.dropped[reason as usize].add(1);
+    }
+
+    fn read(&self) -> Fates {
+        let dropped = self.dropped.each_ref().map(Counter::get);
+        Fates { forwarded: self.forwarded.get(), bytes: self.bytes.get(), dropped }
+    }
+}
+
+/// How a lane has polled and armed its four CQs.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Polling {
+    /// Polls.
+    pub polls: Counter,
+    /// Polls that found nothing.
+    pub empty_polls: Counter,
+    /// Times that a CQ was armed.
+    pub arms: Counter,
+    /// Events taken, each of which cost an interrupt.
+    pub events: Counter,
+    /// Events after which the CQ was empty.
+    pub empty_events: Counter,
+    /// Turns that ended on their budget.
+    pub spent_budgets: Counter,
+    /// Completions found by the poll after arming. Without that poll they could have been stranded.
+    pub found_after_arming: Counter,
+}
+
+/// The age of the oldest packet that a direction has not yet sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BacklogAge {
+    /// From the adapter's completion timestamps.
+    Measured(Duration),
+    /// The time since the direction last had nothing waiting.
+    AtMost(Duration),
+}
+
+/// One direction of one lane.
+#[derive(Debug, Default)]
+pub struct DirectionStats {
+    pub(crate) fates: FateCounters,
+    pub(crate) received: Counter,
+    /// One more than the nanosecond at which the backlog began, or 0 for no backlog.
+    backlog_since: AtomicU64,
+    backlog_measured: AtomicBool,
+}
+
+impl DirectionStats {
+    /// Packets taken from the adapter. Those without a fate yet are on their way out.
+    pub fn received(&self) -> u64 {
+        self.received.get()
+    }
+
+    /// What became of them.
+    pub fn fates(&self) -> Fates {
+        self.fates.read()
+    }
+
+    /// The backlog's age, or `None` if the direction had caught up when it last ran.
+    pub fn backlog_age(&self, now: Time) -> Option<BacklogAge> {
+        let age = now.since(Time::from_nanos(self.backlog_since.load(Relaxed).checked_sub(1)?));
+        let measured = self.backlog_measured.load(Relaxed);
+        Some(if measured { BacklogAge::Measured(age) } else { BacklogAge::AtMost(age) })
+    }
+
+    #[inline]
+    pub(crate) fn set_backlog(&self, since: Option<Time>, measured: bool) {
+        self.backlog_since
+            .store(since.map_or(0, |time| time.as_nanos().saturating_add(1)), Relaxed);
+        self.backlog_measured.store(measured, Relaxed);
+    }
+}
+
+/// One lane.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct LaneStats {
+    /// Its directions, by the side on which their packets arrive.
+    pub directions: PerSide<DirectionStats>,
+    /// Its polling.
+    pub polling: Polling,
+}
+
+/// What the control plane has seen and done on one side.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct PortStats {
+    /// Joins started.
+    pub joins: Counter,
+    /// Joins that failed, or that the fabric forgot.
+    pub join_failures: Counter,
+    /// Queues replaced after a fault of their own.
+    pub queue_failures: Counter,
+    /// Send errors after which the queue was resumed.
+    pub send_resumes: Counter,
+    /// Times that the port was closed in order to be opened again.
+    pub resets: Counter,
+    /// Times that a CQ that ignores overruns was suspected of one.
+    pub overrun_alarms: Counter,
+    pub(crate) out_of_buffer: Counter,
+    pub(crate) has_out_of_buffer: AtomicBool,
+}
+
+impl PortStats {
+    /// Packets that the adapter dropped for a full ring since the bridge started, if it tells.
+    ///
+    /// They never reach the bridge. The count is the whole port's, and is read once a second.
+    pub fn out_of_buffer(&self) -> Option<u64> {
+        self.has_out_of_buffer.load(Relaxed).then(|| self.out_of_buffer.get())
+    }
+}
+
+/// All the counters of a bridge.
+#[derive(Debug)]
+pub struct Stats {
+    pub(crate) lanes: Box<[LaneStats]>,
+    pub(crate) groups: Box<[PerSide<FateCounters>]>,
+    pub(crate) ports: PerSide<PortStats>,
+}
+
+impl Stats {
+    pub(crate) fn new(lanes: usize, groups: usize) -> Stats {
+        Stats {
+            lanes: (0..lanes).map(|_| LaneStats::default()).collect(),
+            groups: (0..groups).map(|_| PerSide::default()).collect(),
+            ports: PerSide::default(),
+        }
+    }
+
+    /// The lanes.
+    pub fn lanes(&self) -> &[LaneStats] {
+        &self.lanes
+    }
+
+    /// One side's port.
+    pub fn port(&self, side: Side) -> &PortStats {
+        &self.ports[side]
+    }
+
+    /// The packets that arrived on `side`, over all lanes.
+    pub fn direction(&self, side: Side) -> Fates {
+        self.lanes.iter().map(|lane| lane.directions[side].fates()).sum()
+    }
+
+    /// The packets of one group that arrived on `side`. Groups are numbered as in the `Config`.
+    pub fn group(&self, group: GroupId, side: Side) -> Option<Fates> {
+        Some(self.groups.get(group.index())?[side].read())
+    }
+
+    /// One [`Polling`] counter, over all lanes.
+    pub fn polling(&self, counter: impl Fn(&Polling) -> &Counter) -> u64 {
+        self.lanes.iter().map(|lane| counter(&lane.polling).get()).sum()
+    }
+}
