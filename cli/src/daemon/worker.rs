@@ -1,0 +1,103 @@
+//! A worker's thread.
+
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use arrayvec::ArrayVec;
+use ib2roce_core::verbs::{Pool, Queue};
+use ib2roce_core::{Config, Next, Time, Worker};
+use tracing::{error, info};
+
+use super::{Bell, Clock, cpus, readable};
+
+/// Two queues for each lane, and the bell.
+const MOST_FDS: usize = 2 * Config::MAX_LANES + 1;
+
+pub(super) struct Thread {
+    pub(super) bell: Arc<Bell>,
+    handle: JoinHandle<()>,
+}
+
+impl Thread {
+    pub(super) fn join(self) {
+        // The thread ends the process rather than unwind.
+        _ = self.handle.join();
+    }
+}
+
+/// Starts `worker`, pinned to `cpu` if there is one. It rings `control` when it has reported.
+pub(super) fn spawn<Q, P>(
+    index: usize,
+    mut worker: Worker<Q, P>,
+    cpu: Option<usize>,
+    clock: Clock,
+    control: Arc<Bell>,
+) -> Result<Thread>
+where
+    Q: Queue<Address: Send> + AsFd + Send + 'static,
+    P: Pool + Send + 'static,
+{
+    let (bell, (tell, pinned)) = (Bell::new()?, mpsc::channel());
+    let own_bell = bell.clone();
+    let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
+        _ = tell.send(cpu.map_or(Ok(()), |cpu| cpus::pin([cpu])));
+        let outcome =
+            catch_unwind(AssertUnwindSafe(|| run(&mut worker, clock, &own_bell, &control)));
+        // A bridge that has lost a worker must not look alive.
+        if !matches!(outcome, Ok(Ok(()))) {
+            error!("worker {index} has failed: {outcome:?}");
+            std::process::exit(1);
+        }
+    });
+    let handle = handle.context("cannot start a thread")?;
+    if let Some(cpu) = cpu {
+        pinned.recv()?.with_context(|| {
+            format!("cannot run on CPU {cpu}: it is offline, or outside this process's cpuset")
+        })?;
+        info!("worker {index} runs on CPU {cpu}");
+    }
+    Ok(Thread { bell, handle })
+}
+
+fn run<Q: Queue + AsFd, P: Pool>(
+    worker: &mut Worker<Q, P>,
+    clock: Clock,
+    bell: &Bell,
+    control: &Bell,
+) -> nix::Result<()> {
+    loop {
+        let next = worker.step(clock.now());
+        if worker.take_signal() {
+            control.ring();
+        }
+        match next {
+            Next::Work => {}
+            Next::Spin(_) => std::hint::spin_loop(),
+            Next::Sleep(until) => sleep(worker, clock, bell, until)?,
+            Next::Exit => return Ok(()),
+        }
+    }
+}
+
+#[inline(never)]
+fn sleep<Q: Queue + AsFd, P: Pool>(
+    worker: &mut Worker<Q, P>,
+    clock: Clock,
+    bell: &Bell,
+    until: Option<Time>,
+) -> nix::Result<()> {
+    let mut fds: ArrayVec<_, MOST_FDS> =
+        worker.queues().map(readable).chain([readable(&bell.0)]).collect();
+    clock.wait(&mut fds, until)?;
+    let mut raised: ArrayVec<_, MOST_FDS> =
+        fds.into_iter().map(|fd| fd.any() != Some(false)).collect();
+    if raised.pop() == Some(true) {
+        bell.clear();
+    }
+    let mut raised = raised.into_iter();
+    worker.take_events(|_| raised.next() == Some(true));
+    Ok(())
+}
