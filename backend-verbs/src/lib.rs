@@ -1,1 +1,187 @@
-//! The Verbs traits on real adapters.
+//! The [`Verbs`] traits on libibverbs and librdmacm.
+//!
+//! This crate is mechanism only: it chooses nothing, retries nothing and logs nothing.
+//!
+//! Every object holds what it depends on, which fixes the order of destruction:
+//!
+//! ```text
+//! queue ──> registration ──> pool
+//!   │            │
+//!   └─> address ─┴─> domain (PD, rdma_cm id, event channel) <── open side
+//! ```
+
+mod chain;
+mod clock;
+mod cq;
+mod domain;
+mod events;
+mod extended;
+mod inventory;
+mod layout;
+mod os;
+mod pair;
+mod poll;
+mod pool;
+mod port;
+mod queue;
+
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use ib2roce_core::verbs::{
+    Buffer, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path, PortName,
+    QueueSpec, QueueState, Remains, Verbs, VerbsError,
+};
+use ib2roce_core::{PerSide, Side};
+
+use domain::{Address, Domain};
+use events::Events;
+use inventory::Scanner;
+use pair::QueueControl;
+use pool::Pool;
+use port::Port;
+use queue::Queue;
+
+/// The host's RDMA devices.
+///
+/// Its descriptor is readable whenever [`poll_event`](Verbs::poll_event) may have something. A
+/// queue is [`AsFd`] too: it is readable when [`take_events`] has something. Queues, their control
+/// halves, pools and addresses are all [`Send`].
+///
+/// librdmacm opens each device once for the whole process, and an event of the device goes to
+/// whoever reads first. So two `Rdma`s of one process should not open the same device.
+///
+/// [`take_events`]: ib2roce_core::verbs::Queue::take_events
+#[derive(Debug)]
+pub struct Rdma {
+    ports: PerSide<Option<Port>>,
+    events: Events,
+    scanner: Scanner,
+}
+
+impl Rdma {
+    /// A backend with no open side. It needs no device, nor RDMA in the kernel, until one is opened.
+    pub fn new() -> Result<Rdma, VerbsError> {
+        Ok(Rdma { ports: PerSide::default(), events: Events::new()?, scanner: Scanner::default() })
+    }
+
+    fn port(&mut self, side: Side) -> Result<&mut Port, VerbsError> {
+        self.ports[side].as_mut().ok_or(VerbsError::Misuse("the side is not open"))
+    }
+}
+
+impl AsFd for Rdma {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl Verbs for Rdma {
+    type Pool = Pool;
+    type Queue = Queue;
+    type QueueControl = QueueControl;
+    type Address = Address;
+
+    fn inventory(&mut self) -> Result<Inventory, VerbsError> {
+        self.scanner.scan()
+    }
+
+    fn open(&mut self, side: Side, port: &PortName, address: Ipv4Addr) -> Result<(), VerbsError> {
+        if self.ports[side].is_some() {
+            return Err(VerbsError::Misuse("the side is open already"));
+        }
+        let port = Port::new(Domain::bind(port, address)?);
+        self.events.watch(side, &port, &self.ports)?;
+        self.ports[side] = Some(port);
+        Ok(())
+    }
+
+    fn close(&mut self, side: Side) {
+        self.events.forget(side);
+        self.ports[side] = None;
+    }
+
+    fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
+        Ok(self.port(side)?.domain().initial_attributes()?.0.pkey_index)
+    }
+
+    fn out_of_buffer(&mut self, side: Side) -> Option<u64> {
+        self.port(side).ok()?.domain().out_of_buffer()
+    }
+
+    fn allocate(&mut self, count: u32) -> Result<(Pool, Vec<Buffer>), VerbsError> {
+        Pool::allocate(count)
+    }
+
+    fn create_queue(
+        &mut self,
+        side: Side,
+        pool: &Pool,
+        spec: &QueueSpec,
+    ) -> Result<(Queue, QueueControl), VerbsError> {
+        self.port(side)?.create_queue(pool, spec)
+    }
+
+    fn attach(&mut self, queue: &mut QueueControl, path: &Path) -> Result<(), VerbsError> {
+        queue.attach(path)
+    }
+
+    fn detach(&mut self, queue: &mut QueueControl, path: &Path) -> Result<(), VerbsError> {
+        queue.detach(path)
+    }
+
+    fn queue_state(&mut self, queue: &QueueControl) -> Result<QueueState, VerbsError> {
+        queue.state()
+    }
+
+    fn resume_sends(&mut self, queue: &mut QueueControl) -> Result<(), VerbsError> {
+        queue.resume_sends()
+    }
+
+    fn destroy_queue(
+        &mut self,
+        mut queue: Queue,
+        control: QueueControl,
+    ) -> Result<Remains<Address>, NotDestroyed<Self>> {
+        match queue.destroy_pair(&control) {
+            Ok(remains) => {
+                self.events.forget_queue(queue.identity());
+                Ok(remains)
+            }
+            Err(error) => Err(NotDestroyed { queue: Box::new(queue), control, error }),
+        }
+    }
+
+    fn join(
+        &mut self,
+        side: Side,
+        group: GroupId,
+        target: JoinTarget,
+        membership: Membership,
+    ) -> Result<(), VerbsError> {
+        self.port(side)?.join(group, target, membership)
+    }
+
+    fn leave(&mut self, side: Side, group: GroupId) -> Result<(), VerbsError> {
+        let result = self.port(side)?.leave(group);
+        if let Err(VerbsError::Os { .. }) = result {
+            // The kernel refuses only once the device is going. librdmacm has freed the join all
+            // the same, and would follow the dangling pointer in any unread event of it.
+            self.events.lose(side, &self.ports);
+        }
+        result
+    }
+
+    fn create_address(&mut self, side: Side, path: &Path) -> Result<Address, VerbsError> {
+        Address::new(self.port(side)?.domain(), path)
+    }
+
+    fn poll_event(&mut self) -> Option<(Side, Event)> {
+        self.events.next(&self.ports)
+    }
+}
+
+const _: () = {
+    const fn is_send<T: Send>() {}
+    is_send::<(Rdma, Queue, QueueControl, Pool, Address)>();
+};

@@ -1,0 +1,249 @@
+//! Lists the host's RDMA ports and network interfaces.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::ptr::NonNull;
+use std::{fs, mem, slice};
+
+use ib2roce_core::verbs::{
+    GidEntry, GidKind, Interface, Inventory, LinkLayer, PortInfo, PortName, VerbsError,
+};
+use ib2roce_core::wire::Gid;
+use ipnet::Ipv4Net;
+use nix::ifaddrs::getifaddrs;
+use rdma_sys::*;
+
+use crate::events::discard_unwatched;
+use crate::os::failed;
+
+// The header calls this from an inline function, so `rdma-sys` does not bind it.
+unsafe extern "C" {
+    fn _ibv_query_gid_table(
+        context: *mut ibv_context,
+        entries: *mut ibv_gid_entry,
+        max_entries: usize,
+        flags: u32,
+        entry_size: usize,
+    ) -> isize;
+}
+
+/// `IBV_LINK_LAYER_ETHERNET`, from an anonymous enum.
+const ETHERNET: u8 = 2;
+/// The kernel takes the size of the array in 16 bits. Only entries in use need room.
+const MAX_GIDS: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
+/// The largest `NR_CPUS` of Linux.
+const MAX_CPUS: usize = 8192;
+
+/// Interface names by index.
+type Names = HashMap<usize, String>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Scanner {
+    has_connection_manager: bool,
+}
+
+impl Scanner {
+    pub(crate) fn scan(&mut self) -> Result<Inventory, VerbsError> {
+        let mut inventory = Inventory::default();
+        let mut names = Names::new();
+        inventory.interfaces = interfaces(&mut names)?;
+        self.has_connection_manager = self.has_connection_manager || can_open_channel();
+        if self.has_connection_manager {
+            inventory.ports = all_ports(&names);
+        }
+        Ok(inventory)
+    }
+}
+
+/// librdmacm lists devices even where its own device file is missing, but none can be used.
+fn can_open_channel() -> bool {
+    // SAFETY: the channel is destroyed once, and has no id.
+    unsafe {
+        let channel = NonNull::new(rdma_create_event_channel());
+        channel.inspect(|channel| rdma_destroy_event_channel(channel.as_ptr())).is_some()
+    }
+}
+
+/// Listing is also what makes librdmacm close the removed devices that no id uses.
+fn all_ports(names: &Names) -> Vec<PortInfo> {
+    let mut count = 0;
+    // SAFETY: the list has `count` contexts, which stay open until it is freed.
+    unsafe {
+        let list = rdma_get_devices(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let mut ports = Vec::new();
+        for &context in slice::from_raw_parts(list, usize::try_from(count).unwrap_or(0)) {
+            discard_unwatched(context);
+            ports.extend(device_ports(context, names).unwrap_or_default());
+        }
+        rdma_free_devices(list);
+        ports
+    }
+}
+
+/// `None` if the device does not answer, as while it is being removed.
+///
+/// # Safety
+/// The context must be open.
+unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<PortInfo>> {
+    // SAFETY: the context is open, and the output is plain data.
+    let (device, name, directory) = unsafe {
+        let mut device: ibv_device_attr = mem::zeroed();
+        (ibv_query_device(context, &mut device) == 0).then_some(())?;
+        (device, device_name(context), device_directory(context))
+    };
+    let mut template = PortInfo::default();
+    template.limits.work_requests = device.max_qp_wr.try_into().unwrap_or(0);
+    template.limits.completions = device.max_cqe.try_into().unwrap_or(0);
+    template.limits.groups = device.max_mcast_grp.try_into().unwrap_or(0);
+    let cpus = fs::read_to_string(directory.join("device/local_cpulist"));
+    template.local_cpus = cpus.ok().and_then(|list| parse_cpus(&list)).unwrap_or_default();
+
+    let (mut ports, mut gid_room) = (Vec::new(), 0);
+    for number in 1..=device.phys_port_cnt {
+        // SAFETY: as above. The symbol fills in only the oldest fields, which are those read here.
+        let state = unsafe {
+            let mut state: ibv_port_attr = mem::zeroed();
+            (ibv_query_port(context, number, (&raw mut state).cast()) == 0).then_some(state)?
+        };
+        let mut port = template.clone();
+        port.name = PortName { device: name.clone(), number };
+        port.link_layer =
+            if state.link_layer == ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
+        port.active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
+        port.mtu = if (1..=5).contains(&state.active_mtu) { 128 << state.active_mtu } else { 0 };
+        gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
+        ports.push(port);
+    }
+    // SAFETY: the context is open.
+    for entry in unsafe { gid_table(context, gid_room) }? {
+        let port = ports.iter_mut().find(|port| u32::from(port.name.number) == entry.port_num);
+        if let Some(port) = port {
+            port.gids.extend(gid_entry(&entry, names));
+        }
+    }
+    Some(ports)
+}
+
+/// The entries in use on all ports, in one system call.
+///
+/// # Safety
+/// The context must be open.
+unsafe fn gid_table(context: *mut ibv_context, room: usize) -> Option<Vec<ibv_gid_entry>> {
+    let room = room.clamp(1, MAX_GIDS);
+    // SAFETY: entries are plain data, and the call is told how many fit and how big each is.
+    unsafe {
+        let mut entries: Vec<ibv_gid_entry> = (0..room).map(|_| mem::zeroed()).collect();
+        let size = size_of::<ibv_gid_entry>();
+        let count = _ibv_query_gid_table(context, entries.as_mut_ptr(), room, 0, size);
+        entries.truncate(usize::try_from(count).ok()?);
+        Some(entries)
+    }
+}
+
+fn gid_entry(entry: &ibv_gid_entry, names: &Names) -> Option<GidEntry> {
+    let kind = match entry.gid_type {
+        IBV_GID_TYPE_IB => GidKind::InfiniBand,
+        IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+        IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+        _ => return None,
+    };
+    // SAFETY: any 16 bytes are a GID.
+    let gid = Gid(unsafe { entry.gid.raw });
+    let netdev = names.get(&(entry.ndev_ifindex as usize)).cloned();
+    Some(GidEntry { index: entry.gid_index, gid, kind, netdev })
+}
+
+/// # Safety
+/// The context must be open.
+pub(crate) unsafe fn device_name(context: *mut ibv_context) -> String {
+    // SAFETY: an open context keeps its device, whose name ends in a NUL.
+    unsafe { CStr::from_ptr((*(*context).device).name.as_ptr()) }.to_string_lossy().into_owned()
+}
+
+/// The device's directory in sysfs.
+///
+/// # Safety
+/// The context must be open.
+pub(crate) unsafe fn device_directory(context: *mut ibv_context) -> PathBuf {
+    // SAFETY: an open context keeps its device, whose path ends in a NUL.
+    let path = unsafe { CStr::from_ptr((*(*context).device).ibdev_path.as_ptr()) };
+    OsStr::from_bytes(path.to_bytes()).into()
+}
+
+fn interfaces(names: &mut Names) -> Result<Vec<Interface>, VerbsError> {
+    let mut interfaces = Vec::new();
+    let mut positions = HashMap::new();
+    for entry in getifaddrs().map_err(failed("getifaddrs"))? {
+        // An address with a label is listed under that, such as `eth0:1`.
+        let name = entry.interface_name.split(':').next().unwrap_or_default();
+        let position = *positions.entry(name.to_owned()).or_insert_with(|| {
+            let mut interface = Interface::default();
+            interface.name = name.to_owned();
+            interfaces.push(interface);
+            interfaces.len() - 1
+        });
+        let (interface, Some(address)) = (&mut interfaces[position], entry.address) else {
+            continue;
+        };
+        if let Some(link) = address.as_link_addr() {
+            names.insert(link.ifindex(), name.to_owned());
+            if link.hatype() == libc::ARPHRD_INFINIBAND {
+                // A `sockaddr_ll` has room for 8 of the 20 bytes.
+                let text = fs::read_to_string(format!("/sys/class/net/{name}/address"));
+                interface.port_gid = text.ok().and_then(|text| parse_port_gid(&text));
+            }
+        }
+        let mask = entry.netmask.as_ref().and_then(|mask| mask.as_sockaddr_in());
+        if let (Some(address), Some(mask)) = (address.as_sockaddr_in(), mask) {
+            interface.addresses.extend(Ipv4Net::with_netmask(address.ip(), mask.ip()));
+        }
+    }
+    Ok(interfaces)
+}
+
+/// An IPoIB hardware address is flags, a QPN and then the GID.
+fn parse_port_gid(address: &str) -> Option<Gid> {
+    let bytes = address.trim().split(':').skip(4).map(|byte| u8::from_str_radix(byte, 16).ok());
+    Some(Gid(bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()?))
+}
+
+/// Reads a list such as `0-3,8`.
+fn parse_cpus(list: &str) -> Option<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for range in list.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend(first.parse().ok()?..=last.parse::<usize>().ok()?.min(MAX_CPUS));
+    }
+    Some(cpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_lists() {
+        assert_eq!(parse_cpus("0-2,8,10-11\n"), Some(vec![0, 1, 2, 8, 10, 11]));
+        assert_eq!(parse_cpus("\n"), None);
+    }
+
+    #[test]
+    fn the_port_gid_ends_an_ipoib_address() {
+        let address = "80:00:02:08:fe:80:00:00:00:00:00:00:00:02:c9:03:00:a1:b2:c3\n";
+        assert_eq!(parse_port_gid(address), "fe80::2:c903:a1:b2c3".parse().ok());
+        assert_eq!(parse_port_gid("02:00:00:00:0a:01\n"), None);
+    }
+
+    #[test]
+    fn interfaces_are_listed_with_or_without_rdma() {
+        let inventory = Scanner::default().scan().unwrap();
+        let loopback: Vec<_> = inventory.interfaces.iter().filter(|it| it.name == "lo").collect();
+        assert_eq!(loopback.len(), 1);
+        assert_eq!(loopback[0].addresses.first(), Some(&"127.0.0.1/8".parse().unwrap()));
+    }
+}

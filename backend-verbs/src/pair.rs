@@ -1,0 +1,226 @@
+//! The queue pair itself, and the half of a queue that controls it.
+
+use std::collections::HashSet;
+use std::mem;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ib2roce_core::verbs::{Errno, Feature, Lid, Path, QueueSpec, QueueState, VerbsError};
+use ib2roce_core::wire::Gid;
+use rdma_sys::*;
+
+use crate::cq::CompletionQueue;
+use crate::domain::Domain;
+use crate::extended;
+use crate::os::{check_code, check_pinned, is_refusal};
+
+const STATE: i32 = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
+
+/// What the two halves share. The packet path never takes its lock.
+#[derive(Debug)]
+pub(crate) struct Shared(Mutex<State>);
+
+#[derive(Debug)]
+struct State {
+    /// `None` once it is destroyed, which is the data half's doing.
+    qp: Option<NonNull<ibv_qp>>,
+    /// The kernel does not list these, and destroys no QP that has any.
+    attached: HashSet<(Gid, Lid)>,
+}
+
+// SAFETY: verbs on a QP may be called from any thread, also while another posts to it.
+unsafe impl Send for State {}
+
+impl Shared {
+    pub(crate) fn is_alive(&self) -> bool {
+        self.lock().qp.is_some()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn qp(&self) -> Result<*mut ibv_qp, VerbsError> {
+        self.qp.map(NonNull::as_ptr).ok_or(VerbsError::Misuse("the queue's data half is gone"))
+    }
+
+    fn modify(&self, attributes: &mut ibv_qp_attr, mask: i32) -> Result<(), VerbsError> {
+        // SAFETY: the QP is live. It is never taken to RESET, which would touch its CQs.
+        check_code("ibv_modify_qp", unsafe { ibv_modify_qp(self.qp()?, attributes, mask) })
+    }
+
+    fn enter(&self, qp_state: ibv_qp_state::Type, mask: i32) -> Result<(), VerbsError> {
+        // SAFETY: the structure is plain data.
+        self.modify(&mut ibv_qp_attr { qp_state, ..unsafe { mem::zeroed() } }, mask)
+    }
+
+    fn detach(&mut self, gid: Gid, lid: Lid) -> Result<(), VerbsError> {
+        // SAFETY: the QP is live.
+        let code = unsafe { ibv_detach_mcast(self.qp()?, &ibv_gid { raw: gid.0 }, lid.0) };
+        check_code("ibv_detach_mcast", code)?;
+        self.attached.remove(&(gid, lid));
+        Ok(())
+    }
+}
+
+/// Owns a UD QP. It must be dropped before the CQs, buffers and addresses that the QP uses.
+pub(crate) struct Pair {
+    /// A copy for the packet path, valid until `destroy` succeeds.
+    qp: NonNull<ibv_qp>,
+    shared: Arc<Shared>,
+}
+
+impl Pair {
+    /// A QP that is ready to send.
+    pub(crate) fn new(
+        domain: &Domain,
+        receive_cq: &CompletionQueue,
+        send_cq: &CompletionQueue,
+        spec: &QueueSpec,
+    ) -> Result<Pair, VerbsError> {
+        let block_loopback = spec.features.has(Feature::BlockLoopback);
+        let create = |block| Pair::create(domain, receive_cq, send_cq, spec, block);
+        let pair = match create(block_loopback) {
+            Err(error) if block_loopback && is_refusal(&error) => {
+                // The same error may mean a queue too deep, so see whether the flag was at fault.
+                create(false)?;
+                return Err(VerbsError::Unsupported(Feature::BlockLoopback));
+            }
+            result => result?,
+        };
+        let (mut initial, mask) = domain.initial_attributes()?;
+        let state = pair.shared.lock();
+        state.modify(&mut initial, mask)?;
+        state.enter(ibv_qp_state::IBV_QPS_RTR, STATE)?;
+        state.enter(ibv_qp_state::IBV_QPS_RTS, STATE | ibv_qp_attr_mask::IBV_QP_SQ_PSN.0 as i32)?;
+        drop(state);
+        Ok(pair)
+    }
+
+    fn create(
+        domain: &Domain,
+        receive_cq: &CompletionQueue,
+        send_cq: &CompletionQueue,
+        spec: &QueueSpec,
+        block_loopback: bool,
+    ) -> Result<Pair, VerbsError> {
+        use ibv_qp_init_attr_mask as Mask;
+        let mut attributes = ibv_qp_init_attr_ex {
+            send_cq: send_cq.raw(),
+            recv_cq: receive_cq.raw(),
+            cap: ibv_qp_cap {
+                max_send_wr: spec.sends,
+                max_recv_wr: spec.receives,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_UD,
+            comp_mask: (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS).0,
+            pd: domain.pd(),
+            create_flags: ibv_qp_create_flags::IBV_QP_CREATE_BLOCK_SELF_MCAST_LB.0,
+            // SAFETY: the structure is plain data.
+            ..unsafe { mem::zeroed() }
+        };
+        // SAFETY: the PD and the CQs are live and of one context. The plain attributes are the
+        // start of the extended ones, and end before the mask and the flags.
+        let qp = unsafe {
+            if block_loopback {
+                extended::create_qp(domain.context(), &mut attributes)
+            } else {
+                ibv_create_qp(domain.pd(), (&raw mut attributes).cast())
+            }
+        };
+        let qp = check_pinned("ibv_create_qp", qp)?;
+        let state = State { qp: Some(qp), attached: HashSet::new() };
+        Ok(Pair { qp, shared: Arc::new(Shared(Mutex::new(state))) })
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> NonNull<ibv_qp> {
+        self.qp
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.shared
+    }
+
+    /// Destroys the QP, after which [`raw`](Self::raw) dangles. With `force`, detaches it first.
+    pub(crate) fn destroy(&mut self, force: bool) -> Result<(), VerbsError> {
+        let mut state = self.shared.lock();
+        let Some(qp) = state.qp else { return Ok(()) };
+        if force {
+            for (gid, lid) in mem::take(&mut state.attached) {
+                // If the group is still attached, destroying says so.
+                let _ = state.detach(gid, lid);
+            }
+        }
+        // SAFETY: the QP is live. The owner of the pair also owns the CQs, so nobody polls them
+        // while the provider cleans them. Async events are acknowledged as they are read.
+        let code = unsafe { ibv_destroy_qp(qp.as_ptr()) };
+        // EIO: the kernel destroyed it when it took the device away.
+        if code != Errno::IO.0 {
+            check_code("ibv_destroy_qp", code)?;
+        }
+        state.qp = None;
+        Ok(())
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // A QP that survives this keeps only slots whose handles are dropped with it.
+        let _ = self.destroy(true);
+        self.shared.lock().qp = None;
+    }
+}
+
+/// The half of a queue that attaches and detaches groups.
+#[derive(Debug)]
+pub struct QueueControl(Arc<Shared>);
+
+impl QueueControl {
+    pub(crate) fn of(pair: &Pair) -> QueueControl {
+        QueueControl(pair.shared.clone())
+    }
+
+    pub(crate) fn controls(&self, pair: &Pair) -> bool {
+        Arc::ptr_eq(&self.0, &pair.shared)
+    }
+
+    pub(crate) fn attach(&mut self, path: &Path) -> Result<(), VerbsError> {
+        let mut state = self.0.lock();
+        // SAFETY: the QP is live while the lock is held.
+        let code =
+            unsafe { ibv_attach_mcast(state.qp()?, &ibv_gid { raw: path.gid.0 }, path.lid.0) };
+        check_code("ibv_attach_mcast", code)?;
+        state.attached.insert((path.gid, path.lid));
+        Ok(())
+    }
+
+    pub(crate) fn detach(&mut self, path: &Path) -> Result<(), VerbsError> {
+        self.0.lock().detach(path.gid, path.lid)
+    }
+
+    pub(crate) fn state(&self) -> Result<QueueState, VerbsError> {
+        let state = self.0.lock();
+        // SAFETY: the QP is live while the lock is held, and both outputs are plain data.
+        let attributes = unsafe {
+            let (mut attributes, mut initial): (ibv_qp_attr, _) = mem::zeroed();
+            let code = ibv_query_qp(state.qp()?, &mut attributes, STATE, &mut initial);
+            check_code("ibv_query_qp", code)?;
+            attributes
+        };
+        Ok(match attributes.qp_state {
+            ibv_qp_state::IBV_QPS_RTS => QueueState::Ready,
+            ibv_qp_state::IBV_QPS_SQE => QueueState::SendError,
+            _ => QueueState::Failed,
+        })
+    }
+
+    pub(crate) fn resume_sends(&mut self) -> Result<(), VerbsError> {
+        self.0.lock().enter(ibv_qp_state::IBV_QPS_RTS, STATE)
+    }
+}

@@ -1,0 +1,312 @@
+//! The packet path.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ib2roce_core::verbs::{
+    self, Buffer, Cq, Feature, Fired, GroupId, Outgoing, Qpn, QueueError, QueueFault, QueueSpec,
+    ReceiveLedger, Received, Remains, SendLedger, Sent, Status, VerbsError, Withdrawal,
+};
+use rdma_sys::{ibv_recv_wr, ibv_send_wr, ibv_wc_flags};
+
+use crate::chain::{CHAIN, Chain};
+use crate::clock::Clock;
+use crate::cq::{Channel, CompletionQueue};
+use crate::domain::{Address, Domain, Registration};
+use crate::pair::{Pair, QueueControl, Shared};
+use crate::poll::{Entry, Sink};
+use crate::pool::Pool;
+
+/// The data half of a queue. Dropping it detaches and destroys the QP.
+pub struct Queue {
+    // Fields are dropped in this order: the QP before all that it uses, the CQs before the channel.
+    pair: Pair,
+    receives: ReceiveLedger,
+    sends: SendLedger<Address>,
+    receive_chain: Chain<ibv_recv_wr>,
+    send_chain: Chain<ibv_send_wr>,
+    receive_cq: CompletionQueue,
+    send_cq: CompletionQueue,
+    channel: Channel,
+    pool: Pool,
+    registration: Arc<Registration>,
+    number: Qpn,
+    clock: Option<Clock>,
+    /// Of the first receive of the last poll that found any.
+    stamp: Option<u64>,
+}
+
+// SAFETY: no verbs object belongs to a thread. CQs without a lock need one user at a time, and
+// every use takes `&mut self`.
+unsafe impl Send for Queue {}
+
+impl Queue {
+    pub(crate) fn new(
+        registration: Arc<Registration>,
+        spec: &QueueSpec,
+    ) -> Result<(Queue, QueueControl), VerbsError> {
+        let (domain, pool, features) = (&registration.domain, &registration.pool, spec.features);
+        let clock = features.has(Feature::Timestamps).then(|| Clock::of(domain));
+        let clock = clock.map(|it| it.ok_or(VerbsError::Unsupported(Feature::Timestamps)));
+        let clock = clock.transpose()?;
+        let channel = Channel::new(domain)?;
+        let mut receive_cq =
+            CompletionQueue::new(&channel, Cq::Receive, spec.receive_entries, features)?;
+        if features.has(Feature::Moderation) {
+            receive_cq.moderate(spec.moderation)?;
+        }
+        let send_cq = CompletionQueue::new(&channel, Cq::Send, spec.send_entries, features)?;
+        let pair = Pair::new(domain, &receive_cq, &send_cq, spec)?;
+        let control = QueueControl::of(&pair);
+        let queue = Queue {
+            // SAFETY: the QP is live.
+            number: Qpn(unsafe { pair.raw().as_ref().qp_num }),
+            pair,
+            // Made last, when the adapter has refused any absurd depth.
+            receives: ReceiveLedger::new(pool.id(), spec),
+            sends: SendLedger::new(pool.id(), spec),
+            receive_chain: Chain::new(registration.local_key()),
+            send_chain: Chain::new(registration.local_key()),
+            receive_cq,
+            send_cq,
+            channel,
+            pool: pool.clone(),
+            registration,
+            clock,
+            stamp: None,
+        };
+        Ok((queue, control))
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity {
+            number: self.number,
+            qp: self.pair.raw().addr().get(),
+            cqs: [self.receive_cq.raw().addr(), self.send_cq.raw().addr()],
+            domain: Arc::as_ptr(&self.registration.domain).addr(),
+            shared: Arc::downgrade(self.pair.shared()),
+        }
+    }
+
+    /// Destroys the QP and empties the ledgers. After `Ok` the queue must not post again.
+    pub(crate) fn destroy_pair(
+        &mut self,
+        control: &QueueControl,
+    ) -> Result<Remains<Address>, VerbsError> {
+        if !control.controls(&self.pair) {
+            return Err(VerbsError::Misuse("the halves belong to different queues"));
+        }
+        // A device that waits to be removed still insists that groups are detached.
+        self.pair.destroy(self.registration.domain.is_lost())?;
+        Ok(self.sends.remains(&mut self.receives))
+    }
+
+    /// Posts the first [`CHAIN`] of `buffers`, or all if they are fewer.
+    #[inline]
+    fn post_receive_chain(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
+        let mut ready = 0;
+        let admitted = buffers.iter().take(CHAIN).try_for_each(|buffer| {
+            let id = self.receives.admit(ready, buffer)?;
+            self.receive_chain.set(ready, id, self.pool.slot(buffer));
+            ready += 1;
+            Ok(())
+        });
+        // SAFETY: the QP is live. The ledger has checked that the slots are in the registered
+        // pool, and keeps the handles of those accepted until they complete.
+        let (accepted, posted) = unsafe { self.receive_chain.post(self.pair.raw(), ready) };
+        self.receives.record(buffers.drain(..accepted));
+        posted.and(admitted)
+    }
+
+    /// Posts the first `count` of `sends`, at most [`CHAIN`].
+    #[inline]
+    fn post_send_chain(
+        &mut self,
+        sends: &mut Vec<Outgoing>,
+        count: usize,
+    ) -> Result<(), QueueError> {
+        let mut ready = 0;
+        let admitted = sends.iter().take(count).try_for_each(|send| {
+            let (id, address) = self.sends.admit(ready, send)?;
+            self.send_chain.set(ready, id, self.pool.slot(&send.buffer), send, address);
+            ready += 1;
+            Ok(())
+        });
+        // SAFETY: as for receives. The ledger has also checked the lengths, and keeps the
+        // addresses while a send uses them.
+        let (accepted, posted) = unsafe { self.send_chain.post(self.pair.raw(), ready) };
+        self.sends.record(sends.drain(..accepted));
+        posted.and(admitted)
+    }
+}
+
+impl verbs::Queue for Queue {
+    type Address = Address;
+
+    #[inline]
+    fn number(&self) -> Qpn {
+        self.number
+    }
+
+    #[inline]
+    fn post_receives(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
+        while !buffers.is_empty() {
+            self.post_receive_chain(buffers)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
+        let (ledger, pool) = (&mut self.receives, &self.pool);
+        let wanted_stamp = self.clock.is_some().then_some(&mut self.stamp);
+        self.receive_cq.poll(limit, &mut ReceiveSink { ledger, pool, wanted_stamp, out })
+    }
+
+    #[inline]
+    fn post_sends(&mut self, sends: &mut Vec<Outgoing>, count: usize) -> Result<(), QueueError> {
+        let mut left = count.min(sends.len());
+        while left > 0 {
+            let chain = left.min(CHAIN);
+            self.post_send_chain(sends, chain)?;
+            left -= chain;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
+        self.send_cq.poll(usize::MAX, &mut SendSink { ledger: &mut self.sends, out })
+    }
+
+    fn install_address(&mut self, group: GroupId, address: Address) -> Result<(), Address> {
+        if !address.belongs_to(&self.registration.domain) {
+            return Err(address);
+        }
+        self.sends.install(group, address)
+    }
+
+    fn withdraw_address(&mut self, group: GroupId) -> Withdrawal<Address> {
+        self.sends.withdraw(group)
+    }
+
+    #[inline]
+    fn arm(&mut self, cq: Cq) -> Result<(), QueueError> {
+        match cq {
+            Cq::Receive => self.receive_cq.arm(),
+            Cq::Send => self.send_cq.arm(),
+        }
+    }
+
+    fn take_events(&mut self) -> Result<Fired, QueueError> {
+        let mut fired = Fired::default();
+        while let Some(cq) = self.channel.next_event()? {
+            if cq == self.receive_cq.raw() {
+                fired.receive = true;
+                self.receive_cq.count_event();
+            } else if cq == self.send_cq.raw() {
+                fired.send = true;
+                self.send_cq.count_event();
+            }
+        }
+        Ok(fired)
+    }
+
+    fn receive_age(&mut self) -> Option<Duration> {
+        self.clock?.since(&self.registration.domain, self.stamp?)
+    }
+}
+
+/// The completion channel of both CQs.
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("number", &self.number).finish_non_exhaustive()
+    }
+}
+
+struct ReceiveSink<'a> {
+    ledger: &'a mut ReceiveLedger,
+    pool: &'a Pool,
+    /// Where the timestamp goes, until one has been read.
+    wanted_stamp: Option<&'a mut Option<u64>>,
+    out: &'a mut Vec<Received>,
+}
+
+impl Sink for ReceiveSink<'_> {
+    #[inline]
+    fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
+        let buffer = self.ledger.complete(entry.id())?;
+        let status = entry.status();
+        if status != Status::SUCCESS {
+            self.out.push(Received::failed(buffer, status));
+            return Ok(());
+        }
+        // The reader starts when the whole poll is over. Any earlier, the adapter might still
+        // write the line and take it away again.
+        self.pool.prefetch(&buffer);
+        if let Some(stamp) = self.wanted_stamp.take() {
+            *stamp = entry.timestamp();
+        }
+        let flags = entry.flags();
+        self.out.push(Received {
+            buffer,
+            status,
+            length: entry.length(),
+            source: entry.source(),
+            immediate: (flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0).then(|| entry.immediate()),
+            has_prefix: flags & ibv_wc_flags::IBV_WC_GRH.0 != 0,
+        });
+        Ok(())
+    }
+}
+
+struct SendSink<'a> {
+    ledger: &'a mut SendLedger<Address>,
+    out: &'a mut Vec<Sent>,
+}
+
+impl Sink for SendSink<'_> {
+    #[inline]
+    fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
+        self.ledger.complete(entry.id(), entry.status(), self.out)
+    }
+}
+
+/// Matches async events to a queue by the addresses of its objects, which are never followed.
+#[derive(Debug)]
+pub(crate) struct Identity {
+    pub(crate) number: Qpn,
+    qp: usize,
+    cqs: [usize; 2],
+    domain: usize,
+    shared: Weak<Shared>,
+}
+
+impl Identity {
+    /// Once it is false, another queue may have the same addresses.
+    pub(crate) fn is_alive(&self) -> bool {
+        self.shared.upgrade().is_some_and(|shared| shared.is_alive())
+    }
+
+    pub(crate) fn is_on(&self, domain: &Arc<Domain>) -> bool {
+        self.domain == Arc::as_ptr(domain).addr()
+    }
+
+    /// Which part of the queue is at the address `object`.
+    pub(crate) fn part(&self, object: usize) -> Option<QueueFault> {
+        let fault = match object {
+            _ if object == self.qp => QueueFault::QueuePair,
+            _ if self.cqs.contains(&object) => QueueFault::CompletionQueue,
+            _ => return None,
+        };
+        self.is_alive().then_some(fault)
+    }
+}
