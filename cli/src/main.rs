@@ -5,6 +5,7 @@
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only real adapters run on it"))]
 mod daemon;
 mod options;
+mod sim;
 mod units;
 
 use std::io;
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 use options::Settings;
 
 fn main() -> ExitCode {
-    let matches = match options::command().try_get_matches() {
+    let matches = match options::command().subcommand(sim::command()).try_get_matches() {
         Ok(matches) => matches,
         Err(error) => {
             _ = error.print();
@@ -21,7 +22,8 @@ fn main() -> ExitCode {
         }
     };
     let outcome = match matches.subcommand() {
-        _ => Settings::from_matches(&matches).and_then(bridge),
+        Some((_, matches)) => sim::run(matches),
+        None => Settings::from_matches(&matches).and_then(bridge),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,4 +1,4 @@
-//! Numbers as people type them.
+//! Numbers as people type and read them.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -46,6 +46,34 @@ pub(crate) fn cpu_list(text: &str) -> Result<Vec<usize>> {
     Ok(cpus)
 }
 
+/// Such as `1,234,567`.
+pub(crate) fn count(value: impl Into<u64>) -> String {
+    indicatif::HumanCount(value.into()).to_string()
+}
+
+/// Three digits and a unit, such as `10.9 ms`.
+pub(crate) fn span(span: Duration) -> String {
+    let units = [("s", 1e9), ("ms", 1e6), ("µs", 1e3)];
+    let nanos = span.as_nanos() as f64;
+    let (unit, scale) =
+        units.into_iter().find(|(_, scale)| nanos >= scale * 0.9995).unwrap_or(("ns", 1.0));
+    format!("{} {unit}", three_digits(nanos / scale))
+}
+
+/// Such as `2.99 M`.
+pub(crate) fn metric(value: f64) -> String {
+    let units = [(" G", 1e9), (" M", 1e6), (" k", 1e3)];
+    let (unit, scale) =
+        units.into_iter().find(|(_, scale)| value >= scale * 0.9995).unwrap_or(("", 1.0));
+    format!("{}{unit}", three_digits(value / scale))
+}
+
+fn three_digits(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().filter(|&&limit| value < limit).count();
+    let text = format!("{value:.decimals$}");
+    if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').to_owned() }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -56,6 +84,14 @@ mod tests {
         for bad in ["", "1,", "4-2", "1,0-2", "x", "0-99999999999"] {
             assert!(cpu_list(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn figures_have_three_digits() {
+        let spans = [0, 7, 1000, 10_931, 999_999, 100_000_000, 61_000_000_000]
+            .map(|nanos| span(Duration::from_nanos(nanos)));
+        assert_eq!(spans, ["0 ns", "7 ns", "1 µs", "10.9 µs", "1 ms", "100 ms", "61 s"]);
+        assert_eq!([2_986_144.0, 100_000.0, 12.0].map(metric), ["2.99 M", "100 k", "12"]);
     }
 
     #[test]

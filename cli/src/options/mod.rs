@@ -13,6 +13,7 @@ use ib2roce_core::wire::MgidFormat;
 use ib2roce_core::{Config, Flow, PollMode};
 
 use flags::{FLAGS, Takes};
+pub(crate) use flags::{moderation, poll_mode};
 
 const GROUP_HELP: &str = "\
 A group is ADDRESS[:PORT][/FORMAT][#TOS], such as 239.1.2.3, 239.1.2.3:5000/IPv4 or 239.1.2.3#106.
@@ -70,6 +71,11 @@ pub(crate) fn command() -> Command {
         .args(flags)
 }
 
+/// What `--cores` means when there is no `--poll`.
+pub(crate) fn default_poll_mode(cores: usize) -> PollMode {
+    if cores == 0 { PollMode::Event } else { PollMode::Busy }
+}
+
 impl Settings {
     pub(crate) fn from_matches(matches: &ArgMatches) -> Result<Settings> {
         let mut settings = Settings {
@@ -114,8 +120,7 @@ impl Settings {
         let config = &mut self.config;
         config.workers = self.cores.max(1);
         config.lanes = self.lanes.unwrap_or(config.workers);
-        config.poll =
-            self.poll.unwrap_or(if self.cores == 0 { PollMode::Event } else { PollMode::Busy });
+        config.poll = self.poll.unwrap_or(default_poll_mode(self.cores));
         config.origin_check &= self.pgm;
         config.validate()?;
         let (cpus, threads) = (self.cpus.len(), config.workers);

@@ -120,7 +120,10 @@ impl<A> SendLedger<A> {
         }));
     }
 
-    /// Releases the send with `id`, and all before it. Those succeeded, or they would have completed.
+    /// Releases the send with `id`, and all before it.
+    ///
+    /// Those succeeded, unless this one was flushed: then one of them may be the cause, on an
+    /// adapter that does not complete unsignaled failures, and none is known to be out.
     #[inline]
     pub fn complete(
         &mut self,
@@ -130,6 +133,9 @@ impl<A> SendLedger<A> {
     ) -> Result<(), QueueError> {
         let position = usize::try_from(id.wrapping_sub(self.oldest_id)).unwrap_or(usize::MAX);
         self.posted.get_mut(position).ok_or(QueueError::LostCompletions)?.status = status;
+        if status == Status::FLUSHED {
+            self.posted.range_mut(..position).for_each(|sent| sent.status = status);
+        }
         out.extend(self.posted.drain(..=position));
         self.oldest_id = id + 1;
         Ok(())

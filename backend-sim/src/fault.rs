@@ -1,0 +1,168 @@
+//! What can go wrong.
+
+use std::time::Duration;
+
+use ib2roce_core::Side;
+use ib2roce_core::verbs::Cq;
+
+/// Something to do to a host or its networks. Each heals by itself, after the duration if it has
+/// one. A [`Side`] names a network and the host's adapter on it; a `usize` picks one of that
+/// adapter's queues, in the order of their pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The bridge's threads do not run.
+    Stall(Duration),
+    /// The subnet manager forgets every membership, refuses joins meanwhile, and uses new MLIDs.
+    ManagerRestart(Duration),
+    /// A standby subnet manager takes over, and asks for every membership again.
+    ManagerFailover,
+    /// The link is down. A RoCE port's GID comes back at another index.
+    PortFlap(Side, Duration),
+    /// The InfiniBand port gets another LID, which voids its memberships.
+    LidChange,
+    /// The port's partition moves in the P_Key table.
+    PartitionChange(Side),
+    /// The RoCE port's GID moves in the GID table.
+    GidChange,
+    /// A bonding failover gives the interface another hardware address.
+    BondFailover(Side),
+    /// The port's MTU becomes this, for good and without an event.
+    MtuChange(Side, u16),
+    /// The subnet manager drops one membership, picked by number, and refuses that group.
+    RefusedJoins(usize, Duration),
+    /// The subnet manager drops one membership and answers no join, so that each times out.
+    TimedOutJoins(usize, Duration),
+    /// The subnet manager drops one membership, and joins end in no event at all.
+    LostJoins(usize, Duration),
+    /// The adapter's next send fails.
+    SendError(Side),
+    /// A queue pair goes to ERR.
+    QueueError(Side, usize),
+    /// A CQ overruns. One that ignores overruns looks empty from then on, if it is for receives.
+    Overrun(Side, usize, Cq),
+    /// The next so many posts are refused after their first half. Odd counts give `ENOMEM`.
+    RefusedPosts(Side, Cq, u32),
+    /// An event that no header knows.
+    UnknownEvent(Side),
+    /// The next receive completes with a status that no header knows.
+    UnknownStatus(Side),
+    /// The device is removed. It comes back only once it has been let go of.
+    DeviceRemoval(Side, Duration),
+    /// Flow control stops the adapter's sending.
+    Pause(Side, Duration),
+    /// The network loses a tenth of the senders' packets.
+    Loss(Side, Duration),
+    /// The network duplicates a tenth of them.
+    Duplication(Side, Duration),
+    /// The network delays a tenth of them past later ones.
+    Reordering(Side, Duration),
+    /// One call of the control path fails, after this many more have succeeded.
+    FailedCall(u32),
+}
+
+impl Fault {
+    /// How long it lasts.
+    pub fn duration(&self) -> Duration {
+        use Fault::*;
+        match *self {
+            Stall(span)
+            | ManagerRestart(span)
+            | PortFlap(_, span)
+            | RefusedJoins(_, span)
+            | TimedOutJoins(_, span)
+            | LostJoins(_, span)
+            | DeviceRemoval(_, span)
+            | Pause(_, span)
+            | Loss(_, span)
+            | Duplication(_, span)
+            | Reordering(_, span) => span,
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+macro_rules! hazards {
+    ($($variant:ident $name:literal,)*) => {
+        /// A kind of trouble, counted when it takes effect and not when it is only scheduled.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Hazard {
+            $(#[doc = concat!("`", $name, "`")] $variant,)*
+        }
+
+        impl Hazard {
+            /// Every kind.
+            pub const ALL: &[Hazard] = &[$(Hazard::$variant),*];
+
+            /// The name in reports.
+            pub fn name(self) -> &'static str {
+                match self { $(Hazard::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+hazards! {
+    Stall "stall",
+    ManagerRestart "manager_restart",
+    ManagerFailover "manager_failover",
+    PortFlap "port_flap",
+    PortDownAtStart "port_down_at_start",
+    LidChange "lid_change",
+    PartitionChange "partition_change",
+    GidChange "gid_change",
+    BondFailover "bond_failover",
+    MtuChange "mtu_change",
+    RefusedJoin "refused_join",
+    TimedOutJoin "timed_out_join",
+    LostJoin "lost_join",
+    SendError "send_error",
+    QueueError "queue_error",
+    CqError "cq_error",
+    LappedCq "lapped_cq",
+    RefusedSends "refused_sends",
+    RefusedReceives "refused_receives",
+    RefusedFeature "refused_feature",
+    UnknownEvent "unknown_event",
+    UnknownStatus "unknown_status",
+    DeviceRemoval "device_removal",
+    Pause "pause",
+    Loss "loss",
+    Duplication "duplication",
+    Reordering "reordering",
+    Echo "echo",
+    JunkPrefix "junk_prefix",
+    Stray "stray_packet",
+    Oversize "oversize_packet",
+    RingFull "ring_full",
+    SecondBridge "second_bridge_packet",
+    FailedCall "failed_call",
+    FailedStart "failed_start",
+}
+
+/// How often each [`Hazard`] took effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hazards([u64; Hazard::ALL.len()]);
+
+impl Default for Hazards {
+    fn default() -> Hazards {
+        Hazards([0; Hazard::ALL.len()])
+    }
+}
+
+impl Hazards {
+    /// The count of `hazard`.
+    pub fn count(&self, hazard: Hazard) -> u64 {
+        self.0[hazard as usize]
+    }
+
+    /// Adds the counts of another run.
+    pub fn merge(&mut self, other: &Hazards) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
+    }
+
+    pub(crate) fn note(&mut self, hazard: Hazard) {
+        self.0[hazard as usize] += 1;
+    }
+}

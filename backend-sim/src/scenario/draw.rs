@@ -1,0 +1,218 @@
+//! The scenario that a seed stands for in a soak.
+
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ib2roce_core::verbs::{Cq, Moderation};
+use ib2roce_core::wire::MgidFormat;
+use ib2roce_core::{Config, Flow, PerSide, PollMode, Side};
+use ipnet::Ipv4Net;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+use super::{Load, Pattern, Scenario, SecondBridge};
+use crate::{Costs, Fault, Network, Networks, Profile, Rate};
+
+/// Integers only, so that a seed means the same on every machine.
+struct Dice(Xoshiro256PlusPlus);
+
+impl Scenario {
+    /// The scenario of `seed`, which draws its own profile, settings, load and faults.
+    ///
+    /// Each seed uses a few kinds of fault, and those often. That reaches deeper than all kinds
+    /// at once, which would leave the bridge no time to be in any other state than broken.
+    pub fn draw(seed: u64) -> Scenario {
+        let mut dice = Dice(Xoshiro256PlusPlus::seed_from_u64(seed ^ 0x5eed));
+        let (config, networks) = (dice.config(), dice.networks());
+        let second_bridge =
+            dice.one_in(8).then(|| dice.pick(&[SecondBridge::Peers, SecondBridge::PgmOrigin]));
+        let rate = Rate::new(dice.spread(10_000_000..=100_000_000_000));
+        let loads = PerSide::from_fn(|_| (!dice.one_in(8)).then(|| dice.load(rate, second_bridge)));
+        let sizes = loads
+            .0
+            .iter()
+            .flatten()
+            .map(|load| if let Pattern::Steady(size) = load.pattern { size } else { 300 });
+        let packet_time =
+            rate.time(networks[Side::Ib].wire_bytes(sizes.min().unwrap_or(300), false));
+        let duration = Duration::from_nanos(packet_time * dice.spread(300..=8000) / 1000);
+        let mut scenario = Scenario {
+            seed,
+            profile: dice.profile(),
+            costs: Costs {
+                noise: Duration::from_nanos(dice.pick(&[0, 0, 300, 3000])),
+                ..Costs::default()
+            },
+            faults: dice.faults(duration),
+            cold_start: dice.one_in(6),
+            down_at_start: PerSide::from_fn(|_| {
+                if dice.one_in(16) { dice.span(duration) } else { Duration::ZERO }
+            }),
+            failed_start: dice.one_in(8).then(|| dice.0.random_range(0..16)),
+            sample_period: None,
+            config,
+            networks,
+            loads,
+            duration,
+            second_bridge,
+        };
+        // While another lane of its port receives, a lapped CQ cannot be told from a quiet one.
+        if scenario.config.lanes > 1
+            && scenario.faults.iter().any(|(_, fault)| matches!(fault, Fault::Overrun(..)))
+        {
+            scenario.config.ignore_overrun = false;
+        }
+        scenario
+    }
+}
+
+impl Dice {
+    fn one_in(&mut self, count: u32) -> bool {
+        self.0.random_ratio(1, count)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.0.random_range(0..choices.len() as u32) as usize]
+    }
+
+    /// Each order of magnitude is about as likely as any other.
+    fn spread(&mut self, range: RangeInclusive<u64>) -> u64 {
+        let bits = self.0.random_range(range.start().ilog2()..=range.end().ilog2());
+        self.0.random_range(1 << bits..2 << bits).clamp(*range.start(), *range.end())
+    }
+
+    /// Mostly a part of the run, and sometimes long enough for back-offs and time-outs.
+    fn span(&mut self, duration: Duration) -> Duration {
+        let longest = if self.one_in(4) { 2_000_000_000 } else { duration.as_nanos() as u64 };
+        Duration::from_nanos(self.spread((longest / 256).max(1)..=longest))
+    }
+
+    fn profile(&mut self) -> Profile {
+        let mut profile = self.pick(Profile::ALL);
+        for unconfirmed in [
+            &mut profile.zero_checksum,
+            &mut profile.ignores_early_arming,
+            &mut profile.overrun_fails_queue,
+            &mut profile.completes_unsignaled_failures,
+            &mut profile.oversize_send_fails,
+            &mut profile.sqe_flushes,
+            &mut profile.sqe_receives,
+            &mut profile.blocks_whole_port,
+        ] {
+            *unconfirmed ^= self.one_in(4);
+        }
+        profile
+    }
+
+    fn networks(&mut self) -> Networks {
+        let ib = if self.one_in(8) { Network::roce() } else { Network::infiniband() };
+        Networks(PerSide([ib, Network::roce()].map(|network| Network {
+            rate: Rate::gigabits(self.pick(&[100, 100, 100, 25, 1])),
+            mtu: self.pick(&[4096, 4096, 2048, 1024]),
+            overhead: network.overhead + self.pick(&[0, 0, 4]),
+            ..network
+        })))
+    }
+
+    fn config(&mut self) -> Config {
+        let mut config = Config::default();
+        config.groups = Scenario::groups(self.spread(1..=100) as u16);
+        for group in &mut config.groups {
+            group.flow = self.pick(&[
+                Flow::Both,
+                Flow::Both,
+                Flow::Both,
+                Flow::From(Side::Ib),
+                Flow::From(Side::Roce),
+            ]);
+            (group.format, group.port, group.traffic_class) =
+                (self.pick(MgidFormat::ALL), self.0.random(), self.pick(&[0, 106]));
+        }
+        config.lanes = self.pick(&[1, 1, 1, 2, 3]);
+        config.workers = self.0.random_range(1..=config.lanes as u32) as usize;
+        config.poll =
+            self.pick(&[PollMode::Event, PollMode::Event, PollMode::Adaptive, PollMode::Busy]);
+        config.spin = Duration::from_nanos(self.spread(100..=200_000));
+        (config.budget, config.batch) =
+            (self.spread(1..=512) as usize, self.spread(1..=256) as usize);
+        config.buffers = Some(2 * config.lanes as u32 * self.spread(8..=1024) as u32);
+        config.moderation = self.one_in(6).then(|| Moderation {
+            count: self.spread(1..=64) as u16,
+            micros: self.spread(1..=100) as u16,
+        });
+        config.max_age = self.one_in(6).then(|| Duration::from_micros(self.spread(1000..=20_000)));
+        (config.ignore_overrun, config.block_loopback) = (self.one_in(3), !self.one_in(6));
+        config.ttl = self.pick(&[1, 1, 32]);
+        config
+            .sources
+            .extend(self.one_in(4).then_some(Ipv4Net::new_assert([203, 0, 113, 0].into(), 24)));
+        config.drop_one_in = NonZeroU32::new(if self.one_in(16) { 100 } else { 0 });
+        config
+    }
+
+    fn load(&mut self, rate: Rate, second_bridge: Option<SecondBridge>) -> Load {
+        let steady = Pattern::Steady(self.spread(24..=4096) as u16);
+        let mixed =
+            if second_bridge == Some(SecondBridge::PgmOrigin) { steady } else { Pattern::Mixed };
+        // With peers listed by address, another program on a bridge's host counts as that bridge.
+        Load {
+            rate,
+            pattern: self.pick(&[steady, mixed, Pattern::MarketOpen]),
+            strays: second_bridge.is_none() && self.one_in(2),
+        }
+    }
+
+    fn faults(&mut self, duration: Duration) -> Vec<(Duration, Fault)> {
+        let kinds: Vec<u32> =
+            (0..self.0.random_range(0..=5)).map(|_| self.0.random_range(0..=LAST_KIND)).collect();
+        let count = if kinds.is_empty() { 0 } else { self.spread(1..=24) };
+        let mut at = Duration::ZERO;
+        let faults = (0..count).map(|_| {
+            // Often right behind the last one, to strike in the middle of its repair.
+            at = if self.one_in(3) {
+                at + Duration::from_nanos(self.spread(100..=200_000))
+            } else {
+                duration * self.0.random_range(0..1000) / 1000
+            };
+            let kind = self.pick(&kinds);
+            (at, self.fault(kind, duration))
+        });
+        faults.collect()
+    }
+
+    fn fault(&mut self, kind: u32, duration: Duration) -> Fault {
+        let (side, span, cq) =
+            (self.pick(&Side::BOTH), self.span(duration), self.pick(&[Cq::Receive, Cq::Send]));
+        let number = self.0.random_range(0..100_u32);
+        match kind {
+            0 => Fault::Stall(span),
+            1 => Fault::ManagerRestart(span),
+            2 => Fault::ManagerFailover,
+            3 => Fault::PortFlap(side, span),
+            4 => Fault::LidChange,
+            5 => Fault::PartitionChange(side),
+            6 => Fault::GidChange,
+            7 => Fault::BondFailover(side),
+            8 => Fault::MtuChange(side, self.pick(&[1024, 2048, 4096])),
+            9 => Fault::RefusedJoins(number as usize, span),
+            10 => Fault::TimedOutJoins(number as usize, span + Duration::from_millis(15)),
+            11 => Fault::LostJoins(number as usize, span + Duration::from_millis(15)),
+            12 => Fault::SendError(side),
+            13 => Fault::QueueError(side, number as usize),
+            14 => Fault::Overrun(side, number as usize, cq),
+            15 => Fault::RefusedPosts(side, cq, self.spread(1..=40) as u32),
+            16 => Fault::UnknownEvent(side),
+            17 => Fault::UnknownStatus(side),
+            18 => Fault::DeviceRemoval(side, span),
+            19 => Fault::Pause(side, span),
+            20 => Fault::Loss(side, span),
+            21 => Fault::Duplication(side, span),
+            22 => Fault::Reordering(side, span),
+            LAST_KIND.. => Fault::FailedCall(number % 12),
+        }
+    }
+}
+
+/// The last kind in [`Dice::fault`].
+const LAST_KIND: u32 = 23;

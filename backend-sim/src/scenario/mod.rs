@@ -1,0 +1,153 @@
+//! Whole runs: a bridge, traffic, faults and checkers.
+
+mod draw;
+mod outcome;
+mod run;
+mod threads;
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use ib2roce_core::{Config, Group, PerSide, PollMode, Time};
+
+pub use outcome::{DirectionOutcome, Failure, Latency, Outcome, PollingOutcome, Sample};
+
+use crate::{Costs, Fault, Networks, Profile, Rate};
+
+/// What a sender's packets look like. Each is PGM data, cut short if it is under 24 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pattern {
+    /// This many bytes of payload, evenly spaced, to each group in turn.
+    Steady(u16),
+    /// Every size up to the MTU, with random payloads, and immediate data on half of them.
+    Mixed,
+    /// 64 to 400 bytes, in bursts of up to 512 at the link's rate, 80% of them to the first group.
+    MarketOpen,
+}
+
+/// What the senders on one network send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// The average rate on the wire. The link's rate caps it.
+    pub rate: Rate,
+    /// Sizes and spacing.
+    pub pattern: Pattern,
+    /// Some packets carry a bridge's marker, come from behind a router, or come from another
+    /// program on the bridge's host.
+    pub strays: bool,
+}
+
+impl Load {
+    /// A load without strays.
+    pub fn new(rate: Rate, pattern: Pattern) -> Load {
+        Load { rate, pattern, strays: false }
+    }
+}
+
+/// How two active bridges on the same networks recognise each other's packets on RoCE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SecondBridge {
+    /// Each lists the other as a peer.
+    Peers,
+    /// Only by the origin of PGM packets, so every packet must be long enough to have one.
+    PgmOrigin,
+}
+
+/// What a running [`Scenario`] tells its observer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Observation<'a> {
+    /// This share of the load, from 0 to 1, has been sent.
+    Progress(f64),
+    /// A log line of a bridge, a fault or a phase of the run.
+    Line(Time, &'a str),
+}
+
+/// One run. Start from the default, which is 1 ms of 4 KiB packets at line rate both ways.
+///
+/// The bridge starts and joins. The senders send for `duration`, while the faults strike. When all
+/// faults are over and the bridge has drained, the [`Outcome`] is taken. The healed fabric must then
+/// forward on every group within [`HEALING`](Self::HEALING), and the bridge must stop cleanly.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Scenario {
+    /// Decides everything that is left to chance.
+    pub seed: u64,
+    /// The bridge's settings. Its ports are chosen by the run, and bridging must be on.
+    pub config: Config,
+    /// The bridge's adapters.
+    pub profile: Profile,
+    /// The bridge's CPU.
+    pub costs: Costs,
+    /// The networks.
+    pub networks: Networks,
+    /// What arrives on each side.
+    pub loads: PerSide<Option<Load>>,
+    /// How long the senders send.
+    pub duration: Duration,
+    /// Faults, each with its time after the senders' start. Those of a host strike the first bridge.
+    pub faults: Vec<(Duration, Fault)>,
+    /// The senders start with the bridge, and do not wait for its joins.
+    pub cold_start: bool,
+    /// How long each port is down when the bridge starts.
+    pub down_at_start: PerSide<Duration>,
+    /// A first attempt to start fails at this call of the control path.
+    pub failed_start: Option<u32>,
+    /// Another bridge with the same settings.
+    pub second_bridge: Option<SecondBridge>,
+    /// How often to take a [`Sample`].
+    pub sample_period: Option<Duration>,
+}
+
+impl Default for Scenario {
+    fn default() -> Scenario {
+        let mut config = Config::default();
+        (config.groups, config.poll) = (Scenario::groups(1), PollMode::Busy);
+        Scenario {
+            seed: 1,
+            config,
+            profile: Profile::default(),
+            costs: Costs::default(),
+            networks: Networks::default(),
+            loads: PerSide([Some(Load::new(Rate::gigabits(100), Pattern::Steady(4096))); 2]),
+            duration: Duration::from_millis(1),
+            faults: Vec::new(),
+            cold_start: false,
+            down_at_start: PerSide::default(),
+            failed_start: None,
+            second_bridge: None,
+            sample_period: None,
+        }
+    }
+}
+
+impl Scenario {
+    /// How soon after the last fault every group must be forwarded again. A join that gets no
+    /// answer takes 5 s of this, and its back-off 1 s.
+    ///
+    /// A run with a second lapped CQ gets a minute more, the least time between two such rebuilds.
+    pub const HEALING: Duration = Duration::from_secs(10);
+
+    /// `count` two-way groups from 239.1.0.0 upwards.
+    pub fn groups(count: u16) -> Vec<Group> {
+        (0..count)
+            .filter_map(|n| Group::new(Ipv4Addr::from(0xef01_0000 + u32::from(n))).ok())
+            .collect()
+    }
+
+    /// Runs it. Any checker's complaint ends the run and is the error.
+    pub fn run(&self) -> Result<Outcome, Failure> {
+        self.run_observed(&mut |_| {})
+    }
+
+    /// Runs it, and tells `observer` what happens.
+    pub fn run_observed(
+        &self,
+        observer: &mut dyn FnMut(Observation<'_>),
+    ) -> Result<Outcome, Failure> {
+        run::run(self, observer)
+    }
+}

@@ -1,0 +1,303 @@
+//! The phases of a run.
+
+use std::time::Duration;
+
+use ib2roce_core::{Config, PerSide, PortChoice, Side};
+
+use super::threads::Threads;
+use super::{
+    DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
+    SecondBridge,
+};
+use crate::world::{AdapterId, Instant, Span, World};
+use crate::{Fabric, Hazard, Host, Rate};
+
+/// How often the observer hears of progress during the load.
+const PROGRESS_STEPS: u32 = 200;
+
+struct Run<'a> {
+    scenario: &'a Scenario,
+    fabric: Fabric,
+    bridges: Vec<Threads>,
+    observer: &'a mut dyn FnMut(Observation<'_>),
+}
+
+pub(super) fn run(
+    scenario: &Scenario,
+    observer: &mut dyn FnMut(Observation<'_>),
+) -> Result<Outcome, Failure> {
+    let mut run = Run {
+        scenario,
+        fabric: Fabric::new(scenario.networks, scenario.seed),
+        bridges: Vec::new(),
+        observer,
+    };
+    run.start()?;
+    let polling = run.load()?;
+    run.drain()?;
+
+    let stats = run.bridges[0].control.stats().clone();
+    let ring = |side| {
+        run.bridges[0].control.ring(side).unwrap_or_default().buffers()
+            * scenario.config.lanes as u32
+    };
+    let directions = PerSide::from_fn(|side| {
+        DirectionOutcome::take(&run.fabric.world(), &stats, side, ring(side))
+    });
+    let samples = run.fabric.world().end_sampling();
+
+    let healed_after = run.heal()?;
+    run.stop()?;
+    let hazards = run.fabric.world().journal.hazards;
+    Ok(Outcome { directions, polling, samples, healed_after, hazards, stats })
+}
+
+impl Run<'_> {
+    fn now(&self) -> Instant {
+        self.fabric.world().now
+    }
+
+    fn say(&mut self, line: &str) {
+        (self.observer)(Observation::Line(self.fabric.now(), line));
+    }
+
+    fn config(&self, hosts: usize) -> Config {
+        let mut config = self.scenario.config.clone();
+        (config.seed, config.bridging) = (self.scenario.seed, true);
+        config.ports = PerSide::from_fn(|side| {
+            let mut choice = PortChoice::default();
+            choice.device = Some(AdapterId::new(0, side).port().device);
+            Some(choice)
+        });
+        if self.scenario.second_bridge == Some(SecondBridge::Peers) {
+            let ids = (0..hosts).flat_map(|host| Side::BOTH.map(|side| AdapterId::new(host, side)));
+            config.peers.extend(ids.map(|id| ib2roce_core::wire::Gid::from(id.address())));
+        }
+        config
+    }
+
+    fn start(&mut self) -> Result<(), Failure> {
+        let scenario = self.scenario;
+        let count = 1 + usize::from(scenario.second_bridge.is_some());
+        let hosts: Vec<Host> = (0..count).map(|_| self.fabric.add_host(scenario.profile)).collect();
+        let mut config = self.config(count);
+        {
+            let mut world = self.fabric.world();
+            world.begin_audit(&config);
+            world.threads = (count * config.workers).max(1) as u64;
+            for side in
+                Side::BOTH.into_iter().filter(|&side| !scenario.down_at_start[side].is_zero())
+            {
+                world.take_link_down(
+                    AdapterId::new(0, side),
+                    scenario.down_at_start[side],
+                    Hazard::PortDownAtStart,
+                );
+            }
+        }
+        if let Some(call) = scenario.failed_start {
+            self.fail_to_start(&config, call);
+        }
+        for (index, host) in hosts.into_iter().enumerate() {
+            host.set_costs(scenario.costs);
+            config.seed = scenario.seed.wrapping_add(index as u64);
+            let bridge = ib2roce_core::start(host, &config, self.fabric.now())?;
+            self.bridges.push(Threads::new(index, bridge, self.now(), scenario.costs.wake_up));
+        }
+        if scenario.cold_start {
+            return Ok(());
+        }
+        let deadline = self.ports_up() + Scenario::HEALING;
+        let joined = self.run_until(deadline, |_, bridges| {
+            bridges.iter().all(|it| it.control.is_ready() && it.is_idle())
+        })?;
+        self.expect(joined, "the bridge did not join its groups")
+    }
+
+    fn ports_up(&self) -> Instant {
+        Instant::default()
+            + self.scenario.down_at_start[Side::Ib].max(self.scenario.down_at_start[Side::Roce])
+    }
+
+    /// Whether or not start-up gets as far as that call, nothing may be left once it is dropped.
+    fn fail_to_start(&mut self, config: &Config, call: u32) {
+        self.fabric.world().hosts[0].calls_to_failure = Some(call);
+        let error =
+            ib2roce_core::start(Host::new(self.fabric.clone(), 0), config, self.fabric.now()).err();
+        if let Some(error) = error {
+            self.say(&format!("the first start fails: {error}"));
+            self.fabric.world().journal.hazards.note(Hazard::FailedStart);
+        }
+        let mut world = self.fabric.world();
+        world.disarm_traps();
+        world.check_released(0);
+    }
+
+    fn load(&mut self) -> Result<PollingOutcome, Failure> {
+        let (scenario, began) = (self.scenario, self.now());
+        self.say("the senders start");
+        {
+            let mut world = self.fabric.world();
+            for side in Side::BOTH {
+                if let Some(load) = scenario.loads[side] {
+                    world.start_sender(
+                        side,
+                        load,
+                        &scenario.config.groups,
+                        began + scenario.duration,
+                    );
+                }
+            }
+            scenario
+                .faults
+                .iter()
+                .for_each(|&(at, fault)| world.schedule_fault(began + at, 0, fault));
+            world.sample_every(scenario.sample_period);
+        }
+        let read = |run: &Run<'_>| {
+            let (world, bridge) = (run.fabric.world(), &run.bridges[0]);
+            (
+                bridge.control.stats().polling(|polling| &polling.arms),
+                world.signals(0).1,
+                bridge.slept(world.now),
+            )
+        };
+        let before = read(self);
+        for step in 1..=PROGRESS_STEPS {
+            self.run_until(began + scenario.duration * step / PROGRESS_STEPS, |_, _| false)?;
+            (self.observer)(Observation::Progress(f64::from(step) / f64::from(PROGRESS_STEPS)));
+        }
+        let (after, elapsed) = (read(self), self.now().since(began).max(Duration::from_nanos(1)));
+        let cpu_share = 1.0 - after.2.saturating_sub(before.2).div_duration_f64(elapsed);
+        self.say("the senders stop");
+
+        let ends = scenario.faults.iter().map(|(at, fault)| began + *at + fault.duration());
+        // Reordered packets are up to 20 µs late.
+        let calm =
+            ends.fold(self.now().max(self.ports_up()), Instant::max) + Duration::from_micros(20);
+        self.run_until(calm, |_, _| false)?;
+        self.fabric.world().disarm_traps();
+        Ok(PollingOutcome { arms: after.0 - before.0, interrupts: after.1 - before.1, cpu_share })
+    }
+
+    fn drain(&mut self) -> Result<(), Failure> {
+        // However slow the link is, it may take as long as its ring's worth of packets needs.
+        let network = self.scenario.networks.0.0.iter().min_by_key(|network| network.rate);
+        let backlog = Side::BOTH.map(|side| u64::from(self.fabric.world().backlog(side)));
+        let slowest =
+            network.map_or(0, |network| network.rate.time(network.wire_bytes(network.mtu, true)));
+        let deadline = self.now() + Scenario::HEALING + Span(slowest) * backlog[0].max(backlog[1]);
+        let drained = self.run_until(deadline, |world, bridges| {
+            bridges.iter().all(Threads::is_idle) && world.is_drained()
+        })?;
+        self.expect(drained, "the bridge did not drain")
+    }
+
+    /// Probes every group ever more slowly, until all have been forwarded.
+    fn heal(&mut self) -> Result<Duration, Failure> {
+        self.say("the fabric has healed");
+        let (began, groups) = (self.now(), &self.scenario.config.groups);
+        let lapped_twice = self.fabric.world().journal.hazards.count(Hazard::LappedCq) > 1;
+        let deadline =
+            began + Scenario::HEALING + Duration::from_secs(60 * u64::from(lapped_twice));
+        let (mut round, mut gap) = (Duration::ZERO, Duration::from_micros(2));
+        loop {
+            // An odd count, so that `drop_one_in` does not always hit the same groups.
+            let sending = gap * (2 * groups.len() as u32 + 1);
+            round = (round * 2).min(Duration::from_millis(200)).max(sending + gap * 50);
+            let ends = self.now() + round;
+            for side in Side::BOTH {
+                let (mut world, network) = (self.fabric.world(), self.scenario.networks[side]);
+                let rate = Rate::new(
+                    (f64::from(8 * network.wire_bytes(32, false)) / gap.as_secs_f64()) as u64,
+                );
+                let stops = world.now + sending;
+                world.start_sender(side, Load::new(rate, Pattern::Steady(32)), groups, stops);
+            }
+            self.run_until(ends, |_, _| false)?;
+            let silent = self.fabric.world().silent_group(began);
+            if silent.is_none() && self.bridges.iter().all(|bridge| bridge.control.is_ready()) {
+                return Ok(self.now().since(began));
+            }
+            let silent =
+                silent.unwrap_or_else(|| "a group that the bridge says is not joined".to_owned());
+            self.expect(
+                self.now() < deadline,
+                &format!("the healed fabric does not forward {silent}"),
+            )?;
+            gap = (gap * 2).min(Duration::from_micros(500));
+        }
+    }
+
+    fn stop(&mut self) -> Result<(), Failure> {
+        self.say("the bridge is told to stop");
+        let now = self.now();
+        for bridge in &mut self.bridges {
+            bridge.control.stop();
+            bridge.wake_control(now);
+        }
+        let exited = self.run_until(now + Duration::from_secs(1), |_, bridges| {
+            bridges.iter().all(Threads::has_exited)
+        })?;
+        self.expect(exited, "the bridge did not stop")?;
+        for bridge in &self.bridges {
+            let mut world = self.fabric.world();
+            world.check_released(bridge.host());
+            world.check_fates(bridge.host(), bridge.control.stats());
+        }
+        verdict(&self.fabric.world())
+    }
+
+    fn expect(&self, holds: bool, complaint: &str) -> Result<(), Failure> {
+        if holds {
+            Ok(())
+        } else {
+            Err(Failure::Violation(self.fabric.now(), complaint.to_owned()))
+        }
+    }
+
+    /// Runs the threads until `done`, and returns `true`, or until `deadline`.
+    fn run_until(
+        &mut self,
+        deadline: Instant,
+        done: impl Fn(&World, &[Threads]) -> bool,
+    ) -> Result<bool, Failure> {
+        let mut world = self.fabric.world();
+        loop {
+            for (at, fault) in world.journal.struck.drain(..) {
+                (self.observer)(Observation::Line(at, &format!("fault: {fault:?}")));
+            }
+            verdict(&world)?;
+            let threads = self
+                .bridges
+                .iter_mut()
+                .enumerate()
+                .map(|(bridge, threads)| (threads.next(&world), bridge));
+            let ((due, worker), bridge) =
+                threads.min_by_key(|&((due, _), _)| due).unwrap_or(((Instant::NEVER, None), 0));
+            let now = world.now;
+            if done(&world, &self.bridges) {
+                return Ok(true);
+            } else if now >= deadline {
+                return Ok(false);
+            } else if due > now {
+                world.idle(due.min(deadline));
+                continue;
+            }
+            let before = (world.spent, world.signals(bridge).0);
+            drop(world);
+            match worker {
+                Some(worker) => self.bridges[bridge].step_worker(&self.fabric, worker, now, before),
+                None => self.bridges[bridge].step_control(&self.fabric, now, self.observer),
+            }
+            world = self.fabric.world();
+        }
+    }
+}
+
+fn verdict(world: &World) -> Result<(), Failure> {
+    match world.journal.violations.as_slice() {
+        [] => Ok(()),
+        all => Err(Failure::Violation(world.now.time(), all.join("; "))),
+    }
+}

@@ -1,0 +1,208 @@
+//! One bridge's threads, played in virtual time as the operating system would run them.
+
+use std::time::Duration;
+
+use ib2roce_core::{Bridge, Control, Next, Time, Worker};
+
+use super::Observation;
+use crate::world::{Instant, Span, World};
+use crate::{Fabric, Host, SimPool, SimQueue};
+
+/// What a step of the control plane takes, and how long that thread takes to wake.
+const CONTROL_STEP: Duration = Duration::from_micros(10);
+/// The least that a worker's step takes, so that time passes even while it has no queue.
+const WORKER_STEP: Duration = Duration::from_nanos(10);
+/// Steps in a row, with no completion or command between them, that amount to a busy loop.
+const MOST_FRUITLESS_STEPS: u32 = 100_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Runnable,
+    /// It would find nothing until the host's count of completions has moved on from this.
+    Spinning(u64),
+    /// Since when, and the host's count of interrupts when its queues were last looked at.
+    Asleep(Instant, Option<u64>),
+    Waking,
+    Exited,
+}
+
+struct Thread {
+    worker: Worker<SimQueue, SimPool>,
+    state: State,
+    /// When it runs next, unless something comes first.
+    due: Instant,
+    /// When its CPU has finished the last step.
+    free_at: Instant,
+    bell: bool,
+    slept: Duration,
+    fruitless: (u32, u64),
+}
+
+pub(super) struct Threads {
+    host: usize,
+    pub(super) control: Control<Host>,
+    /// `NEVER` once it has stopped.
+    control_due: Instant,
+    fruitless_control_steps: u32,
+    workers: Vec<Thread>,
+    wake_up: Duration,
+}
+
+impl Threads {
+    pub(super) fn new(
+        host: usize,
+        bridge: Bridge<Host>,
+        now: Instant,
+        wake_up: Duration,
+    ) -> Threads {
+        let thread = |worker| Thread {
+            worker,
+            state: State::Runnable,
+            due: now,
+            free_at: now,
+            bell: false,
+            slept: Duration::ZERO,
+            fruitless: (0, 0),
+        };
+        let workers = bridge.workers.into_iter().map(thread).collect();
+        Threads {
+            host,
+            control: bridge.control,
+            control_due: now,
+            fruitless_control_steps: 0,
+            workers,
+            wake_up,
+        }
+    }
+
+    /// Wakes the threads that have cause, and returns the next to run: a worker, or else the
+    /// control plane.
+    pub(super) fn next(&mut self, world: &World) -> (Instant, Option<usize>) {
+        let (now, (completions, interrupts, events)) = (world.now, world.signals(self.host));
+        if events {
+            self.wake_control(now);
+        }
+        let mut next = (self.control_due, None);
+        for (index, thread) in self.workers.iter_mut().enumerate() {
+            match thread.state {
+                State::Spinning(seen) if seen != completions || thread.bell => {
+                    (thread.state, thread.due) = (State::Runnable, now);
+                }
+                State::Asleep(since, seen)
+                    if seen != Some(interrupts) || thread.bell || thread.due <= now =>
+                {
+                    thread.state = State::Asleep(since, Some(interrupts));
+                    if thread.bell
+                        || thread.due <= now
+                        || thread.worker.queues().any(|queue| world.has_event(queue.id))
+                    {
+                        thread.slept += now.since(since);
+                        (thread.state, thread.due) = (State::Waking, now + self.wake_up);
+                    }
+                }
+                _ => {}
+            }
+            if thread.due.max(thread.free_at) < next.0 {
+                next = (thread.due.max(thread.free_at), Some(index));
+            }
+        }
+        (next.0.max(world.hosts[self.host].frozen_until), next.1)
+    }
+
+    pub(super) fn wake_control(&mut self, now: Instant) {
+        if self.control_due != Instant::NEVER {
+            self.control_due = self.control_due.min(now + CONTROL_STEP);
+        }
+    }
+
+    pub(super) fn step_control(
+        &mut self,
+        fabric: &Fabric,
+        now: Instant,
+        observer: &mut dyn FnMut(Observation<'_>),
+    ) {
+        let due = self.control.step(now.time()).map(Instant::from);
+        self.control_due = due.map_or(Instant::NEVER, |due| due.max(now + CONTROL_STEP));
+        self.fruitless_control_steps =
+            if due.is_some_and(|due| due <= now) { self.fruitless_control_steps + 1 } else { 0 };
+        if self.fruitless_control_steps > MOST_FRUITLESS_STEPS {
+            fabric.world().journal.violation("the control plane never comes to rest".to_owned());
+        }
+        while let Some(worker) = self.control.poll_wake() {
+            self.workers[worker].bell = true;
+        }
+        while let Some(notice) = self.control.poll_notice() {
+            let line = format!("bridge {}: {:?}: {notice}", self.host + 1, notice.severity);
+            observer(Observation::Line(now.time(), &line));
+        }
+    }
+
+    /// `before` is the world's CPU time spent, and this host's completions, as the step begins.
+    pub(super) fn step_worker(
+        &mut self,
+        fabric: &Fabric,
+        index: usize,
+        now: Instant,
+        before: (Span, u64),
+    ) {
+        let thread = &mut self.workers[index];
+        if thread.state == State::Waking {
+            thread.worker.take_events(SimQueue::has_event);
+        }
+        let rung = std::mem::take(&mut thread.bell);
+        let next = thread.worker.step(now.time());
+        let signal = thread.worker.take_signal();
+
+        let mut world = fabric.world();
+        thread.free_at = now + (world.spent - before.0).max(WORKER_STEP.into());
+        let due = |until: Option<Time>| until.map_or(Instant::NEVER, Instant::from);
+        (thread.state, thread.due) = match next {
+            Next::Work => (State::Runnable, now),
+            Next::Spin(until) => (State::Spinning(before.1), due(until)),
+            Next::Sleep(until) => (State::Asleep(thread.free_at, None), due(until)),
+            Next::Exit => (State::Exited, Instant::NEVER),
+        };
+        let fruitless = next == Next::Work && !rung && thread.fruitless.1 == before.1;
+        thread.fruitless = (if fruitless { thread.fruitless.0 + 1 } else { 0 }, before.1);
+        if thread.fruitless.0 > MOST_FRUITLESS_STEPS {
+            world.journal.violation("a worker keeps running with nothing to do".to_owned());
+        }
+        if signal {
+            self.wake_control(world.now);
+        }
+        // What the control plane is about to do may be just what the worker is waiting for.
+        let orders_coming = self.control_due <= world.now + Duration::from_micros(250)
+            || world.signals(self.host).2;
+        if let (Next::Spin(_) | Next::Sleep(_), false) = (next, orders_coming) {
+            let asleep = matches!(next, Next::Sleep(_));
+            self.workers[index]
+                .worker
+                .queues()
+                .for_each(|queue| world.check_idle(queue.id, asleep));
+        }
+    }
+
+    pub(super) fn host(&self) -> usize {
+        self.host
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.workers
+            .iter()
+            .all(|thread| matches!(thread.state, State::Spinning(_) | State::Asleep(..)))
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        self.control_due == Instant::NEVER
+            && self.workers.iter().all(|thread| thread.state == State::Exited)
+    }
+
+    /// How long a worker has slept until `now`, on average.
+    pub(super) fn slept(&self, now: Instant) -> Duration {
+        let slept = |thread: &Thread| match thread.state {
+            State::Asleep(since, _) => thread.slept + now.since(since),
+            _ => thread.slept,
+        };
+        self.workers.iter().map(slept).sum::<Duration>() / self.workers.len() as u32
+    }
+}

@@ -1,0 +1,221 @@
+//! One host's adapter on one network.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::Ipv4Addr;
+use std::ops::{Index, IndexMut};
+
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{Event, GroupId, Lid, LinkLayer, Path, PortName, Qpn};
+use ib2roce_core::wire::Gid;
+use rustc_hash::FxHashMap;
+
+use super::pair::Pair;
+use super::{Books, Instant, Journal};
+use crate::{Network, Profile};
+
+/// As on Soft-RoCE, every device counts from here, so a QPN alone identifies nobody.
+pub(super) const FIRST_QPN: u32 = 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct AdapterId(u8);
+
+impl AdapterId {
+    pub(crate) fn new(host: usize, side: Side) -> AdapterId {
+        AdapterId(2 * host as u8 + side as u8)
+    }
+
+    pub(crate) fn host(self) -> usize {
+        usize::from(self.0 / 2)
+    }
+
+    /// Its network.
+    pub(crate) fn side(self) -> Side {
+        Side::BOTH[usize::from(self.0 % 2)]
+    }
+
+    /// The host's other adapter.
+    pub(super) fn twin(self) -> AdapterId {
+        AdapterId(self.0 ^ 1)
+    }
+
+    pub(crate) fn port(self) -> PortName {
+        PortName { device: ["sim_ib", "sim_roce"][self.side() as usize].to_owned(), number: 1 }
+    }
+
+    pub(crate) fn address(self) -> Ipv4Addr {
+        address_on(self.side(), self.host() as u8 + 1)
+    }
+}
+
+/// A station's address on the /24 of `side`.
+pub(super) fn address_on(side: Side, station: u8) -> Ipv4Addr {
+    match side {
+        Side::Ib => Ipv4Addr::new(192, 0, 2, station),
+        Side::Roce => Ipv4Addr::new(198, 51, 100, station),
+    }
+}
+
+/// The GID of the port that has `address`.
+pub(super) fn gid_of(link_layer: LinkLayer, address: Ipv4Addr) -> Gid {
+    match link_layer {
+        LinkLayer::InfiniBand => {
+            Gid((0xfe80 << 112 | 0x0002_c903 << 32 | u128::from(address.to_bits())).to_be_bytes())
+        }
+        LinkLayer::Ethernet => address.into(),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QueueId {
+    pub(crate) adapter: AdapterId,
+    pub(crate) number: Qpn,
+}
+
+pub(super) struct AddressRecord {
+    pub(super) adapter: AdapterId,
+    pub(super) path: Path,
+    pub(super) alive: bool,
+}
+
+/// A join, from its request until it is left.
+pub(super) struct Member {
+    pub(super) gid: Gid,
+    pub(super) full: bool,
+    pub(super) serial: u64,
+    /// Whether the fabric honours it.
+    pub(super) live: bool,
+}
+
+/// What the port has to do with one group.
+#[derive(Default)]
+pub(super) struct GroupState {
+    pub(super) members: u32,
+    pub(super) full_members: u32,
+    /// The MLID that the fabric routes it by now.
+    pub(super) lid: Lid,
+    pub(super) attached: Vec<(Qpn, Lid)>,
+}
+
+/// An rdma_cm id and its protection domain.
+#[derive(Default)]
+pub(super) struct Opening {
+    pub(super) serial: u64,
+    pub(super) members: BTreeMap<GroupId, Member>,
+    pub(super) events: VecDeque<Event>,
+    /// The pools that are registered.
+    pub(super) pools: Vec<usize>,
+}
+
+/// A posting fault: how many more calls it affects, and whether with `ENOMEM`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Refusals {
+    pub(super) left: u32,
+    pub(super) full: bool,
+}
+
+/// One-off faults that wait for their moment.
+#[derive(Default)]
+pub(super) struct Traps {
+    pub(super) failing_sends: u32,
+    pub(super) odd_statuses: u32,
+    /// For receives, then for sends.
+    pub(super) refusals: [Refusals; 2],
+}
+
+pub(super) struct Adapter {
+    pub(super) id: AdapterId,
+    pub(super) profile: Profile,
+    pub(super) gid: Gid,
+    pub(super) gid_index: u8,
+    pub(super) partition: u16,
+    pub(super) mtu: u16,
+    /// While it is removed: the earliest that it comes back.
+    pub(super) removed: Option<Instant>,
+    /// While the link is down: when it comes up.
+    pub(super) down: Option<Instant>,
+    pub(super) paused_until: Instant,
+    pub(super) opening: Option<Opening>,
+    pub(super) pairs: Vec<Pair>,
+    pub(super) next_qpn: u32,
+    pub(super) groups: FxHashMap<Gid, GroupState>,
+    pub(super) attached_groups: u32,
+    pub(super) live_addresses: usize,
+    /// When the packet that is being sent has left; `NEVER` while the link is idle.
+    pub(super) link_free_at: Instant,
+    /// Whose packet that is, or was. The queues take turns.
+    pub(super) sending: Qpn,
+    pub(super) out_of_buffer: u64,
+    pub(super) traps: Traps,
+    /// Completions written and events raised, by which threads are woken.
+    pub(super) completions: u64,
+    pub(super) interrupts: u64,
+    pub(super) books: Books,
+}
+
+impl Adapter {
+    pub(super) fn new(id: AdapterId, profile: Profile, network: &Network) -> Adapter {
+        Adapter {
+            id,
+            profile,
+            gid: gid_of(network.link_layer, id.address()),
+            gid_index: if network.link_layer == LinkLayer::Ethernet { 3 } else { 0 },
+            partition: 0,
+            mtu: network.mtu,
+            removed: None,
+            down: None,
+            paused_until: Instant::default(),
+            opening: None,
+            pairs: Vec::new(),
+            next_qpn: FIRST_QPN,
+            groups: FxHashMap::default(),
+            attached_groups: 0,
+            live_addresses: 0,
+            link_free_at: Instant::NEVER,
+            sending: Qpn(0),
+            out_of_buffer: 0,
+            traps: Traps::default(),
+            completions: 0,
+            interrupts: 0,
+            books: Books::default(),
+        }
+    }
+
+    /// Whether packets can pass.
+    pub(super) fn is_up(&self) -> bool {
+        self.removed.is_none() && self.down.is_none()
+    }
+
+    pub(super) fn pair(&self, number: Qpn) -> Option<&Pair> {
+        self.pairs.iter().find(|pair| pair.number == number)
+    }
+
+    pub(super) fn pair_mut(&mut self, number: Qpn) -> Option<&mut Pair> {
+        self.pairs.iter_mut().find(|pair| pair.number == number)
+    }
+
+    pub(super) fn raise(&mut self, event: Event, journal: &mut Journal) {
+        if let Some(opening) = &mut self.opening {
+            opening.events.push_back(event);
+            journal.attention = true;
+        }
+    }
+
+    /// Whether anything still holds the device.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.opening.is_some() || !self.pairs.is_empty() || self.live_addresses > 0
+    }
+}
+
+impl Index<AdapterId> for Vec<Adapter> {
+    type Output = Adapter;
+
+    fn index(&self, id: AdapterId) -> &Adapter {
+        &self[usize::from(id.0)]
+    }
+}
+
+impl IndexMut<AdapterId> for Vec<Adapter> {
+    fn index_mut(&mut self, id: AdapterId) -> &mut Adapter {
+        &mut self[usize::from(id.0)]
+    }
+}

@@ -1,0 +1,381 @@
+//! The listeners and the checkers: what a bridge did, against what really happened.
+
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use ib2roce_core::stats::{DropReason, Stats};
+use ib2roce_core::verbs::{Cq, LinkLayer, QueueState, Status};
+use ib2roce_core::wire::Gid;
+use ib2roce_core::{Config, PerSide, Side};
+
+use super::frame::{Frame, Origin};
+use super::memory::Arrival;
+use super::pair::Pair;
+use super::{AdapterId, Instant, QueueId, Timer, World};
+use crate::{Hazard, Sample};
+
+/// The reasons that depend on the packet alone, so that their counts can be known in advance.
+const PREDICTED: [DropReason; 10] = {
+    use DropReason::*;
+    [
+        OwnEcho,
+        BridgedMarker,
+        BridgedPeer,
+        BridgedOrigin,
+        ForeignSource,
+        ReceiveFailed,
+        UnknownGroup,
+        WrongDirection,
+        Malformed,
+        TooBig,
+    ]
+};
+
+/// What went through one adapter.
+#[derive(Clone, Default)]
+pub(crate) struct Books {
+    /// The senders' packets on its network, and what became of each.
+    pub(crate) offered: u64,
+    pub(crate) unreached: u64,
+    pub(crate) ring_full: u64,
+    pub(crate) lost_with_queue: u64,
+    polled_from_senders: u64,
+    /// All packets that found a buffer, and all that were polled.
+    pub(super) arrivals: u64,
+    polled: u64,
+    expected_drops: [u64; PREDICTED.len()],
+    pub(crate) peak_backlog: u32,
+    /// Sends that succeeded, and those of them that reached the listener.
+    pub(super) sent: u64,
+    pub(crate) delivered: u64,
+    pub(super) oversize_sends: u64,
+    pub(super) abandoned_joins: usize,
+}
+
+impl Books {
+    /// Packets polled that no sender sent: echoes, and another bridge's.
+    pub(crate) fn echoes(&self) -> u64 {
+        self.polled - self.polled_from_senders
+    }
+}
+
+/// What a listener knows of one group, as one bridge forwards it in one direction.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Heard {
+    pub(crate) packets: u64,
+    last_serial: u64,
+    /// When the latest packet had arrived at the bridge.
+    last_arrival: Instant,
+}
+
+/// The checkers' knowledge of a scenario.
+pub(crate) struct Audit {
+    config: Config,
+    gids: Vec<PerSide<Gid>>,
+    /// By host, by ingress, by group.
+    pub(crate) heard: Vec<PerSide<Vec<Heard>>>,
+    /// From arrival at the first bridge to departure, in nanoseconds, by ingress.
+    pub(crate) latency: PerSide<Histogram<u64>>,
+    /// The same for the latest packet.
+    last_latency: PerSide<Duration>,
+    samples: Vec<Sample>,
+    /// When sampling began, and its period.
+    sampling: Option<(Instant, Duration)>,
+}
+
+impl World {
+    /// Takes every host to be a bridge with `config`.
+    pub(crate) fn begin_audit(&mut self, config: &Config) {
+        let gids = config
+            .groups
+            .iter()
+            .map(|group| PerSide::from_fn(|side| group.gid(self.networks[side].link_layer)));
+        self.audit = Some(Audit {
+            config: config.clone(),
+            gids: gids.collect(),
+            heard: vec![
+                PerSide::from_fn(|_| vec![Heard::default(); config.groups.len()]);
+                self.hosts.len()
+            ],
+            latency: PerSide::from_fn(|_| Histogram::new(3).expect("three digits are allowed")),
+            last_latency: PerSide::default(),
+            samples: Vec::new(),
+            sampling: None,
+        });
+    }
+
+    pub(crate) fn books(&self, host: usize, side: Side) -> &Books {
+        &self.adapters[AdapterId::new(host, side)].books
+    }
+
+    /// Samples the first bridge's backlog from now on, if there is a period.
+    pub(crate) fn sample_every(&mut self, period: Option<Duration>) {
+        if let Some(audit) = &mut self.audit {
+            audit.sampling = period.map(|period| (self.now, period));
+        }
+        self.take_sample();
+    }
+
+    pub(super) fn take_sample(&mut self) {
+        let backlog = PerSide::from_fn(|side| self.backlog(side));
+        let Some(Audit { samples, sampling: Some((began, period)), last_latency, .. }) =
+            &mut self.audit
+        else {
+            return;
+        };
+        samples.push(Sample { at: self.now.since(*began), backlog, latency: *last_latency });
+        let next = self.now + *period;
+        self.schedule(next, Timer::Sample);
+    }
+
+    /// Takes one last sample, and returns them all.
+    pub(crate) fn end_sampling(&mut self) -> Vec<Sample> {
+        self.take_sample();
+        let Some(audit) = &mut self.audit else { return Vec::new() };
+        audit.sampling = None;
+        std::mem::take(&mut audit.samples)
+    }
+
+    pub(crate) fn backlog(&self, side: Side) -> u32 {
+        self.adapters[AdapterId::new(0, side)].pairs.iter().map(Pair::backlog).sum()
+    }
+
+    /// Notes a polled receive, and what the bridge ought to make of it.
+    pub(super) fn audit_poll(&mut self, queue: QueueId, pool: usize, slot: usize, status: Status) {
+        let (Some(audit), Some(Arrival { frame, .. })) =
+            (&self.audit, &self.pools[pool][slot].arrival)
+        else {
+            return;
+        };
+        let side = queue.adapter.side();
+        let listed = |id: AdapterId| audit.config.peers.contains(&self.adapters[id].gid);
+        let (reason, hazard) = match frame.origin {
+            _ if status != Status::SUCCESS => (Some(DropReason::ReceiveFailed), None),
+            Origin::Queue(from) if from == queue => (Some(DropReason::OwnEcho), Some(Hazard::Echo)),
+            Origin::Queue(_) if self.is_infiniband(queue.adapter) => {
+                (Some(DropReason::BridgedMarker), Some(Hazard::SecondBridge))
+            }
+            Origin::Queue(from) if listed(from.adapter) => {
+                (Some(DropReason::BridgedPeer), Some(Hazard::SecondBridge))
+            }
+            Origin::Queue(_) => (Some(DropReason::BridgedOrigin), Some(Hazard::SecondBridge)),
+            Origin::Marked => (Some(DropReason::BridgedMarker), Some(Hazard::Stray)),
+            Origin::Foreign if audit.config.sources.is_empty() => {
+                (Some(DropReason::ForeignSource), Some(Hazard::Stray))
+            }
+            _ if audit.config.bridging && frame.length > self.networks[side.other()].mtu => {
+                (Some(DropReason::TooBig), Some(Hazard::Oversize))
+            }
+            Origin::Foreign | Origin::Sender => (None, None),
+        };
+        let books = &mut self.adapters[queue.adapter].books;
+        books.polled += 1;
+        books.polled_from_senders += u64::from(!matches!(frame.origin, Origin::Queue(_)));
+        if let Some(at) =
+            reason.and_then(|reason| PREDICTED.iter().position(|&known| known == reason))
+        {
+            books.expected_drops[at] += 1;
+        }
+        hazard.into_iter().for_each(|hazard| self.journal.hazards.note(hazard));
+    }
+
+    /// Checks a frame that leaves `egress` against the `arrival` whose payload it carries.
+    pub(super) fn audit_send(
+        &mut self,
+        egress: AdapterId,
+        arrival: Option<&Arrival>,
+        frame: &Frame,
+        carried: bool,
+    ) {
+        let Some(audit) = &mut self.audit else { return };
+        let Some(Arrival { frame: original, at, serial }) = arrival else {
+            return self.journal.violation(
+                "a packet was sent twice, or not with the payload that it came with".to_owned(),
+            );
+        };
+        let (side, index) = (egress.side(), usize::from(original.group));
+        let heard = &mut audit.heard[egress.host()][side.other()][index];
+        let hop_limit = if self.networks[side].link_layer == LinkLayer::InfiniBand {
+            1
+        } else {
+            audit.config.ttl
+        };
+        let checks = [
+            (
+                !matches!(original.origin, Origin::Queue(_) | Origin::Marked),
+                "a packet was bridged a second time",
+            ),
+            (
+                original.destination == audit.gids[index][side.other()],
+                "a packet went back to where it came from",
+            ),
+            (frame.destination == audit.gids[index][side], "a packet was sent to another group"),
+            (frame.immediate == original.immediate, "immediate data was changed"),
+            (frame.hop_limit == hop_limit, "a packet has the wrong hop limit"),
+            (
+                frame.traffic_class == audit.config.groups[index].traffic_class,
+                "a packet has the wrong traffic class",
+            ),
+            (*serial > heard.last_serial, "a group's packets changed their order"),
+        ];
+        if let Some((_, complaint)) = checks.iter().find(|(holds, _)| !holds) {
+            self.journal
+                .violation(format!("{complaint}: group {}, to {side}", audit.config.groups[index]));
+        }
+        heard.last_serial = *serial;
+        if carried {
+            (heard.packets, heard.last_arrival) = (heard.packets + 1, *at);
+            self.adapters[egress].books.delivered += 1;
+            if egress.host() == 0 {
+                audit.last_latency[side.other()] = self.now.since(*at);
+                // It grows as needed, so recording cannot fail.
+                _ = audit.latency[side.other()].record(self.now.nanos_since(*at));
+            }
+        }
+    }
+
+    /// A group and direction of which some bridge has forwarded nothing that arrived after `since`.
+    pub(crate) fn silent_group(&self, since: Instant) -> Option<String> {
+        let audit = self.audit.as_ref()?;
+        let directions =
+            audit.heard.iter().flat_map(|host| Side::BOTH.map(|side| (side, &host[side])));
+        directions.into_iter().find_map(|(side, heard)| {
+            let mut groups = audit.config.groups.iter().zip(heard);
+            let (group, _) = groups
+                .find(|(group, heard)| group.flow.accepts(side) && heard.last_arrival < since)?;
+            Some(format!("{group} from {side}"))
+        })
+    }
+
+    /// Whether no packet is on its way through any adapter.
+    pub(crate) fn is_drained(&self) -> bool {
+        let idle = |pair: &Pair| {
+            pair.sends_outstanding() == 0 && pair.cqs[Cq::Receive as usize].entries.is_empty()
+        };
+        self.adapters.iter().flat_map(|adapter| &adapter.pairs).all(idle)
+    }
+
+    /// Checks one queue of a worker that has found nothing to do and has no orders coming.
+    ///
+    /// A sleeper must be woken by whatever it waits for. Any idle worker must have posted every
+    /// buffer, unless it is waiting for a send.
+    pub(crate) fn check_idle(&mut self, queue: QueueId, asleep: bool) {
+        let Some(pair) = self.adapters[queue.adapter]
+            .pair(queue.number)
+            .filter(|pair| pair.state != QueueState::Failed)
+        else {
+            return;
+        };
+        let egress =
+            self.adapters[queue.adapter.twin()].pairs.iter().find(|other| other.pool == pair.pool);
+        let on_egress = egress.map_or(0, Pair::sends_outstanding);
+        let will_wake = |which: Cq| {
+            let cq = &pair.cqs[which as usize];
+            cq.dead || cq.raised || cq.held.is_some() || cq.armed && cq.entries.is_empty()
+        };
+        let held = pair.spec.receives as usize - pair.ring.len() - pair.filled.len() - on_egress;
+        let completion_to_come = || {
+            pair.unsent.back().is_some()
+                || !pair.cqs[Cq::Send as usize].entries.is_empty()
+                || pair.cqs[Cq::Send as usize].dead
+        };
+        let complaint = if held > 0 && on_egress == 0 {
+            "holds buffers that it neither posts nor sends"
+        } else if pair.sends_outstanding() > 0 && !completion_to_come() {
+            "has left sends without a signaled one after them"
+        } else if asleep && held == 0 && !will_wake(Cq::Receive) {
+            "sleeps, and no packet would wake it"
+        } else if asleep && pair.sends_outstanding() > 0 && !will_wake(Cq::Send) {
+            "sleeps, and no send completion would wake it"
+        } else {
+            return;
+        };
+        self.journal.violation(format!(
+            "an idle worker {complaint} (queue {} on {})",
+            queue.number,
+            queue.adapter.side()
+        ));
+    }
+
+    /// Checks that a bridge that has stopped gave every packet one fate, and the right one.
+    pub(crate) fn check_fates(&mut self, host: usize, stats: &Stats) {
+        let mut complaints = Vec::new();
+        let mtu_changed = self.journal.hazards.count(Hazard::MtuChange) > 0;
+        for side in Side::BOTH {
+            let (books, egress, fates) =
+                (self.books(host, side), self.books(host, side.other()), stats.direction(side));
+            let received = stats.lanes().iter().map(|lane| lane.directions[side].received()).sum();
+            let by_group =
+                (0..).map_while(|group| stats.group(ib2roce_core::verbs::GroupId(group), side));
+            let mut compare = |what: &str, counted: u64, real: std::ops::RangeInclusive<u64>| {
+                if !real.contains(&counted) {
+                    complaints.push(format!("{what} on {side}: {counted}, and should be {real:?}"));
+                }
+            };
+            let accounted = books.unreached
+                + books.ring_full
+                + books.lost_with_queue
+                + books.polled_from_senders;
+            compare(
+                "packets accounted for by the adapter",
+                accounted,
+                books.offered..=books.offered,
+            );
+            compare("packets counted as received", received, books.polled..=books.polled);
+            compare("packets given a fate", fates.total(), books.polled..=books.polled);
+            let groupless =
+                books.polled - fates.dropped(DropReason::ReceiveFailed).min(books.polled);
+            compare(
+                "packets given a fate in their group",
+                by_group.map(|group| group.total()).sum(),
+                groupless..=groupless,
+            );
+            let unsure = fates.dropped(DropReason::SendFailed);
+            compare(
+                "packets counted as forwarded",
+                fates.forwarded(),
+                egress.sent.saturating_sub(unsure)..=egress.sent,
+            );
+            if !mtu_changed {
+                compare("sends over the MTU", egress.oversize_sends, 0..=0);
+            }
+            for (reason, expected) in PREDICTED.into_iter().zip(books.expected_drops) {
+                let allowed = match reason {
+                    DropReason::TooBig if mtu_changed => continue,
+                    // Before the other port has ever been up, its MTU is not known.
+                    DropReason::TooBig => {
+                        expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=expected
+                    }
+                    _ => expected..=expected,
+                };
+                compare(&format!("drops as {reason}"), fates.dropped(reason), allowed);
+            }
+        }
+        complaints.into_iter().for_each(|complaint| self.journal.violation(complaint));
+    }
+
+    /// Checks that a bridge has left its groups and holds nothing of its devices.
+    pub(crate) fn check_released(&mut self, host: usize) {
+        for side in Side::BOTH {
+            let adapter = &self.adapters[AdapterId::new(host, side)];
+            if adapter.is_in_use() || adapter.books.abandoned_joins > 0 {
+                let (open, queues, joins) =
+                    (adapter.opening.is_some(), adapter.pairs.len(), adapter.books.abandoned_joins);
+                let left = format!(
+                    "open: {open}, queues: {queues}, addresses: {}, joins: {joins}",
+                    adapter.live_addresses
+                );
+                self.journal.violation(format!("something is left on {side} at shutdown ({left})"));
+            }
+        }
+    }
+
+    /// Completions written and events raised so far on `host`, and whether it has an event to read.
+    pub(crate) fn signals(&self, host: usize) -> (u64, u64, bool) {
+        let [ib, roce] = Side::BOTH.map(|side| &self.adapters[AdapterId::new(host, side)]);
+        let events = [ib, roce].iter().any(|adapter| {
+            adapter.opening.as_ref().is_some_and(|opening| !opening.events.is_empty())
+        });
+        (ib.completions + roce.completions, ib.interrupts + roce.interrupts, events)
+    }
+}

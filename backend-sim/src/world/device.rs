@@ -1,0 +1,319 @@
+//! The control calls of libibverbs, and what they refuse.
+
+use std::net::Ipv4Addr;
+
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{
+    Buffer, Errno, Event, Feature, GidEntry, GidKind, Interface, Inventory, Path, PortInfo,
+    PortName, Qpn, QueueSpec, QueueState, VerbsError,
+};
+use ib2roce_core::wire::Gid;
+use ipnet::Ipv4Net;
+
+use super::adapter::{AddressRecord, Opening};
+use super::frame::Origin;
+use super::pair::Pair;
+use super::{AdapterId, QueueId, World};
+use crate::Hazard;
+
+const CLOSED: VerbsError = VerbsError::Misuse("the side is not open");
+const DROPPED: VerbsError = VerbsError::Misuse("the queue's data half has been dropped");
+
+pub(super) fn os(call: &'static str, errno: Errno) -> VerbsError {
+    VerbsError::Os { call, errno }
+}
+
+impl World {
+    /// Fails if this is the call that a [`Fault::FailedCall`](crate::Fault::FailedCall) is for.
+    pub(super) fn attempt(&mut self, host: usize, call: &'static str) -> Result<(), VerbsError> {
+        let countdown = &mut self.hosts[host].calls_to_failure;
+        let Some(left) = *countdown else { return Ok(()) };
+        *countdown = left.checked_sub(1);
+        if left > 0 {
+            return Ok(());
+        }
+        self.journal.hazards.note(Hazard::FailedCall);
+        Err(os(call, Errno::NO_MEMORY))
+    }
+
+    /// The same, for a call that also fails once its device has been removed.
+    pub(super) fn attempt_on(
+        &mut self,
+        id: AdapterId,
+        call: &'static str,
+    ) -> Result<(), VerbsError> {
+        self.attempt(id.host(), call)?;
+        if self.adapters[id].removed.is_some() { Err(os(call, Errno::IO)) } else { Ok(()) }
+    }
+
+    pub(crate) fn inventory(&mut self, host: usize) -> Result<Inventory, VerbsError> {
+        self.attempt(host, "rdma_get_devices")?;
+        let mut inventory = Inventory::default();
+        for side in Side::BOTH {
+            let id = AdapterId::new(host, side);
+            let (infiniband, adapter) = (self.is_infiniband(id), &mut self.adapters[id]);
+            if adapter.removed.is_some_and(|back| back <= self.now) && !adapter.is_in_use() {
+                (adapter.removed, adapter.out_of_buffer) = (None, 0);
+            }
+            let mut interface = Interface::default();
+            interface.name = format!("{}{}", if infiniband { "ib" } else { "eth" }, side as u8);
+            interface.addresses = vec![Ipv4Net::new_assert(id.address(), 24)];
+            interface.port_gid = infiniband.then_some(adapter.gid);
+            if adapter.removed.is_none() {
+                inventory.ports.push(self.describe(id, &interface.name));
+            }
+            inventory.interfaces.push(interface);
+        }
+        Ok(inventory)
+    }
+
+    fn describe(&self, id: AdapterId, netdev: &str) -> PortInfo {
+        let (adapter, mut port) = (&self.adapters[id], PortInfo::default());
+        (port.name, port.link_layer) = (id.port(), self.networks[id.side()].link_layer);
+        (port.active, port.mtu) = (adapter.is_up(), adapter.mtu);
+        port.limits.work_requests = adapter.profile.work_requests;
+        port.limits.completions = adapter.profile.completions;
+        port.limits.groups = adapter.profile.groups;
+        let (index, gid) = (u32::from(adapter.gid_index), adapter.gid);
+        if self.is_infiniband(id) {
+            port.gids = vec![GidEntry { index, gid, kind: GidKind::InfiniBand, netdev: None }];
+        } else if port.active {
+            // As on ConnectX: link-local before IPv4, and RoCEv1 before RoCEv2.
+            let link_local = Gid((0xfe80 << 112 | 1_u128).to_be_bytes());
+            let entries = [
+                (0, link_local, GidKind::RoceV1),
+                (1, link_local, GidKind::RoceV2),
+                (index - 1, gid, GidKind::RoceV1),
+                (index, gid, GidKind::RoceV2),
+            ];
+            port.gids = entries
+                .map(|(index, gid, kind)| GidEntry {
+                    index,
+                    gid,
+                    kind,
+                    netdev: Some(netdev.to_owned()),
+                })
+                .into();
+        }
+        port
+    }
+
+    pub(crate) fn open(
+        &mut self,
+        host: usize,
+        port: &PortName,
+        address: Ipv4Addr,
+    ) -> Result<AdapterId, VerbsError> {
+        const CALL: &str = "rdma_bind_addr";
+        self.attempt(host, CALL)?;
+        let mut ids = Side::BOTH.into_iter().map(|side| AdapterId::new(host, side));
+        let id = ids.find(|id| id.address() == address).ok_or(os(CALL, Errno::NO_ADDRESS))?;
+        let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
+        if adapter.removed.is_some() {
+            Err(os(CALL, Errno::NO_DEVICE))
+        } else if id.port() != *port {
+            Err(VerbsError::OtherPort(id.port().to_string()))
+        } else if adapter.opening.is_some() {
+            Err(VerbsError::Misuse("the simulator opens a port for one side at a time"))
+        } else {
+            adapter.opening = Some(Opening { serial, ..Opening::default() });
+            Ok(id)
+        }
+    }
+
+    pub(crate) fn close(&mut self, id: AdapterId) {
+        let adapter = &mut self.adapters[id];
+        adapter.live_members().into_iter().for_each(|group| _ = adapter.void(group));
+        adapter.books.abandoned_joins +=
+            adapter.opening.take().map_or(0, |opening| opening.members.len());
+    }
+
+    pub(crate) fn partition_index(&mut self, id: AdapterId) -> Result<u16, VerbsError> {
+        self.attempt_on(id, "rdma_init_qp_attr")?;
+        Ok(self.adapters[id].partition)
+    }
+
+    pub(crate) fn out_of_buffer(&self, id: AdapterId) -> Option<u64> {
+        let adapter = &self.adapters[id];
+        (adapter.profile.counts_out_of_buffer && adapter.removed.is_none())
+            .then_some(adapter.out_of_buffer)
+    }
+
+    pub(crate) fn poll_event(&mut self, id: AdapterId) -> Option<Event> {
+        self.adapters[id].opening.as_mut()?.events.pop_front()
+    }
+
+    /// Each registration counts in full, even for the same pages.
+    fn register(&mut self, id: AdapterId, pool: usize) -> Result<(), VerbsError> {
+        if self.adapters[id].opening.as_ref().ok_or(CLOSED)?.pools.contains(&pool) {
+            return Ok(());
+        }
+        let openings = [id, id.twin()].map(|id| &self.adapters[id].opening);
+        let pools =
+            openings.into_iter().flatten().flat_map(|opening| &opening.pools).chain([&pool]);
+        let bytes: usize = pools.map(|&pool| self.pools[pool].len() * Buffer::STRIDE).sum();
+        let limit = self.hosts[id.host()].memlock;
+        if self.attempt(id.host(), "ibv_reg_mr").is_err()
+            || limit.is_some_and(|limit| bytes as u64 > limit)
+        {
+            return Err(VerbsError::LockedMemory { call: "ibv_reg_mr", limit });
+        }
+        self.adapters[id].opening.as_mut().ok_or(CLOSED)?.pools.push(pool);
+        Ok(())
+    }
+
+    /// Returns the queue, and the opening that it belongs to.
+    pub(crate) fn create_queue(
+        &mut self,
+        id: AdapterId,
+        pool: usize,
+        spec: &QueueSpec,
+    ) -> Result<(QueueId, u64), VerbsError> {
+        use Feature::*;
+        self.attempt_on(id, "ibv_create_qp")?;
+        self.register(id, pool)?;
+        let adapter = &mut self.adapters[id];
+        let profile = &adapter.profile;
+        if ![spec.receive_entries, spec.send_entries]
+            .iter()
+            .all(|entries| (1..=profile.completions).contains(entries))
+        {
+            return Err(os("ibv_create_cq", Errno::INVALID));
+        }
+        if spec.receives.max(spec.sends) > profile.work_requests {
+            return Err(os("ibv_create_qp", Errno::INVALID));
+        }
+        let mut asked =
+            [SingleThreaded, IgnoreOverrun, Timestamps, Moderation, BlockLoopback].into_iter();
+        if let Some(feature) =
+            asked.find(|&feature| spec.features.has(feature) && !profile.features.has(feature))
+        {
+            self.journal.hazards.note(Hazard::RefusedFeature);
+            return Err(VerbsError::Unsupported(feature));
+        }
+        let number = Qpn(adapter.next_qpn);
+        adapter.next_qpn += 1;
+        adapter.pairs.push(Pair::new(number, spec, pool, adapter.partition, profile));
+        Ok((QueueId { adapter: id, number }, adapter.opening.as_ref().ok_or(CLOSED)?.serial))
+    }
+
+    pub(crate) fn attach(&mut self, queue: QueueId, path: &Path) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_attach_mcast";
+        self.attempt_on(queue.adapter, CALL)?;
+        let valid = if self.is_infiniband(queue.adapter) {
+            path.gid.0[0] == 0xff && (0xc000..0xffff).contains(&path.lid.0)
+        } else {
+            path.gid.0[0] == 0xff
+                || path.gid.to_ipv4().is_some_and(|address| address.is_multicast())
+        };
+        if !valid {
+            return Err(os(CALL, Errno::INVALID));
+        }
+        let adapter = &mut self.adapters[queue.adapter];
+        let pair =
+            adapter.pairs.iter_mut().find(|pair| pair.number == queue.number).ok_or(DROPPED)?;
+        let attached = &mut adapter.groups.entry(path.gid).or_default().attached;
+        if attached.is_empty() && adapter.attached_groups == adapter.profile.groups {
+            return Err(os(CALL, Errno::NO_MEMORY));
+        }
+        if !attached.contains(&(queue.number, path.lid)) {
+            adapter.attached_groups += u32::from(attached.is_empty());
+            attached.push((queue.number, path.lid));
+            pair.attachments += 1;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn detach(&mut self, queue: QueueId, path: &Path) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_detach_mcast";
+        self.attempt_on(queue.adapter, CALL)?;
+        let adapter = &mut self.adapters[queue.adapter];
+        let pair =
+            adapter.pairs.iter_mut().find(|pair| pair.number == queue.number).ok_or(DROPPED)?;
+        let attached =
+            &mut adapter.groups.get_mut(&path.gid).ok_or(os(CALL, Errno::INVALID))?.attached;
+        let at = attached.iter().position(|&entry| entry == (queue.number, path.lid));
+        attached.remove(at.ok_or(os(CALL, Errno::INVALID))?);
+        adapter.attached_groups -= u32::from(attached.is_empty());
+        pair.attachments -= 1;
+        Ok(())
+    }
+
+    pub(crate) fn queue_state(&mut self, queue: QueueId) -> Result<QueueState, VerbsError> {
+        self.attempt_on(queue.adapter, "ibv_query_qp")?;
+        Ok(self.pair(queue).ok_or(DROPPED)?.state)
+    }
+
+    pub(crate) fn resume_sends(&mut self, queue: QueueId) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_modify_qp";
+        self.attempt_on(queue.adapter, CALL)?;
+        let pair = self.pair(queue).ok_or(DROPPED)?;
+        if pair.state == QueueState::Failed {
+            return Err(os(CALL, Errno::INVALID));
+        }
+        pair.state = QueueState::Ready;
+        self.start_transmission(queue.adapter);
+        Ok(())
+    }
+
+    pub(crate) fn destroy_queue(&mut self, queue: QueueId) -> Result<(), VerbsError> {
+        const CALL: &str = "ibv_destroy_qp";
+        self.attempt(queue.adapter.host(), CALL)?;
+        let adapter = &self.adapters[queue.adapter];
+        if adapter.pair(queue.number).ok_or(DROPPED)?.attachments > 0 && adapter.removed.is_none() {
+            return Err(os(CALL, Errno::BUSY));
+        }
+        self.remove_queue(queue);
+        Ok(())
+    }
+
+    /// Takes the queue away with its attachments, its unread events and its unpolled completions.
+    pub(crate) fn remove_queue(&mut self, queue: QueueId) {
+        let adapter = &mut self.adapters[queue.adapter];
+        let Some(at) = adapter.pairs.iter().position(|pair| pair.number == queue.number) else {
+            return;
+        };
+        let (pair, books) = (adapter.pairs.remove(at), &mut adapter.books);
+        for group in adapter.groups.values_mut().filter(|group| !group.attached.is_empty()) {
+            group.attached.retain(|&(number, _)| number != queue.number);
+            adapter.attached_groups -= u32::from(group.attached.is_empty());
+        }
+        if let Some(opening) = &mut adapter.opening {
+            opening.events.retain(
+                |event| !matches!(*event, Event::QueueFailed(number, _) if number == queue.number),
+            );
+        }
+        let slots = &mut self.pools[pair.pool];
+        for request in pair.ring.iter().chain(&pair.filled) {
+            slots[request.slot].posted = false;
+            let lost = slots[request.slot].arrival.take();
+            books.lost_with_queue +=
+                u64::from(lost.is_some_and(|lost| !matches!(lost.frame.origin, Origin::Queue(_))));
+        }
+        pair.unsent.iter().chain(&pair.done).for_each(|request| slots[request.slot].posted = false);
+    }
+
+    /// Returns the handle, and the opening that it belongs to.
+    pub(crate) fn create_address(
+        &mut self,
+        id: AdapterId,
+        path: &Path,
+    ) -> Result<(usize, u64), VerbsError> {
+        const CALL: &str = "ibv_create_ah";
+        self.attempt_on(id, CALL)?;
+        let adapter = &mut self.adapters[id];
+        if path.gid_index != adapter.gid_index {
+            return Err(os(CALL, Errno::INVALID));
+        }
+        let opening = adapter.opening.as_ref().ok_or(CLOSED)?.serial;
+        adapter.live_addresses += 1;
+        self.addresses.push(AddressRecord { adapter: id, path: *path, alive: true });
+        Ok((self.addresses.len() - 1, opening))
+    }
+
+    pub(crate) fn destroy_address(&mut self, address: usize) {
+        let record = &mut self.addresses[address];
+        record.alive = false;
+        self.adapters[record.adapter].live_addresses -= 1;
+    }
+}

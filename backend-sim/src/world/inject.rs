@@ -1,0 +1,168 @@
+//! What each [`Fault`] does.
+
+use std::time::Duration;
+
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{Cq, Event, Feature, PortChange};
+use ib2roce_core::wire::Gid;
+
+use super::adapter::{Refusals, Traps};
+use super::{AdapterId, Instant, QueueId, Timer, World};
+use crate::{Fault, Hazard};
+
+impl World {
+    pub(crate) fn inject(&mut self, host: usize, fault: Fault) {
+        let (on, until) = (|side| AdapterId::new(host, side), self.now + fault.duration());
+        let extend = |end: &mut Instant| *end = until.max(*end);
+        self.journal.attention = true;
+        match fault {
+            Fault::Stall(_) => {
+                extend(&mut self.hosts[host].frozen_until);
+                self.journal.hazards.note(Hazard::Stall);
+            }
+            Fault::ManagerRestart(_) => self.replace_manager(until, Hazard::ManagerRestart),
+            Fault::ManagerFailover => self.replace_manager(until, Hazard::ManagerFailover),
+            Fault::PortFlap(side, span) => self.take_link_down(on(side), span, Hazard::PortFlap),
+            Fault::LidChange if self.is_infiniband(on(Side::Ib)) => {
+                self.forget_all(on(Side::Ib));
+                self.announce(on(Side::Ib), Event::Port(PortChange::Lid), Hazard::LidChange);
+            }
+            Fault::PartitionChange(side) => {
+                let partition = &mut self.adapters[on(side)].partition;
+                *partition = partition.wrapping_add(1);
+                self.forget_all(on(side));
+                self.announce(
+                    on(side),
+                    Event::Port(PortChange::Partition),
+                    Hazard::PartitionChange,
+                );
+            }
+            Fault::GidChange if !self.is_infiniband(on(Side::Roce)) => {
+                self.move_gid(on(Side::Roce));
+                self.announce(on(Side::Roce), Event::Port(PortChange::Gid), Hazard::GidChange);
+            }
+            Fault::LidChange | Fault::GidChange => {}
+            Fault::BondFailover(side) => self.announce(
+                on(side),
+                Event::Port(PortChange::HardwareAddress),
+                Hazard::BondFailover,
+            ),
+            Fault::MtuChange(side, mtu) => {
+                self.adapters[on(side)].mtu = mtu;
+                self.journal.hazards.note(Hazard::MtuChange);
+            }
+            Fault::RefusedJoins(pick, _) => {
+                let gid = self.forget_one(on(Side::Ib), pick);
+                self.weather[Side::Ib].refused.extend(gid.map(|gid| (gid, until)));
+            }
+            Fault::TimedOutJoins(pick, _) => {
+                extend(&mut self.weather[Side::Ib].joins_time_out);
+                self.forget_one(on(Side::Ib), pick);
+            }
+            Fault::LostJoins(pick, _) => {
+                extend(&mut self.weather[Side::Ib].joins_vanish);
+                self.forget_one(on(Side::Ib), pick);
+            }
+            Fault::SendError(side) => self.adapters[on(side)].traps.failing_sends += 1,
+            Fault::QueueError(side, pick) => self.break_queue(on(side), pick, None),
+            Fault::Overrun(side, pick, cq) => self.break_queue(on(side), pick, Some(cq)),
+            Fault::RefusedPosts(side, cq, left) => {
+                self.adapters[on(side)].traps.refusals[cq as usize] =
+                    Refusals { left, full: left % 2 == 1 }
+            }
+            Fault::UnknownEvent(side) => {
+                self.announce(on(side), Event::Unknown(99), Hazard::UnknownEvent)
+            }
+            Fault::UnknownStatus(side) => self.adapters[on(side)].traps.odd_statuses += 1,
+            Fault::DeviceRemoval(side, _) => {
+                extend(self.adapters[on(side)].removed.get_or_insert(until));
+                self.announce(on(side), Event::DeviceLost, Hazard::DeviceRemoval);
+            }
+            Fault::Pause(side, _) => {
+                extend(&mut self.adapters[on(side)].paused_until);
+                self.schedule(until, Timer::Recover(on(side)));
+                self.journal.hazards.note(Hazard::Pause);
+            }
+            Fault::Loss(side, _) => extend(&mut self.weather[side].loss),
+            Fault::Duplication(side, _) => extend(&mut self.weather[side].duplication),
+            Fault::Reordering(side, _) => extend(&mut self.weather[side].reordering),
+            Fault::FailedCall(after) => self.hosts[host].calls_to_failure = Some(after),
+        }
+    }
+
+    /// Takes away the faults that are still waiting for a call or a packet.
+    pub(crate) fn disarm_traps(&mut self) {
+        self.adapters.iter_mut().for_each(|adapter| adapter.traps = Traps::default());
+        self.hosts.iter_mut().for_each(|host| host.calls_to_failure = None);
+    }
+
+    fn announce(&mut self, id: AdapterId, event: Event, hazard: Hazard) {
+        self.adapters[id].raise(event, &mut self.journal);
+        self.journal.hazards.note(hazard);
+    }
+
+    fn replace_manager(&mut self, back: Instant, hazard: Hazard) {
+        for id in (0..self.hosts.len()).map(|host| AdapterId::new(host, Side::Ib)) {
+            if !self.is_infiniband(id) {
+                return;
+            }
+            if hazard == Hazard::ManagerFailover {
+                self.adapters[id].raise(Event::Port(PortChange::SubnetManager), &mut self.journal);
+            }
+            self.forget_all(id);
+            self.announce(id, Event::Port(PortChange::Reregister), hazard);
+        }
+        let weather = &mut self.weather[Side::Ib];
+        weather.manager_away = weather.manager_away.max(back);
+        weather.mlids.clear();
+    }
+
+    fn forget_one(&mut self, id: AdapterId, pick: usize) -> Option<Gid> {
+        let live = self.adapters[id].live_members();
+        let group = *live.get(pick % live.len().max(1)).filter(|_| self.is_infiniband(id))?;
+        self.forget(id, group)
+    }
+
+    fn move_gid(&mut self, id: AdapterId) {
+        let index = &mut self.adapters[id].gid_index;
+        *index = if *index >= 253 { 3 } else { *index + 2 };
+    }
+
+    pub(crate) fn take_link_down(&mut self, id: AdapterId, span: Duration, hazard: Hazard) {
+        let (until, adapter) = (self.now + span, &mut self.adapters[id]);
+        adapter.down = adapter.down.max(Some(until));
+        let doomed = adapter.pairs.iter().filter(|_| adapter.profile.link_loss_fails_queues);
+        for number in doomed.map(|pair| pair.number).collect::<Vec<_>>() {
+            self.fail_queue(QueueId { adapter: id, number }, false);
+        }
+        self.forget_all(id);
+        self.announce(id, Event::Port(PortChange::Down), hazard);
+        self.schedule(until, Timer::Recover(id));
+    }
+
+    pub(super) fn recover(&mut self, id: AdapterId) {
+        if self.adapters[id].down.take_if(|until| *until <= self.now).is_some() {
+            if !self.is_infiniband(id) {
+                self.move_gid(id);
+            }
+            self.adapters[id].raise(Event::Port(PortChange::Up), &mut self.journal);
+        }
+        self.start_transmission(id);
+    }
+
+    fn break_queue(&mut self, id: AdapterId, pick: usize, overrun: Option<Cq>) {
+        let mut pairs: Vec<_> = self.adapters[id].pairs.iter().collect();
+        pairs.sort_by_key(|pair| pair.pool);
+        let Some(pair) = pairs.get(pick % pairs.len().max(1)) else { return };
+        let queue = QueueId { adapter: id, number: pair.number };
+        match overrun {
+            // A lapped send CQ could not be told from a paused link. Only its size prevents that.
+            Some(Cq::Send) if pair.spec.features.has(Feature::IgnoreOverrun) => {}
+            Some(cq) => self.overrun(queue, cq),
+            None => {
+                self.journal.hazards.note(Hazard::QueueError);
+                self.fail_queue(queue, true);
+            }
+        }
+    }
+}

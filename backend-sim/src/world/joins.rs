@@ -1,0 +1,157 @@
+//! rdma_cm and the subnet manager: joins, and how they are refused and forgotten.
+
+use std::time::Duration;
+
+use ib2roce_core::verbs::{
+    Errno, Event, GroupId, JoinTarget, Lid, LinkLayer, Membership, Path, Qpn, VerbsError,
+};
+use ib2roce_core::wire::Gid;
+use rand::RngExt;
+
+use super::adapter::{Adapter, Member};
+use super::device::os;
+use super::{AdapterId, Span, Timer, World};
+use crate::Hazard;
+
+/// `RDMA_UDP_QKEY`.
+pub(super) const QKEY: u32 = 0x0123_4567;
+
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(3);
+
+impl Adapter {
+    fn member(&mut self, group: GroupId, serial: u64) -> Option<&mut Member> {
+        self.opening.as_mut()?.members.get_mut(&group).filter(|member| member.serial == serial)
+    }
+
+    /// Has the fabric stop honouring a membership. Attachments stay, with their old MLID.
+    pub(super) fn void(&mut self, group: GroupId) -> Option<Gid> {
+        let member = self.opening.as_mut()?.members.get_mut(&group).filter(|member| member.live)?;
+        member.live = false;
+        let state = self.groups.get_mut(&member.gid)?;
+        state.members -= 1;
+        state.full_members -= u32::from(member.full);
+        Some(member.gid)
+    }
+
+    pub(super) fn live_members(&self) -> Vec<GroupId> {
+        let members = self.opening.iter().flat_map(|opening| &opening.members);
+        members.filter(|(_, member)| member.live).map(|(&group, _)| group).collect()
+    }
+}
+
+impl World {
+    pub(super) fn is_infiniband(&self, adapter: AdapterId) -> bool {
+        self.networks[adapter.side()].link_layer == LinkLayer::InfiniBand
+    }
+
+    pub(crate) fn join(
+        &mut self,
+        id: AdapterId,
+        group: GroupId,
+        target: JoinTarget,
+        membership: Membership,
+    ) -> Result<(), VerbsError> {
+        const CALL: &str = "rdma_join_multicast_ex";
+        self.attempt_on(id, CALL)?;
+        let infiniband = self.is_infiniband(id);
+        let gid = match target {
+            JoinTarget::Ip(address) if address.is_multicast() && infiniband => {
+                Gid((0xff12_4001_ffff << 80 | u128::from(address.to_bits() & 0x0fff_ffff))
+                    .to_be_bytes())
+            }
+            JoinTarget::Ip(address) if address.is_multicast() => address.into(),
+            JoinTarget::Mgid(gid) if gid.0[0] == 0xff && infiniband => gid,
+            _ => return Err(os(CALL, Errno::INVALID)),
+        };
+        let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
+        if infiniband && adapter.down.is_some() {
+            return Err(os(CALL, Errno::NO_ADDRESS));
+        }
+        let opening =
+            adapter.opening.as_mut().filter(|opening| !opening.members.contains_key(&group));
+        let members =
+            &mut opening.ok_or(VerbsError::Misuse("the group is joined already"))?.members;
+        members.insert(
+            group,
+            Member { gid, full: membership == Membership::Full, serial, live: false },
+        );
+        let micros = if infiniband { self.rng.random_range(50..400) } else { 10 };
+        self.schedule(self.now + Span(micros * 1_000_000), Timer::Join(id, group, serial));
+        Ok(())
+    }
+
+    pub(super) fn answer_join(&mut self, id: AdapterId, group: GroupId, serial: u64) {
+        let (now, infiniband) = (self.now, self.is_infiniband(id));
+        let (adapter, weather) = (&mut self.adapters[id], &mut self.weather[id.side()]);
+        let (up, gid_index) = (adapter.is_up(), adapter.gid_index);
+        let Some(member) = adapter.member(group, serial) else { return };
+        let gid = member.gid;
+        let refusal = if !infiniband {
+            None
+        } else if now < weather.joins_vanish {
+            return self.journal.hazards.note(Hazard::LostJoin);
+        } else if now < weather.joins_time_out || !up {
+            return self.schedule(now + KERNEL_TIMEOUT, Timer::JoinTimeout(id, group, serial));
+        } else if now < weather.manager_away {
+            Some(Errno::AGAIN)
+        } else {
+            weather
+                .refused
+                .iter()
+                .any(|&(refused, until)| refused == gid && now < until)
+                .then_some(Errno::INVALID)
+        };
+        if let Some(errno) = refusal {
+            self.journal.hazards.note(Hazard::RefusedJoin);
+            return adapter.raise(Event::JoinFailed(group, errno), &mut self.journal);
+        }
+        let mut path = Path::default();
+        (path.gid, path.qpn, path.qkey, path.gid_index) = (gid, Qpn::MULTICAST, QKEY, gid_index);
+        path.hop_limit = self.networks[id.side()].hop_limit;
+        if infiniband {
+            path.lid = *weather.mlids.entry(gid).or_insert_with(|| {
+                weather.mlids_issued = (weather.mlids_issued + 1) % 0x3fff;
+                Lid(0xc000 + weather.mlids_issued)
+            });
+        }
+        member.live = true;
+        let full = member.full;
+        let state = adapter.groups.entry(gid).or_default();
+        (state.members, state.full_members, state.lid) =
+            (state.members + 1, state.full_members + u32::from(full), path.lid);
+        adapter.raise(Event::Joined(group, path), &mut self.journal);
+    }
+
+    pub(super) fn time_out_join(&mut self, id: AdapterId, group: GroupId, serial: u64) {
+        if self.adapters[id].member(group, serial).is_some() {
+            self.journal.hazards.note(Hazard::TimedOutJoin);
+            self.adapters[id].raise(Event::JoinFailed(group, Errno::TIMED_OUT), &mut self.journal);
+        }
+    }
+
+    pub(crate) fn leave(&mut self, id: AdapterId, group: GroupId) -> Result<(), VerbsError> {
+        let adapter = &mut self.adapters[id];
+        adapter.void(group);
+        let opening = adapter.opening.as_mut().ok_or(VerbsError::Misuse("the side is not open"))?;
+        opening.members.remove(&group).ok_or(VerbsError::Misuse("the group is not joined"))?;
+        opening.events.retain(|event| !matches!(*event, Event::Joined(about, _) | Event::JoinFailed(about, _) if about == group));
+        if adapter.removed.is_some() { Err(os("rdma_leave_multicast", Errno::IO)) } else { Ok(()) }
+    }
+
+    /// Voids one membership and says so. Returns its GID.
+    pub(super) fn forget(&mut self, id: AdapterId, group: GroupId) -> Option<Gid> {
+        let gid = self.adapters[id].void(group)?;
+        self.adapters[id].raise(Event::JoinFailed(group, Errno::NETWORK_RESET), &mut self.journal);
+        Some(gid)
+    }
+
+    /// Voids every membership of an InfiniBand port. RoCE's are local, and survive everything.
+    pub(super) fn forget_all(&mut self, id: AdapterId) {
+        if self.is_infiniband(id) {
+            self.adapters[id]
+                .live_members()
+                .into_iter()
+                .for_each(|group| _ = self.forget(id, group));
+        }
+    }
+}

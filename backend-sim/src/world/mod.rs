@@ -1,0 +1,284 @@
+//! The state of the simulation, and the passing of its time.
+//!
+//! The model of the adapters shares nothing with the ledgers that it is there to check: it keeps
+//! its own record of what is posted, who owns each buffer and which address handles are alive.
+
+mod adapter;
+mod audit;
+mod clock;
+mod cq;
+mod device;
+mod frame;
+mod inject;
+mod joins;
+mod memory;
+mod packets;
+mod pair;
+mod traffic;
+
+use std::collections::BTreeMap;
+
+use ib2roce_core::verbs::{Cq, GroupId, Lid};
+use ib2roce_core::wire::Gid;
+use ib2roce_core::{PerSide, Side, Time};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use rustc_hash::FxHashMap;
+
+use adapter::{Adapter, AddressRecord};
+pub(crate) use adapter::{AdapterId, QueueId};
+pub(crate) use audit::{Audit, Books};
+pub(crate) use clock::{Instant, Span};
+use frame::Frame;
+use memory::Slot;
+pub(crate) use pair::{ReceiveRequest, SendRequest};
+pub(crate) use traffic::Sender;
+
+use crate::{Costs, Fault, Hazards, Networks, Profile};
+
+/// The first violation is the one that matters. A few more help to understand it.
+const MOST_VIOLATIONS: usize = 16;
+
+/// What has happened so far.
+#[derive(Default)]
+pub(crate) struct Journal {
+    pub(crate) violations: Vec<String>,
+    pub(crate) hazards: Hazards,
+    /// Scheduled faults that have struck, until a scenario's runner takes them for its trace.
+    pub(crate) struck: Vec<(Time, Fault)>,
+    /// Something happened that may wake a thread.
+    pub(crate) attention: bool,
+}
+
+impl Journal {
+    pub(crate) fn violation(&mut self, text: String) {
+        self.attention = true;
+        if self.violations.len() < MOST_VIOLATIONS {
+            self.violations.push(text);
+        }
+    }
+}
+
+/// [`Costs`], in the clock's own unit.
+#[derive(Clone, Copy)]
+pub(crate) struct Prices {
+    pub(crate) call: Span,
+    pub(crate) packet: Span,
+    pub(crate) doorbell: Span,
+    fetch: Span,
+    noise: Span,
+}
+
+impl From<Costs> for Prices {
+    fn from(Costs { call, packet, doorbell, fetch, noise, .. }: Costs) -> Prices {
+        Prices {
+            call: call.into(),
+            packet: packet.into(),
+            doorbell: doorbell.into(),
+            fetch: fetch.into(),
+            noise: noise.into(),
+        }
+    }
+}
+
+/// What a host has besides its adapters.
+pub(crate) struct HostState {
+    pub(crate) costs: Prices,
+    pub(crate) memlock: Option<u64>,
+    pub(crate) frozen_until: Instant,
+    /// Control calls that succeed before one fails.
+    pub(crate) calls_to_failure: Option<u32>,
+}
+
+/// A network's passing troubles, each with the time at which it ends, and its subnet manager.
+#[derive(Default)]
+struct Weather {
+    manager_away: Instant,
+    joins_time_out: Instant,
+    joins_vanish: Instant,
+    refused: Vec<(Gid, Instant)>,
+    loss: Instant,
+    duplication: Instant,
+    reordering: Instant,
+    mlids: FxHashMap<Gid, Lid>,
+    mlids_issued: u16,
+}
+
+enum Timer {
+    Fault(usize, Fault),
+    /// The answer to the join with this serial number.
+    Join(AdapterId, GroupId, u64),
+    JoinTimeout(AdapterId, GroupId, u64),
+    /// A port's flap or pause may be over.
+    Recover(AdapterId),
+    Moderation(QueueId, Cq),
+    Delayed(Side, Frame),
+    Sample,
+}
+
+pub(crate) struct World {
+    pub(crate) now: Instant,
+    pub(crate) networks: Networks,
+    pub(crate) hosts: Vec<HostState>,
+    pub(crate) journal: Journal,
+    pub(crate) audit: Option<Audit>,
+    /// The CPU time of all calls so far.
+    pub(crate) spent: Span,
+    /// How many threads run side by side. The clock moves by each call's cost divided by this.
+    pub(crate) threads: u64,
+    rng: Xoshiro256PlusPlus,
+    weather: PerSide<Weather>,
+    adapters: Vec<Adapter>,
+    pools: Vec<Vec<Slot>>,
+    addresses: Vec<AddressRecord>,
+    senders: PerSide<Option<Sender>>,
+    /// By time, and then in the order of scheduling.
+    agenda: BTreeMap<(Instant, u64), Timer>,
+    serial: u64,
+    /// Nothing is due before this.
+    quiet_until: Instant,
+}
+
+/// Where the next thing comes from.
+#[derive(Clone, Copy)]
+enum Source {
+    Agenda,
+    Sender(Side),
+    Link(AdapterId),
+}
+
+impl World {
+    pub(crate) fn new(networks: Networks, seed: u64) -> World {
+        World {
+            now: Instant::default(),
+            networks,
+            hosts: Vec::new(),
+            journal: Journal::default(),
+            audit: None,
+            spent: Span::default(),
+            threads: 1,
+            rng: Xoshiro256PlusPlus::seed_from_u64(seed),
+            weather: PerSide::default(),
+            adapters: Vec::new(),
+            pools: Vec::new(),
+            addresses: Vec::new(),
+            senders: PerSide::default(),
+            agenda: BTreeMap::new(),
+            serial: 0,
+            quiet_until: Instant::NEVER,
+        }
+    }
+
+    pub(crate) fn add_host(&mut self, profile: Profile) -> usize {
+        let host = self.hosts.len();
+        assert!(host < 32, "a fabric has at most 32 hosts");
+        self.hosts.push(HostState {
+            costs: Costs::default().into(),
+            memlock: None,
+            frozen_until: self.now,
+            calls_to_failure: None,
+        });
+        self.adapters.extend(
+            Side::BOTH.map(|side| {
+                Adapter::new(AdapterId::new(host, side), profile, &self.networks[side])
+            }),
+        );
+        host
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn schedule(&mut self, at: Instant, timer: Timer) {
+        let serial = self.next_serial();
+        self.agenda.insert((at, serial), timer);
+        self.expect(at);
+    }
+
+    pub(crate) fn schedule_fault(&mut self, at: Instant, host: usize, fault: Fault) {
+        self.schedule(at, Timer::Fault(host, fault));
+    }
+
+    /// Notes that something is due at `at`.
+    fn expect(&mut self, at: Instant) {
+        self.quiet_until = self.quiet_until.min(at);
+    }
+
+    /// Charges a call on `queue` to its host's CPU. The world moves on meanwhile.
+    pub(crate) fn spend(&mut self, queue: QueueId, cost: impl FnOnce(&Prices) -> Span) {
+        let prices = &self.hosts[queue.adapter.host()].costs;
+        let mut cost = cost(prices);
+        if prices.noise > Span::default() {
+            cost = cost + Span(self.rng.random_range(0..=prices.noise.0));
+        }
+        self.spent = self.spent + cost;
+        self.advance(self.now + if self.threads == 1 { cost } else { Span(cost.0 / self.threads) });
+    }
+
+    pub(crate) fn advance(&mut self, until: Instant) {
+        while self.quiet_until <= until && self.do_next(until) {}
+        self.now = self.now.max(until);
+    }
+
+    /// Like [`advance`](Self::advance), but ends early when a thread may have to be woken.
+    pub(crate) fn idle(&mut self, until: Instant) {
+        self.journal.attention = false;
+        while self.quiet_until <= until && self.do_next(until) {
+            if self.journal.attention {
+                return;
+            }
+        }
+        self.now = self.now.max(until);
+    }
+
+    /// Does the next thing that is due by `until`, if there is one.
+    fn do_next(&mut self, until: Instant) -> bool {
+        let mut next = (
+            self.agenda.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0),
+            Source::Agenda,
+        );
+        for adapter in &self.adapters {
+            if adapter.link_free_at < next.0 {
+                next = (adapter.link_free_at, Source::Link(adapter.id));
+            }
+        }
+        for side in Side::BOTH {
+            if let Some(sender) = self.senders[side].as_ref().filter(|sender| sender.due < next.0) {
+                next = (sender.due, Source::Sender(side));
+            }
+        }
+        let (at, source) = next;
+        self.quiet_until = at;
+        if at > until || at == Instant::NEVER {
+            return false;
+        }
+        self.now = self.now.max(at);
+        match source {
+            Source::Sender(side) => self.send_next(side),
+            Source::Link(adapter) => self.finish_transmission(adapter),
+            Source::Agenda => {
+                self.agenda.pop_first().into_iter().for_each(|(_, timer)| self.ring(timer))
+            }
+        }
+        true
+    }
+
+    fn ring(&mut self, timer: Timer) {
+        match timer {
+            Timer::Fault(host, fault) => {
+                self.journal.struck.push((self.now.time(), fault));
+                self.inject(host, fault);
+            }
+            Timer::Join(adapter, group, serial) => self.answer_join(adapter, group, serial),
+            Timer::JoinTimeout(adapter, group, serial) => {
+                self.time_out_join(adapter, group, serial)
+            }
+            Timer::Recover(adapter) => self.recover(adapter),
+            Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
+            Timer::Delayed(side, frame) => self.broadcast(side, frame, None),
+            Timer::Sample => self.take_sample(),
+        }
+    }
+}

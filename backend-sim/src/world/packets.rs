@@ -1,0 +1,236 @@
+//! How packets leave one adapter and reach the others.
+
+use bytes::Bytes;
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{Cq, Feature, LinkLayer, Path, Qpn, QueueState, Status};
+use ib2roce_core::wire::PREFIX_LEN;
+
+use super::adapter::Adapter;
+use super::cq::Entry;
+use super::frame::{Frame, Origin, same_payload};
+use super::joins::QKEY;
+use super::memory::Arrival;
+use super::pair::Pair;
+use super::{AdapterId, Instant, QueueId, SendRequest, Span, World};
+use crate::Hazard;
+
+/// An `ibv_wc_status` that no header has.
+const UNKNOWN_STATUS: Status = Status(0x77);
+
+/// A queue that does not hear its own send, and whether the port's others do not either.
+#[derive(Clone, Copy)]
+pub(super) struct Deaf(QueueId, bool);
+
+impl Adapter {
+    /// Whether the fabric would carry a packet of `pair` along `path`.
+    fn reaches(&self, pair: &Pair, path: &Path) -> bool {
+        let routed = self
+            .groups
+            .get(&path.gid)
+            .is_some_and(|group| group.members > 0 && group.lid == path.lid);
+        let current = path.gid_index == self.gid_index && pair.partition == self.partition;
+        self.is_up() && routed && current && path.qkey == QKEY && path.qpn == Qpn::MULTICAST
+    }
+}
+
+impl World {
+    /// Puts the next packet on an idle link.
+    pub(super) fn start_transmission(&mut self, id: AdapterId) {
+        let adapter = &mut self.adapters[id];
+        if adapter.link_free_at != Instant::NEVER
+            || self.now < adapter.paused_until
+            || adapter.removed.is_some()
+        {
+            return;
+        }
+        let ready = adapter.pairs.iter().filter(|pair| pair.state == QueueState::Ready);
+        let waiting = ready.filter_map(|pair| Some((pair.number, pair.unsent.front()?)));
+        let Some((number, request)) =
+            waiting.min_by_key(|&(number, _)| (number <= adapter.sending, number))
+        else {
+            return;
+        };
+        let network = &self.networks[id.side()];
+        let fetched = request.posted_at + self.hosts[id.host()].costs.fetch;
+        let ends = self.now.max(fetched)
+            + Span(
+                network.rate.time(network.wire_bytes(request.length, request.immediate.is_some())),
+            );
+        (adapter.sending, adapter.link_free_at) = (number, ends);
+        self.expect(ends);
+    }
+
+    /// The buffer is read only now, so one that was reused too early goes out corrupted.
+    pub(super) fn finish_transmission(&mut self, id: AdapterId) {
+        let adapter = &mut self.adapters[id];
+        adapter.link_free_at = Instant::NEVER;
+        let queue = QueueId { adapter: id, number: adapter.sending };
+        let ready = adapter
+            .pair(queue.number)
+            .filter(|pair| pair.state == QueueState::Ready && adapter.removed.is_none());
+        if let Some(request) = ready.and_then(|pair| pair.unsent.front().copied()) {
+            let status = self.transmit(queue, request);
+            self.finish_send(queue, status);
+            if status != Status::SUCCESS {
+                self.halt_sends(queue);
+            }
+        }
+        self.start_transmission(id);
+    }
+
+    fn halt_sends(&mut self, queue: QueueId) {
+        if !self.adapters[queue.adapter].profile.has_sqe {
+            return self.fail_queue(queue, false);
+        }
+        if let Some(pair) = self.pair(queue).filter(|pair| pair.state == QueueState::Ready) {
+            pair.state = QueueState::SendError;
+            self.flush(queue);
+        }
+    }
+
+    fn transmit(&mut self, queue: QueueId, request: SendRequest) -> Status {
+        let (adapter, address) =
+            (&mut self.adapters[queue.adapter], &self.addresses[request.address]);
+        if !address.alive {
+            self.journal
+                .violation("a send used an address handle that had been destroyed".to_owned());
+            return Status::OPERATION_ERROR;
+        }
+        if adapter.traps.failing_sends > 0 {
+            adapter.traps.failing_sends -= 1;
+            self.journal.hazards.note(Hazard::SendError);
+            return Status::OPERATION_ERROR;
+        }
+        let oversize = request.length > adapter.mtu;
+        if oversize && adapter.profile.oversize_send_fails {
+            adapter.books.oversize_sends += 1;
+            return Status::LENGTH_ERROR;
+        }
+        adapter.books.oversize_sends += u64::from(oversize);
+        adapter.books.sent += 1;
+        let (adapter, path) = (&*adapter, address.path);
+        let Some(pair) = adapter.pair(queue.number) else { return Status::FLUSHED };
+        let slot = &mut self.pools[pair.pool][request.slot];
+        let mut arrival = slot.arrival.take();
+        let payload = slot.payload(request.length);
+        let intact = arrival.as_mut().filter(|arrival| {
+            same_payload(&arrival.frame.head, payload) && arrival.frame.length == request.length
+        });
+        let (is_intact, head) = match intact {
+            Some(arrival) => (true, std::mem::take(&mut arrival.frame.head)),
+            None => (false, Bytes::copy_from_slice(payload)),
+        };
+        let frame = Frame {
+            source: adapter.gid,
+            source_qpn: queue.number,
+            destination: path.gid,
+            hop_limit: path.hop_limit,
+            traffic_class: path.traffic_class,
+            immediate: request.immediate,
+            head,
+            length: request.length,
+            origin: Origin::Queue(queue),
+            group: arrival.as_ref().map_or(0, |arrival| arrival.frame.group),
+        };
+        let blocked =
+            pair.spec.features.has(Feature::BlockLoopback) && !adapter.profile.echoes_anyway;
+        let deaf = blocked.then_some(Deaf(queue, adapter.profile.blocks_whole_port));
+        let carried = !oversize && adapter.reaches(pair, &path);
+        self.audit_send(queue.adapter, arrival.as_ref().filter(|_| is_intact), &frame, carried);
+        if carried {
+            self.broadcast(queue.adapter.side(), frame, deaf);
+        }
+        Status::SUCCESS
+    }
+
+    /// Offers a frame to every adapter on the network of `side`, the sender's included.
+    pub(super) fn broadcast(&mut self, side: Side, frame: Frame, deaf: Option<Deaf>) {
+        for host in 0..self.hosts.len() {
+            let id = AdapterId::new(host, side);
+            let adapter = &mut self.adapters[id];
+            let from_sender = u64::from(!matches!(frame.origin, Origin::Queue(_)));
+            adapter.books.offered += from_sender;
+            if deaf.is_some_and(|Deaf(queue, all)| {
+                queue.adapter == id && (all || adapter.pairs.len() == 1)
+            }) {
+                continue;
+            }
+            let mut copies = 0;
+            for at in 0.. {
+                let adapter = &self.adapters[id];
+                let Some(group) = adapter.groups.get(&frame.destination) else { break };
+                let Some(&(number, lid)) = group.attached.get(at) else { break };
+                let (queue, last) =
+                    (QueueId { adapter: id, number }, at + 1 == group.attached.len());
+                // A local send reaches local queues whether or not the fabric sends the group here.
+                let local = matches!(frame.origin, Origin::Queue(from) if from.adapter == id);
+                let routed = (group.full_members > 0 || local) && lid == group.lid;
+                if routed
+                    && adapter.is_up()
+                    && frame.length <= adapter.mtu
+                    && deaf.is_none_or(|deaf| deaf.0 != queue)
+                {
+                    copies += u64::from(self.receive(queue, &frame));
+                }
+                if last {
+                    break;
+                }
+            }
+            if copies == 0 {
+                self.adapters[id].books.unreached += from_sender;
+            }
+        }
+    }
+
+    /// Returns whether the queue was listening, even if its ring was full.
+    fn receive(&mut self, queue: QueueId, frame: &Frame) -> bool {
+        let link_layer = self.networks[queue.adapter.side()].link_layer;
+        let adapter = &mut self.adapters[queue.adapter];
+        let Some(pair) = adapter.pairs.iter_mut().find(|pair| pair.number == queue.number) else {
+            return false;
+        };
+        let listening = pair.state == QueueState::Ready
+            || pair.state == QueueState::SendError && adapter.profile.sqe_receives;
+        if !listening || pair.partition != adapter.partition {
+            return false;
+        }
+        let (books, from_sender) = (&mut adapter.books, !matches!(frame.origin, Origin::Queue(_)));
+        let Some(request) = pair.take_receive() else {
+            adapter.out_of_buffer += 1;
+            books.ring_full += u64::from(from_sender);
+            self.journal.hazards.note(Hazard::RingFull);
+            return true;
+        };
+        books.arrivals += 1;
+        let slot = &mut self.pools[pair.pool][request.slot];
+        slot.fill(&frame.prefix(link_layer, &adapter.profile), frame);
+        slot.arrival = Some(Arrival { frame: frame.clone(), at: self.now, serial: books.arrivals });
+        books.peak_backlog = books.peak_backlog.max(adapter.pairs.iter().map(Pair::backlog).sum());
+        if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {
+            self.journal.hazards.note(Hazard::JunkPrefix);
+        }
+        let mut entry = Entry::bare(request.id, UNKNOWN_STATUS, self.now);
+        if adapter.traps.odd_statuses > 0 {
+            adapter.traps.odd_statuses -= 1;
+            self.journal.hazards.note(Hazard::UnknownStatus);
+        } else {
+            let length = PREFIX_LEN as u32 + u32::from(frame.length);
+            entry = Entry {
+                status: Status::SUCCESS,
+                length,
+                source: frame.source_qpn,
+                immediate: frame.immediate,
+                ..entry
+            };
+        }
+        self.complete(queue, Cq::Receive, entry);
+        true
+    }
+}
+
+impl Pair {
+    /// The buffers that are out of the ring: with a packet, or on their way back.
+    pub(super) fn backlog(&self) -> u32 {
+        self.spec.receives.saturating_sub(self.ring.len() as u32)
+    }
+}

@@ -1,0 +1,216 @@
+//! A queue pair, and the calls that post to it and poll it.
+
+use std::collections::VecDeque;
+
+use ib2roce_core::verbs::{
+    Cq, Errno, Event, Immediate, Outgoing, Qpn, QueueError, QueueFault, QueueSpec, QueueState,
+    Status,
+};
+
+use super::cq::{CompletionQueue, Entry};
+use super::{Instant, QueueId, World};
+use crate::{Hazard, Profile};
+
+#[derive(Clone, Copy)]
+pub(crate) struct ReceiveRequest {
+    pub(crate) id: u64,
+    pub(crate) slot: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct SendRequest {
+    pub(super) id: u64,
+    pub(super) slot: usize,
+    pub(super) address: usize,
+    pub(super) length: u16,
+    pub(super) immediate: Option<Immediate>,
+    pub(super) posted_at: Instant,
+    signaled: bool,
+}
+
+impl SendRequest {
+    pub(crate) fn new(id: u64, send: &Outgoing, address: usize, posted_at: Instant) -> SendRequest {
+        let &Outgoing { length, immediate, signaled, .. } = send;
+        SendRequest {
+            id,
+            slot: send.buffer.index(),
+            address,
+            length,
+            immediate,
+            posted_at,
+            signaled,
+        }
+    }
+}
+
+pub(super) struct Pair {
+    pub(super) number: Qpn,
+    pub(super) state: QueueState,
+    pub(super) spec: QueueSpec,
+    pub(super) pool: usize,
+    /// Its P_Key index, which goes stale when the table changes.
+    pub(super) partition: u16,
+    pub(super) attachments: usize,
+    /// Receives that wait for a packet, then those that wait for a poll.
+    pub(super) ring: VecDeque<ReceiveRequest>,
+    pub(super) filled: VecDeque<ReceiveRequest>,
+    /// Sends that wait for the link, then those that wait for a poll.
+    pub(super) unsent: VecDeque<SendRequest>,
+    pub(super) done: VecDeque<SendRequest>,
+    /// For receives, then for sends.
+    pub(super) cqs: [CompletionQueue; 2],
+}
+
+impl Pair {
+    pub(super) fn new(
+        number: Qpn,
+        spec: &QueueSpec,
+        pool: usize,
+        partition: u16,
+        profile: &Profile,
+    ) -> Pair {
+        Pair {
+            number,
+            state: QueueState::Ready,
+            spec: *spec,
+            pool,
+            partition,
+            attachments: 0,
+            ring: VecDeque::new(),
+            filled: VecDeque::new(),
+            unsent: VecDeque::new(),
+            done: VecDeque::new(),
+            cqs: [spec.receive_entries, spec.send_entries]
+                .map(|entries| CompletionQueue::new(entries, profile)),
+        }
+    }
+
+    pub(super) fn sends_outstanding(&self) -> usize {
+        self.unsent.len() + self.done.len()
+    }
+}
+
+impl World {
+    pub(super) fn pair(&mut self, queue: QueueId) -> Option<&mut Pair> {
+        self.adapters[queue.adapter].pair_mut(queue.number)
+    }
+
+    /// How many of a chain of `count` the provider takes, and what it then says.
+    pub(crate) fn begin_post(
+        &mut self,
+        queue: QueueId,
+        cq: Cq,
+        count: usize,
+    ) -> (usize, Result<(), QueueError>) {
+        let refusals = &mut self.adapters[queue.adapter].traps.refusals[cq as usize];
+        if refusals.left == 0 || count == 0 {
+            return (count, Ok(()));
+        }
+        refusals.left -= 1;
+        self.journal.hazards.note(if cq == Cq::Send {
+            Hazard::RefusedSends
+        } else {
+            Hazard::RefusedReceives
+        });
+        (
+            count / 2,
+            Err(if refusals.full { QueueError::Full } else { QueueError::Os(Errno::INVALID) }),
+        )
+    }
+
+    pub(crate) fn post_receive(&mut self, queue: QueueId, request: ReceiveRequest) {
+        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
+        let slot = &mut self.pools[pair.pool][request.slot];
+        slot.post(&mut self.journal);
+        slot.arrival = None;
+        pair.ring.push_back(request);
+        if pair.state == QueueState::Failed {
+            self.flush(queue);
+        }
+    }
+
+    pub(crate) fn post_send(&mut self, queue: QueueId, request: SendRequest) {
+        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
+        self.pools[pair.pool][request.slot].post(&mut self.journal);
+        pair.unsent.push_back(request);
+        if pair.state == QueueState::Ready {
+            self.start_transmission(queue.adapter);
+        } else {
+            self.flush(queue);
+        }
+    }
+
+    pub(crate) fn poll_receive(&mut self, queue: QueueId) -> Option<Entry> {
+        let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
+        let entry = pair.cqs[Cq::Receive as usize].pop()?;
+        let (pool, slot) = (pair.pool, pair.filled.pop_front()?.slot);
+        self.pools[pool][slot].posted = false;
+        self.audit_poll(queue, pool, slot, entry.status);
+        Some(entry)
+    }
+
+    /// One completion frees the slots of every earlier send.
+    pub(crate) fn poll_send(&mut self, queue: QueueId) -> Option<Entry> {
+        let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
+        let entry = pair.cqs[Cq::Send as usize].pop()?;
+        while let Some(request) =
+            pair.done.front().copied().filter(|request| request.id <= entry.id)
+        {
+            pair.done.pop_front();
+            self.pools[pair.pool][request.slot].posted = false;
+            if !self.addresses[request.address].alive {
+                self.journal.violation(
+                    "an address handle was destroyed before its send had been polled".to_owned(),
+                );
+            }
+        }
+        Some(entry)
+    }
+
+    /// Ends the oldest unsent request with `status`.
+    pub(super) fn finish_send(&mut self, queue: QueueId, status: Status) {
+        let adapter = &mut self.adapters[queue.adapter];
+        let loud = status != Status::SUCCESS && adapter.profile.completes_unsignaled_failures;
+        let Some(pair) = adapter.pair_mut(queue.number) else { return };
+        let Some(request) = pair.unsent.pop_front() else { return };
+        pair.done.push_back(request);
+        if request.signaled || loud {
+            self.complete(queue, Cq::Send, Entry::bare(request.id, status, self.now));
+        }
+    }
+
+    /// Flushes whatever the queue's state does not let it carry out.
+    pub(super) fn flush(&mut self, queue: QueueId) {
+        let sqe_flushes = self.adapters[queue.adapter].profile.sqe_flushes;
+        let Some(pair) = self.pair(queue) else { return };
+        let (failed, unsent) = (pair.state == QueueState::Failed, pair.unsent.len());
+        if failed || sqe_flushes {
+            (0..unsent).for_each(|_| self.finish_send(queue, Status::FLUSHED));
+        }
+        while failed && let Some(request) = self.pair(queue).and_then(Pair::take_receive) {
+            self.complete(queue, Cq::Receive, Entry::bare(request.id, Status::FLUSHED, self.now));
+        }
+    }
+
+    /// Puts the queue pair in ERR, with or without an event.
+    pub(super) fn fail_queue(&mut self, queue: QueueId, announced: bool) {
+        let Some(pair) = self.pair(queue).filter(|pair| pair.state != QueueState::Failed) else {
+            return;
+        };
+        pair.state = QueueState::Failed;
+        if announced {
+            let event = Event::QueueFailed(queue.number, QueueFault::QueuePair);
+            self.adapters[queue.adapter].raise(event, &mut self.journal);
+        }
+        self.flush(queue);
+    }
+}
+
+impl Pair {
+    /// Uses up the oldest posted receive.
+    pub(super) fn take_receive(&mut self) -> Option<ReceiveRequest> {
+        let request = self.ring.pop_front()?;
+        self.filled.push_back(request);
+        Some(request)
+    }
+}

@@ -1,0 +1,191 @@
+//! The senders, and what the network does to their packets.
+
+use std::net::Ipv4Addr;
+
+use bytes::{BufMut, BytesMut};
+use ib2roce_core::verbs::{Immediate, LinkLayer, Qpn};
+use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
+use ib2roce_core::{Group, Side};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{Rng, RngExt};
+
+use super::adapter::{FIRST_QPN, address_on, gid_of};
+use super::frame::{Frame, Origin};
+use super::{AdapterId, Instant, Span, Timer, World};
+use crate::{Hazard, Load, Network, Pattern};
+
+const STATION: u8 = 50;
+const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
+/// Payloads are cut from blocks of this size, to spare an allocation for each.
+const ARENA: usize = 16 << 10;
+
+/// An application that sends PGM data packets to every group that is bridged from its side.
+pub(crate) struct Sender {
+    /// When its next packet has arrived.
+    pub(super) due: Instant,
+    side: Side,
+    network: Network,
+    load: Load,
+    stops: Instant,
+    /// Each group's position in the scenario, and its GID.
+    groups: Vec<(u16, Gid)>,
+    sent: u32,
+    /// Packets left in this burst, and the pause that keeps the average rate.
+    burst: (u32, Span),
+    arena: BytesMut,
+}
+
+impl Sender {
+    fn size(&self, rng: &mut Xoshiro256PlusPlus) -> u16 {
+        let size = match self.load.pattern {
+            Pattern::Steady(size) => size,
+            // Mostly small, and often right at an MTU or just beyond it.
+            Pattern::Mixed => match rng.random_range(0..4) {
+                0 => rng.random_range(0..=self.network.mtu),
+                1 => (256 << rng.random_range(0..5)) + rng.random_range(0..3) - 1,
+                _ => rng.random_range(0..100),
+            },
+            Pattern::MarketOpen => rng.random_range(64..=400),
+        };
+        size.min(self.network.mtu)
+    }
+
+    fn next_frame(&mut self, rng: &mut Xoshiro256PlusPlus) -> Frame {
+        let count = self.groups.len() as u32;
+        let pick = match self.load.pattern {
+            Pattern::MarketOpen if count == 1 || rng.random_ratio(4, 5) => 0,
+            Pattern::MarketOpen => rng.random_range(1..count),
+            Pattern::Steady(_) | Pattern::Mixed => self.sent % count,
+        };
+        let ((group, destination), length) = (self.groups[pick as usize], self.size(rng));
+        self.sent = self.sent.wrapping_add(1);
+        let (mixed, address) =
+            (self.load.pattern == Pattern::Mixed, address_on(self.side, STATION));
+
+        if self.arena.capacity() < 24 + usize::from(length) * usize::from(mixed) {
+            self.arena = BytesMut::with_capacity(ARENA);
+        }
+        // The common header and the body of ODATA, with the sender's address in the GSI.
+        let mut header = *b"\xaa\xaa\x12\x67\x04\0\0\0GSI.\0\0TLSQN.\0\0\0\0";
+        header[8..12].copy_from_slice(&address.octets());
+        header[14..16].copy_from_slice(&length.saturating_sub(24).to_be_bytes());
+        header[16..20].copy_from_slice(&self.sent.to_be_bytes());
+        self.arena.put_slice(&header[..usize::from(length).min(24)]);
+        if mixed && length > 24 {
+            self.arena.resize(length.into(), 0);
+            rng.fill_bytes(&mut self.arena[24..]);
+        }
+        let mut frame = Frame {
+            source: gid_of(self.network.link_layer, address),
+            source_qpn: Qpn(FIRST_QPN),
+            destination,
+            hop_limit: if self.network.link_layer == LinkLayer::InfiniBand { 0 } else { 64 },
+            traffic_class: 0,
+            immediate: (mixed && rng.random()).then(|| {
+                Immediate(
+                    (rng.random::<u32>() & rng.random_range(0..2_u32).wrapping_neg()).to_be_bytes(),
+                )
+            }),
+            head: self.arena.split().freeze(),
+            length,
+            origin: Origin::Sender,
+            group,
+        };
+        if self.load.strays {
+            self.disguise(&mut frame, rng);
+        }
+        frame
+    }
+
+    /// Makes some packets look like what the filters must drop, and others only almost.
+    fn disguise(&self, frame: &mut Frame, rng: &mut Xoshiro256PlusPlus) {
+        let link_layer = self.network.link_layer;
+        match (rng.random_range(0..16), link_layer) {
+            (0, LinkLayer::InfiniBand) => {
+                (frame.hop_limit, frame.origin) = (BRIDGED_HOP_LIMIT, Origin::Marked)
+            }
+            (0, LinkLayer::Ethernet) => {
+                (frame.source, frame.origin) = (BEHIND_A_ROUTER.into(), Origin::Foreign)
+            }
+            (1, LinkLayer::InfiniBand) => frame.hop_limit = 255,
+            (1, LinkLayer::Ethernet) => frame.hop_limit = 1,
+            // Another program on the bridge's own host.
+            (2, _) => {
+                (frame.source, frame.source_qpn) =
+                    (gid_of(link_layer, AdapterId::new(0, self.side).address()), Qpn(5))
+            }
+            _ => {}
+        }
+    }
+
+    /// The time from `frame` to the next packet.
+    fn gap(&mut self, frame: &Frame, rng: &mut Xoshiro256PlusPlus) -> Span {
+        let bytes = self.network.wire_bytes(frame.length, frame.immediate.is_some());
+        let paced = Span(self.load.rate.min(self.network.rate).time(bytes));
+        if self.load.pattern != Pattern::MarketOpen {
+            return paced;
+        }
+        let (back_to_back, (left, pause)) = (Span(self.network.rate.time(bytes)), self.burst);
+        let pause = pause + (paced - back_to_back);
+        if left > 0 {
+            self.burst = (left - 1, pause);
+            return back_to_back;
+        }
+        self.burst = (rng.random_range(16..512), Span::default());
+        back_to_back + pause
+    }
+}
+
+impl World {
+    /// Has `side` send `load` from now until `stops`, in place of whatever it sent before.
+    pub(crate) fn start_sender(
+        &mut self,
+        side: Side,
+        load: Load,
+        groups: &[Group],
+        stops: Instant,
+    ) {
+        let network = self.networks[side];
+        let bridged = (0..).zip(groups).filter(|(_, group)| group.flow.accepts(side));
+        let groups: Vec<_> =
+            bridged.map(|(index, group)| (index, group.gid(network.link_layer))).collect();
+        let (due, burst, arena) = (self.now, (0, Span::default()), BytesMut::new());
+        self.senders[side] = (!groups.is_empty() && due < stops).then_some(Sender {
+            due,
+            side,
+            network,
+            load,
+            stops,
+            groups,
+            sent: 0,
+            burst,
+            arena,
+        });
+        self.expect(due);
+    }
+
+    pub(super) fn send_next(&mut self, side: Side) {
+        let Some(sender) = &mut self.senders[side] else { return };
+        let frame = sender.next_frame(&mut self.rng);
+        sender.due = sender.due + sender.gap(&frame, &mut self.rng);
+        if sender.due >= sender.stops {
+            self.senders[side] = None;
+        }
+        let weather = &self.weather[side];
+        let mut strikes = |until: Instant, hazard| {
+            let struck = self.now < until && self.rng.random_ratio(1, 10);
+            struck.then(|| self.journal.hazards.note(hazard)).is_some()
+        };
+        if strikes(weather.loss, Hazard::Loss) {
+            return;
+        }
+        if strikes(weather.reordering, Hazard::Reordering) {
+            let delay = Span(self.rng.random_range(0..20_000_000));
+            return self.schedule(self.now + delay, Timer::Delayed(side, frame));
+        }
+        if strikes(weather.duplication, Hazard::Duplication) {
+            self.broadcast(side, frame.clone(), None);
+        }
+        self.broadcast(side, frame, None);
+    }
+}

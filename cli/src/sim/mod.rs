@@ -1,0 +1,227 @@
+//! `ib2roce sim`: the bridge on the simulator.
+
+mod chart;
+mod modes;
+mod report;
+mod soak;
+mod text;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum, value_parser};
+use ib2roce_backend_sim::{
+    Failure, Fault, Load, Observation, Outcome, Pattern, Profile, Rate, Scenario,
+};
+use ib2roce_core::verbs::Moderation;
+use ib2roce_core::{Config, PerSide, PollMode, Side};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{options, units};
+
+/// When the stall begins, after the senders' start.
+const STALL_AT: Duration = Duration::from_millis(10);
+const LONGEST: Duration = Duration::from_secs(3600);
+/// Samples of the backlog over a run, which is also the resolution of the drain time.
+const SAMPLES: u32 = 20_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Workload {
+    /// Packets of --size bytes, evenly spaced, to each group in turn
+    Steady,
+    /// A market's opening: 64 to 400 bytes, in microbursts, 80% of them to one group
+    Market,
+}
+
+/// The options of one described run. A soak draws its own.
+#[derive(Args, Debug)]
+#[group(id = "described")]
+struct Described {
+    /// The wire rate of what arrives, in each direction
+    #[arg(long, default_value = "80G", help_heading = "Load")]
+    rate: Rate,
+    /// The payload of each packet
+    #[arg(long, default_value_t = 4096, value_name = "BYTES", value_parser = value_parser!(u16).range(..=4096), help_heading = "Load")]
+    size: u16,
+    /// The number of groups
+    #[arg(long, default_value_t = 8, value_name = "N", value_parser = value_parser!(u16).range(1..=Config::MAX_GROUPS as i64), help_heading = "Load")]
+    groups: u16,
+    /// How long the senders send, in simulated time; then the bridge drains
+    #[arg(long, default_value = "1s", value_parser = bounded, help_heading = "Load")]
+    duration: Duration,
+    /// Freeze the bridge for this long, 10 ms into the run; 0 for no stall
+    #[arg(long, default_value = "10ms", value_name = "DURATION", value_parser = bounded, help_heading = "Load")]
+    stall: Duration,
+    /// What the senders send
+    #[arg(long, default_value = "steady", help_heading = "Load")]
+    workload: Workload,
+    /// The rate of both links [default: 100G, or --rate if that is more]
+    #[arg(long, value_name = "RATE", help_heading = "Load")]
+    link: Option<Rate>,
+
+    /// The adapters: mlx5, mlx4, rxe or strict
+    #[arg(long, default_value = "mlx5", value_parser = profile, help_heading = "Bridge")]
+    profile: Profile,
+    /// Spinning threads; 0 is one thread that sleeps when idle
+    #[arg(short = 'k', long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(..=64), help_heading = "Bridge")]
+    cores: u8,
+    /// Pairs of queues [default: one for each thread]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64), help_heading = "Bridge")]
+    lanes: Option<u8>,
+    /// event, adaptive or busy [default: event with -k 0, else busy]
+    #[arg(long, value_name = "MODE", value_parser = options::poll_mode, help_heading = "Bridge")]
+    poll: Option<PollMode>,
+    /// Buffers for all rings together [default: 65536 a lane]
+    #[arg(long, value_name = "N", help_heading = "Bridge")]
+    buffers: Option<u32>,
+    /// The most that one direction takes in a turn
+    #[arg(long, value_name = "PACKETS", default_value_t = Config::default().budget, help_heading = "Bridge")]
+    budget: usize,
+    /// The size of the poll array
+    #[arg(long, value_name = "PACKETS", default_value_t = Config::default().batch, help_heading = "Bridge")]
+    batch: usize,
+    /// Hold an interrupt back for this many packets or this long, such as 16,50us
+    #[arg(long, value_name = "COUNT,PERIOD", default_value = "off", value_parser = options::moderation, help_heading = "Bridge")]
+    moderation: std::option::Option<Moderation>,
+    /// Shed a backlog that is older than this; 0 never does
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = bounded, help_heading = "Bridge")]
+    max_age: Duration,
+}
+
+#[derive(Args, Debug)]
+struct Arguments {
+    /// Decides all that is left to chance: the same seed gives the same bytes
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    seed: u64,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Print the bridge's log and each fault on standard error, with the simulated time
+    #[arg(long)]
+    trace: bool,
+    /// Run N seeds from --seed on, each with its own adapters, settings, load and faults
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), conflicts_with = "described")]
+    soak: Option<u64>,
+    /// Compare the polling modes at three packet rates, as a Markdown table
+    #[arg(long, conflicts_with_all = ["described", "soak", "json", "trace"])]
+    modes: bool,
+    #[command(flatten)]
+    described: Described,
+}
+
+pub(crate) fn command() -> Command {
+    let examples = "Examples:
+  ib2roce sim --rate 100G --duration 50ms --stall 10ms    ride out a stall at line rate
+  ib2roce sim --duration 300ms --stall 40ms               a stall that the ring cannot hold
+  ib2roce sim --soak 2000                                 random faults, with every checker on";
+    Arguments::augment_args(Command::new("sim"))
+        .about("Run the bridge on a simulated fabric, with no hardware")
+        .long_about(None)
+        .after_help(examples)
+}
+
+pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
+    let arguments = Arguments::from_arg_matches(matches)?;
+    let out = &mut io::stdout().lock();
+    if let Some(count) = arguments.soak {
+        return soak::run(out, arguments.seed, count, arguments.json, arguments.trace);
+    }
+    if arguments.modes {
+        return modes::run(out, arguments.seed);
+    }
+    let scenario = arguments.described.scenario(arguments.seed)?;
+    let bar =
+        if arguments.trace { ProgressBar::hidden() } else { progress_bar(1000, "simulating") };
+    let outcome = observe(&scenario, arguments.trace, &bar);
+    bar.finish_and_clear();
+    let outcome = outcome.map_err(|failure| match failure {
+        Failure::Start(error) => anyhow::Error::new(error),
+        failure => {
+            anyhow::Error::new(failure).context("a checker failed; --trace shows what led to it")
+        }
+    })?;
+    let report = report::Report::new(&arguments.described, &scenario, &outcome);
+    if arguments.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        text::write(out, &report, &outcome)?;
+    }
+    Ok(())
+}
+
+fn observe(scenario: &Scenario, trace: bool, bar: &ProgressBar) -> Result<Outcome, Failure> {
+    scenario.run_observed(&mut |observation| match observation {
+        Observation::Progress(share) => bar.set_position((share * 1000.0) as u64),
+        Observation::Line(at, line) if trace => _ = writeln!(io::stderr(), "{at} {line}"),
+        _ => {}
+    })
+}
+
+/// It draws on standard error, and only if that is a terminal.
+fn progress_bar(length: u64, message: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {bar:40} {percent}%, {eta} left");
+    ProgressBar::new(length)
+        .with_message(message)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+impl Described {
+    fn link(&self) -> Rate {
+        self.link.unwrap_or(self.rate.max(Rate::gigabits(100)))
+    }
+
+    fn scenario(&self, seed: u64) -> Result<Scenario> {
+        let link = self.link();
+        ensure!(link >= Rate::gigabits(1), "--link is {link}, and must be at least 1G");
+        ensure!(
+            self.rate <= link,
+            "a link of {link} cannot bring {}: lower --rate or raise --link",
+            self.rate
+        );
+        ensure!(
+            !self.duration.is_zero(),
+            "--duration is 0: give the senders some time, such as 50ms"
+        );
+
+        let mut scenario = Scenario::default();
+        (scenario.seed, scenario.profile, scenario.duration) = (seed, self.profile, self.duration);
+        Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);
+        let pattern = if self.workload == Workload::Market {
+            Pattern::MarketOpen
+        } else {
+            Pattern::Steady(self.size)
+        };
+        scenario.loads = PerSide([Some(Load::new(self.rate, pattern)); 2]);
+        scenario.faults.extend(self.stall().map(|stall| (STALL_AT, Fault::Stall(stall))));
+        scenario.sample_period =
+            Some(((self.duration + self.stall) / SAMPLES).max(Duration::from_micros(1)));
+
+        let config = &mut scenario.config;
+        config.groups = Scenario::groups(self.groups);
+        config.workers = self.cores.max(1).into();
+        config.lanes = self.lanes.map_or(config.workers, usize::from);
+        config.poll = self.poll.unwrap_or(options::default_poll_mode(self.cores.into()));
+        (config.buffers, config.budget, config.batch) = (self.buffers, self.budget, self.batch);
+        (config.moderation, config.max_age) =
+            (self.moderation, (!self.max_age.is_zero()).then_some(self.max_age));
+        Ok(scenario)
+    }
+
+    /// The stall, if there is one and the senders are still sending when it begins.
+    fn stall(&self) -> Option<Duration> {
+        (!self.stall.is_zero() && self.duration > STALL_AT).then_some(self.stall)
+    }
+}
+
+fn bounded(text: &str) -> Result<Duration> {
+    match units::duration(text)? {
+        span if span > LONGEST => bail!("the longest is one hour"),
+        span => Ok(span),
+    }
+}
+
+fn profile(name: &str) -> Result<Profile> {
+    let found = Profile::ALL.iter().find(|profile| profile.name.eq_ignore_ascii_case(name));
+    found.copied().context("the profiles are mlx5, mlx4, rxe and strict")
+}

@@ -1,0 +1,164 @@
+//! The report of one run, for a reader who is new to the bridge.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use ib2roce_backend_sim::{Outcome, Rate};
+use ib2roce_core::Side;
+use ib2roce_core::stats::DropReason;
+
+use super::report::{ADAPTER_REASONS, Direction, Report};
+use super::{STALL_AT, chart};
+use crate::units::{count, metric, span};
+
+fn nanos(nanos: u64) -> String {
+    span(Duration::from_nanos(nanos))
+}
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn write(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Result<()> {
+    introduction(out, report)?;
+    table(out, report)?;
+    backlog(out, report, outcome)?;
+    conclusion(out, report)
+}
+
+fn introduction(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let it = &report.settings;
+    writeln!(
+        out,
+        "The real bridge on a simulated fabric. All times are simulated, and no figure is from hardware.\n"
+    )?;
+    let packets = it
+        .size
+        .map_or("bursts of 64 to 400 bytes".to_owned(), |size| format!("{size}-byte packets"));
+    let (rate, groups) = (Rate::new(it.rate_bits_per_second), plural(it.groups.into(), "group"));
+    writeln!(
+        out,
+        "Load    {rate} each way for {}: {packets} to {groups}, seed {}",
+        nanos(it.duration_ns),
+        it.seed
+    )?;
+    let (threads, lanes, link) = (
+        plural(it.threads, "thread"),
+        plural(it.lanes, "lane"),
+        Rate::new(it.link_bits_per_second),
+    );
+    writeln!(
+        out,
+        "Bridge  {threads} with {} polling, {lanes}, adapters like {}, links of {link}",
+        it.poll, it.profile
+    )?;
+    match it.stall_ns {
+        0 => writeln!(out, "Stall   none"),
+        stall => writeln!(
+            out,
+            "Stall   the bridge is frozen for {}, {} into the run",
+            nanos(stall),
+            span(STALL_AT)
+        ),
+    }
+}
+
+fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    writeln!(out, "\n{:32}{:>20}{:>20}", "", "InfiniBand to RoCE", "RoCE to InfiniBand")?;
+    let mut row = |label: &str, cell: &dyn Fn(&Direction) -> String| {
+        let [a, b] = report.directions.each_ref().map(cell);
+        writeln!(out, "{label:32}{a:>20}{b:>20}")
+    };
+    row("Packets a second offered", &|it| metric(it.offered_per_second))?;
+    row("  the other link can take", &|it| metric(it.capacity_per_second))?;
+    row("Packets offered", &|it| count(it.offered))?;
+    row("  forwarded", &|it| count(it.forwarded))?;
+    row("  dropped", &|it| count(it.dropped))?;
+    for reason in report.reasons.keys() {
+        row(&format!("    {reason}"), &|it| count(it.reasons.get(reason).copied().unwrap_or(0)))?;
+    }
+    if report.directions.iter().any(|it| it.echoes > 0) {
+        row("Own echoes filtered", &|it| count(it.echoes))?;
+    }
+    row("Latency, median", &|it| nanos(it.latency_ns.p50))?;
+    row("  99th percentile", &|it| nanos(it.latency_ns.p99))?;
+    row("  99.9th percentile", &|it| nanos(it.latency_ns.p99_9))?;
+    row("  worst", &|it| nanos(it.latency_ns.max))?;
+    row("Room for a backlog, packets", &|it| count(it.ring))?;
+    row("  longest stall that fits", &|it| nanos(it.stall_tolerance_ns))?;
+    row("  peak backlog", &|it| count(it.peak_backlog))?;
+    row("  time to drain it", &|it| nanos(it.drain_time_ns))?;
+    row("  backlog at the end", &|it| count(it.final_backlog))
+}
+
+fn backlog(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Result<()> {
+    let worse = if report.directions[1].peak_backlog > report.directions[0].peak_backlog {
+        Side::Roce
+    } else {
+        Side::Ib
+    };
+    let (direction, settings) = (&report.directions[worse as usize], &report.settings);
+    let mut window = outcome.samples.last().map_or(Duration::ZERO, |sample| sample.at);
+    if settings.stall_ns > 0 {
+        // The stall and its drain, with a little of the calm after it.
+        window = window.min(
+            STALL_AT * 2
+                + Duration::from_nanos(settings.stall_ns + direction.drain_time_ns) * 9 / 8,
+        );
+    }
+    writeln!(out, "\nBacklog in packets, {worse} to {}", worse.other())?;
+    chart::draw(
+        out,
+        outcome.samples.iter().map(|sample| (sample.at, sample.backlog[worse])),
+        window,
+    )
+}
+
+fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let (offered, settings) = (count(report.offered), &report.settings);
+    match report.dropped {
+        0 => writeln!(
+            out,
+            "\nNothing was lost: all {offered} packets were forwarded, in order and intact."
+        )?,
+        dropped => {
+            let share = 100.0 * dropped as f64 / report.offered as f64;
+            writeln!(
+                out,
+                "\n{} of {offered} packets were dropped ({share:.2}%), and {} forwarded.",
+                count(dropped),
+                count(report.forwarded)
+            )?;
+        }
+    }
+    let meanings = ADAPTER_REASONS
+        .into_iter()
+        .chain(DropReason::ALL.iter().map(|reason| (reason.name(), reason.meaning())));
+    for (name, meaning) in meanings.filter(|(name, _)| report.reasons.contains_key(name)) {
+        writeln!(out, "  {name}: {meaning}")?;
+    }
+    let any = |holds: &dyn Fn(&Direction) -> bool| report.directions.iter().any(holds);
+    if report.dropped > 0 && any(&|it| settings.stall_ns > it.stall_tolerance_ns) {
+        writeln!(
+            out,
+            "The stall was longer than the rings can hold. More lanes (--lanes) give more room."
+        )?;
+    }
+    if any(&|it| it.offered_per_second >= it.capacity_per_second) {
+        writeln!(
+            out,
+            "Packets arrive faster than the other link can send them, so a backlog drains only when the senders stop."
+        )?;
+    } else if any(&|it| !it.drained_under_load && it.drain_time_ns > 0) {
+        writeln!(out, "There was still a backlog when the senders stopped.")?;
+    }
+    if report.interrupts > 0 {
+        writeln!(
+            out,
+            "It took {} interrupts and {:.1}% of each thread's CPU.",
+            count(report.interrupts),
+            100.0 * report.cpu_share
+        )?;
+    }
+    Ok(())
+}
