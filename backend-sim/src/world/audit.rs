@@ -300,7 +300,7 @@ impl World {
     /// Checks that a bridge that has stopped gave every packet one fate, and the right one.
     pub(crate) fn check_fates(&mut self, host: usize, stats: &Stats) {
         let mut complaints = Vec::new();
-        let mtu_changed = self.journal.hazards.count(Hazard::MtuChange) > 0;
+        let [mtu_changed, started_down] = [Hazard::MtuChange, Hazard::PortDownAtStart].map(|hazard| self.journal.hazards.count(hazard) > 0);
         for side in Side::BOTH {
             let (books, egress, fates) =
                 (self.books(host, side), self.books(host, side.other()), stats.direction(side));
@@ -342,8 +342,8 @@ impl World {
             for (reason, expected) in PREDICTED.into_iter().zip(books.expected_drops) {
                 let allowed = match reason {
                     DropReason::TooBig if mtu_changed => continue,
-                    // Before the other port has ever been up, its MTU is not known.
-                    DropReason::TooBig => {
+                    // Until the other port has been up, its MTU and subnets are not known.
+DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
                         expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=expected
                     }
                     _ => expected..=expected,

@@ -170,7 +170,9 @@ impl World {
     /// Ends the oldest unsent request with `status`.
     pub(super) fn finish_send(&mut self, queue: QueueId, status: Status) {
         let adapter = &mut self.adapters[queue.adapter];
-        let loud = status != Status::SUCCESS && adapter.profile.completes_unsignaled_failures;
+        // A failure is never wholly silent: it completes, or the flushes behind it do.
+        let profile = &adapter.profile;
+        let loud = status != Status::SUCCESS && (profile.completes_unsignaled_failures || !profile.sqe_flushes);
         let Some(pair) = adapter.pair_mut(queue.number) else { return };
         let Some(request) = pair.unsent.pop_front() else { return };
         pair.done.push_back(request);
