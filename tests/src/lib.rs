@@ -1,1 +1,5 @@
-//! Helpers that the tests share.
+//! What the tests that cross crates share.
+
+pub mod contract;
+#[cfg(feature = "verbs")]
+pub mod guest;
