@@ -136,6 +136,7 @@ fn forwards_only_while_it_runs(options: &[&str], signal: Signal, mckey_from: Sid
     let mut members = Members::new();
     members.assert_nothing_crosses();
     let bridge = Bridge::start(options);
+    // At once: the bridge has said that it is ready.
     members.assert_crossing(&sizes());
     drop(members);
     assert_mckey_hears(mckey_from);
@@ -157,7 +158,7 @@ fn forwards_when_busy_polling() {
 fn recovers_from(outage: impl Fn(&str, &mut Members)) {
     let mut members = Members::new();
     let mut bridge = Bridge::start(&[]);
-    members.assert_crossing(&[100]);
+    members.await_forwarding(&mut bridge);
     for side in Side::BOTH {
         outage(SoftRoce::interface(Node::Host, side), &mut members);
         members.await_forwarding(&mut bridge);
