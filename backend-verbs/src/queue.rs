@@ -241,7 +241,8 @@ struct ReceiveSink<'a> {
 }
 
 impl Sink for ReceiveSink<'_> {
-    #[inline]
+    // With a caller in each poller, a hint leaves this as a call for every packet.
+    #[inline(always)]
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
         let buffer = self.ledger.complete(entry.id())?;
         let status = entry.status();
