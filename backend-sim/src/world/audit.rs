@@ -300,7 +300,8 @@ impl World {
     /// Checks that a bridge that has stopped gave every packet one fate, and the right one.
     pub(crate) fn check_fates(&mut self, host: usize, stats: &Stats) {
         let mut complaints = Vec::new();
-        let [mtu_changed, started_down] = [Hazard::MtuChange, Hazard::PortDownAtStart].map(|hazard| self.journal.hazards.count(hazard) > 0);
+        let [mtu_changed, started_down] = [Hazard::MtuChange, Hazard::PortDownAtStart]
+            .map(|hazard| self.journal.hazards.count(hazard) > 0);
         for side in Side::BOTH {
             let (books, egress, fates) =
                 (self.books(host, side), self.books(host, side.other()), stats.direction(side));
@@ -343,7 +344,7 @@ impl World {
                 let allowed = match reason {
                     DropReason::TooBig if mtu_changed => continue,
                     // Until the other port has been up, its MTU and subnets are not known.
-DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
+                    DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
                         expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=expected
                     }
                     _ => expected..=expected,

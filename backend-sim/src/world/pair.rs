@@ -172,7 +172,8 @@ impl World {
         let adapter = &mut self.adapters[queue.adapter];
         // A failure is never wholly silent: it completes, or the flushes behind it do.
         let profile = &adapter.profile;
-        let loud = status != Status::SUCCESS && (profile.completes_unsignaled_failures || !profile.sqe_flushes);
+        let loud = status != Status::SUCCESS
+            && (profile.completes_unsignaled_failures || !profile.sqe_flushes);
         let Some(pair) = adapter.pair_mut(queue.number) else { return };
         let Some(request) = pair.unsent.pop_front() else { return };
         pair.done.push_back(request);

@@ -91,3 +91,63 @@ impl Backlog {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stats::BacklogAge;
+
+    fn at(micros: u64) -> Time {
+        Time::from_nanos(1000 * micros)
+    }
+
+    fn micros(count: u64) -> Duration {
+        Duration::from_micros(count)
+    }
+
+    fn age(backlog: &mut Backlog, now: u64) -> Option<BacklogAge> {
+        let stats = DirectionStats::default();
+        backlog.settle(at(now), false, &stats);
+        stats.backlog_age(at(now))
+    }
+
+    #[test]
+    fn without_timestamps_the_age_counts_from_when_nothing_was_waiting() {
+        let (mut backlog, stats) = (Backlog::new(None, 8, at(0)), DirectionStats::default());
+        backlog.settle(at(100), true, &stats);
+        assert_eq!(stats.backlog_age(at(900)), None);
+        assert!(backlog.sample(at(400), || None));
+        assert_eq!(age(&mut backlog, 400), Some(BacklogAge::AtMost(micros(300))));
+        backlog.woke(at(1000));
+        assert_eq!(age(&mut backlog, 1001), Some(BacklogAge::AtMost(micros(1))));
+        assert!(!backlog.must_shed(at(u64::MAX / 2000)));
+        assert_eq!(backlog.deadline(true), None);
+    }
+
+    #[test]
+    fn timestamps_are_sampled_sparingly_and_end_the_need_to_wake() {
+        let mut backlog = Backlog::new(Some(micros(1000)), 8, at(0));
+        assert_eq!(
+            (backlog.deadline(false), backlog.deadline(true)),
+            (Some(at(250)), Some(at(1000)))
+        );
+        let sampled =
+            [49, 5000, 5049, 5050].map(|now| backlog.sample(at(now), || Some(micros(70))));
+        assert_eq!(sampled, [false, true, false, true]);
+        assert_eq!(age(&mut backlog, 5060), Some(BacklogAge::Measured(micros(80))));
+        assert_eq!((backlog.deadline(false), backlog.deadline(true)), (None, Some(at(5980))));
+    }
+
+    #[test]
+    fn shedding_begins_at_the_limit_and_lasts_one_ring_at_most() {
+        let mut backlog = Backlog::new(Some(micros(1000)), 8, at(0));
+        backlog.woke(at(500));
+        assert_eq!([999, 1000].map(|now| backlog.must_shed(at(now))), [false, true]);
+        backlog.took(7);
+        assert!(backlog.must_shed(at(1100)));
+        backlog.took(1);
+        assert_eq!([1999, 2000].map(|now| backlog.must_shed(at(now))), [false, true]);
+        backlog.settle(at(2001), true, &DirectionStats::default());
+        assert!(!backlog.must_shed(at(2002)));
+    }
+}

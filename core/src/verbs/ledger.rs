@@ -177,3 +177,68 @@ impl<A> SendLedger<A> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A ledger of four sends to group 0, numbered from 0.
+    fn four_sends() -> SendLedger<&'static str> {
+        let (pool, buffers) = Buffer::mint(4);
+        let mut ledger = SendLedger::new(pool, &QueueSpec::new(1, 4, 1));
+        ledger.install(GroupId(0), "address").unwrap();
+        ledger.record(buffers.into_iter().map(|buffer| Outgoing {
+            buffer,
+            length: 0,
+            group: GroupId(0),
+            immediate: None,
+            signaled: false,
+        }));
+        ledger
+    }
+
+    fn complete(
+        ledger: &mut SendLedger<&str>,
+        id: u64,
+        status: Status,
+    ) -> Result<Vec<u32>, QueueError> {
+        let mut out = Vec::new();
+        ledger
+            .complete(id, status, &mut out)
+            .map(|()| out.iter().map(|sent| sent.status.0).collect())
+    }
+
+    #[test]
+    fn an_error_spares_earlier_sends_and_a_flush_puts_them_in_doubt() {
+        let mut ledger = four_sends();
+        assert_eq!(complete(&mut ledger, 1, Status::OPERATION_ERROR), Ok(vec![0, 2]));
+        assert_eq!(complete(&mut ledger, 3, Status::FLUSHED), Ok(vec![5, 5]));
+    }
+
+    #[test]
+    fn an_address_is_held_until_its_last_send_has_completed() {
+        let mut ledger = four_sends();
+        complete(&mut ledger, 2, Status::SUCCESS).unwrap();
+        assert!(matches!(ledger.withdraw(GroupId(0)), Withdrawal::InUse));
+        complete(&mut ledger, 3, Status::SUCCESS).unwrap();
+        assert!(matches!(ledger.withdraw(GroupId(0)), Withdrawal::Done("address")));
+    }
+
+    #[test]
+    fn a_completion_that_does_not_fit_releases_nothing() {
+        let mut sends = four_sends();
+        complete(&mut sends, 1, Status::SUCCESS).unwrap();
+        for id in [1, 4, u64::MAX] {
+            assert_eq!(complete(&mut sends, id, Status::SUCCESS), Err(QueueError::LostCompletions));
+        }
+        let (pool, buffers) = Buffer::mint(2);
+        let mut receives = ReceiveLedger::new(pool, &QueueSpec::new(2, 1, 1));
+        receives.record(buffers.into_iter());
+        assert_eq!(receives.complete(1).unwrap_err(), QueueError::LostCompletions);
+        let remains = sends.remains(&mut receives);
+        assert_eq!(
+            (remains.receives.len(), remains.sends.len(), remains.addresses.len()),
+            (2, 2, 1)
+        );
+    }
+}

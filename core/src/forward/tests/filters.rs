@@ -1,0 +1,174 @@
+//! The verdict on single packets.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::Flow;
+use crate::forward::rules::Verdict;
+use crate::stats::DropReason::{self, *};
+use crate::wire::MgidFormat;
+
+const OWN: Qpn = Qpn(17);
+const OUR_GID: &str = "fe80::1";
+const SENDER: [u8; 4] = [198, 51, 100, 50];
+
+/// Groups 239.1.0.0 (both ways), .1 (from InfiniBand only) and .2 (the kernel's MGID format).
+fn config() -> Config {
+    let mut groups = [0, 1, 2].map(|n| Group::new([239, 1, 0, n].into()).unwrap());
+    (groups[1].flow, groups[2].format) = (Flow::From(Side::Ib), MgidFormat::Rdma);
+    let peers = ["198.51.100.2", "fe80::2"].map(|peer| peer.parse().unwrap()).into();
+    Config {
+        groups: groups.into(),
+        peers,
+        sources: vec!["10.1.0.0/16".parse().unwrap()],
+        ..Config::default()
+    }
+}
+
+fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Verdict {
+    let nets = |nets: [&str; 2]| nets.map(|net| net.parse().unwrap());
+    let mut rules = Rules::new(config);
+    rules.ports = PerSide([
+        PortRules::new(
+            LinkLayer::InfiniBand,
+            OUR_GID.parse().unwrap(),
+            4096,
+            &nets(["192.0.2.1/24", "172.16.0.1/16"]),
+        ),
+        PortRules::new(
+            LinkLayer::Ethernet,
+            "198.51.100.1".parse().unwrap(),
+            1024,
+            &nets(["198.51.100.1/24", "172.16.9.1/24"]),
+        ),
+    ]);
+    rules.judge(&Routes::new((0..).map(GroupId).zip(&config.groups)), side, OWN, packet, slot)
+}
+
+fn packet(source: Qpn, length: u32) -> Received {
+    Received { source, length, ..arrival(Buffer::mint(1).1.remove(0)) }
+}
+
+fn judge(
+    config: &Config,
+    side: Side,
+    source: Qpn,
+    prefix: &[u8],
+    payload: &[u8],
+) -> Option<DropReason> {
+    let slot = [prefix, payload].concat();
+    match judge_raw(config, side, &packet(source, slot.len() as u32), &slot) {
+        Verdict::Forward(group, length) => {
+            assert_eq!((group.0, usize::from(length)), (prefix[39].into(), payload.len()));
+            None
+        }
+        Verdict::Drop(group, reason) => {
+            assert_eq!(group.is_none(), matches!(reason, Malformed | UnknownGroup));
+            Some(reason)
+        }
+    }
+}
+
+fn grh(hop_limit: u8, source: &str, mgid: &str) -> Vec<u8> {
+    let [source, mgid] = [source, mgid].map(|gid| gid.parse::<Gid>().unwrap().0);
+    [&[0x60, 0, 0, 0, 0, 0, 0x1b, hop_limit][..], &source, &mgid].concat()
+}
+
+fn pgm(kind: u8, origin: [u8; 4]) -> Vec<u8> {
+    [&[0xaa, 0xaa, 0x12, 0x67, kind, 0, 0, 0][..], &origin, &[0; 12]].concat()
+}
+
+#[test]
+fn infiniband_headers() {
+    const GROUP: &str = "ff15:a01b::1267:ef01:0";
+    for (hop_limit, source, qpn, mgid, expected) in [
+        (0, "fe80::9", OWN, GROUP, None),
+        (255, "fe80::9", Qpn(5), GROUP, None),
+        (0, OUR_GID, Qpn(5), GROUP, None),
+        (0, "fe80::9", OWN, "ff15:a01b::1267:ef01:1", None),
+        (0, "fe80::9", OWN, "ff12:4001:8001::f01:2", None),
+        (1, OUR_GID, OWN, GROUP, Some(OwnEcho)),
+        (1, "fe80::9", OWN, GROUP, Some(BridgedMarker)),
+        (0, "fe80::2", OWN, GROUP, Some(BridgedPeer)),
+        (0, "fe80::9", OWN, "ff15:a01b::1268:ef01:0", Some(UnknownGroup)),
+        (0, "fe80::9", OWN, "ff15:401b:ffff::f01:2", Some(UnknownGroup)),
+        (0, "fe80::9", OWN, "ff15:a01b::1267:ef01:3", Some(UnknownGroup)),
+        (0, "fe80::9", OWN, "fe80:a01b::1267:ef01:0", Some(Malformed)),
+    ] {
+        assert_eq!(
+            judge(&config(), Side::Ib, qpn, &grh(hop_limit, source, mgid), b"x"),
+            expected,
+            "{source} to {mgid}"
+        );
+    }
+}
+
+#[test]
+fn roce_headers() {
+    for (source, qpn, group, expected) in [
+        (SENDER, OWN, 0, None),
+        ([198, 51, 100, 1], Qpn(5), 0, None),
+        ([172, 16, 9, 200], OWN, 0, None),
+        ([10, 1, 255, 255], OWN, 2, None),
+        ([198, 51, 100, 1], OWN, 0, Some(OwnEcho)),
+        ([198, 51, 100, 2], OWN, 0, Some(BridgedPeer)),
+        ([198, 51, 101, 50], OWN, 0, Some(ForeignSource)),
+        ([10, 2, 0, 0], OWN, 0, Some(ForeignSource)),
+        (SENDER, OWN, 1, Some(WrongDirection)),
+        (SENDER, OWN, 3, Some(UnknownGroup)),
+    ] {
+        assert_eq!(
+            judge(&config(), Side::Roce, qpn, &roce_prefix(source, [239, 1, 0, group]), b""),
+            expected,
+            "{source:?}"
+        );
+    }
+}
+
+#[test]
+fn only_downstream_pgm_from_the_other_subnet_alone_has_been_bridged() {
+    let prefix = roce_prefix(SENDER, [239, 1, 0, 0]);
+    let from = |config: &Config, payload: &[u8]| judge(config, Side::Roce, OWN, &prefix, payload);
+    let dropped: Vec<u8> = (0..=255)
+        .filter(|&kind| from(&config(), &pgm(kind, [192, 0, 2, 7])) == Some(BridgedOrigin))
+        .collect();
+    assert_eq!(dropped, [0, 1, 4, 5, 10]);
+    for origin in [SENDER, [172, 16, 9, 7], [1, 2, 3, 4]] {
+        assert_eq!(from(&config(), &pgm(4, origin)), None, "{origin:?}");
+    }
+    assert_eq!(from(&config(), &pgm(4, [192, 0, 2, 7])[..23]), None);
+    assert_eq!(from(&Config { origin_check: false, ..config() }, &pgm(4, [192, 0, 2, 7])), None);
+}
+
+#[test]
+fn the_other_sides_mtu_is_the_limit() {
+    let prefix = grh(0, "fe80::9", "ff15:a01b::1267:ef01:0");
+    assert_eq!(
+        [1024, 1025].map(|size| judge(&config(), Side::Ib, OWN, &prefix, &vec![9; size])),
+        [None, Some(TooBig)]
+    );
+    assert_eq!(
+        judge(&config(), Side::Roce, OWN, &roce_prefix(SENDER, [239, 1, 0, 0]), &[9; 4096]),
+        None
+    );
+}
+
+#[test]
+fn nothing_is_forwarded_with_bridging_or_a_side_off() {
+    let one_side = PerSide([None, Some(Default::default())]);
+    for config in [Config { bridging: false, ..config() }, Config { ports: one_side, ..config() }] {
+        assert_eq!(
+            judge(&config, Side::Roce, OWN, &roce_prefix(SENDER, [239, 1, 0, 0]), b""),
+            Some(BridgingOff)
+        );
+    }
+}
+
+proptest! {
+    #[test]
+    fn an_impossible_completion_is_malformed(length in prop_oneof![0..40_u32, 41..=u32::MAX], has_prefix: bool) {
+        let packet = Received { has_prefix, ..packet(OWN, if has_prefix { length } else { 40 }) };
+        let verdict = judge_raw(&config(), Side::Roce, &packet, &roce_prefix(SENDER, [239, 1, 0, 0]));
+        prop_assert_eq!(verdict, Verdict::Drop(None, Malformed));
+    }
+}
