@@ -3,3 +3,4 @@
 pub mod contract;
 #[cfg(feature = "verbs")]
 pub mod guest;
+pub mod null;

@@ -1,0 +1,269 @@
+//! A backend that costs next to nothing: the InfiniBand ring always has a packet for every posted
+//! buffer, and sends finish at once. What is left to measure is the core.
+
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use ib2roce_core::verbs::{
+    Buffer, Cq, Event, Fired, GidEntry, GidKind, GroupId, Interface, Inventory, JoinTarget,
+    LinkLayer, Membership, NotDestroyed, Outgoing, Path, Pool, PortInfo, PortName, Qpn, Queue,
+    QueueError, QueueSpec, QueueState, ReceiveLedger, Received, Remains, SendLedger, Sent, Status,
+    Verbs, VerbsError, Withdrawal,
+};
+use ib2roce_core::wire::{Gid, PREFIX_LEN};
+use ib2roce_core::{Bridge, Config, Group, Next, Side, Time};
+
+/// Slots overlap, one cache line apart: only their first line is ever read.
+const SPACING: usize = 64;
+
+/// The backend.
+pub struct Null {
+    /// The MGIDs that the slots of a pool are addressed to, in turn.
+    traffic: Vec<Gid>,
+    size: u16,
+    flowing: Arc<AtomicBool>,
+    events: VecDeque<(Side, Event)>,
+}
+
+/// Slots that each hold one packet for good.
+#[derive(Clone)]
+pub struct NullPool(Arc<[u8]>, ib2roce_core::verbs::PoolId);
+
+/// A queue of the null backend.
+pub struct NullQueue {
+    receives: ReceiveLedger,
+    sends: SendLedger<()>,
+    /// The receives posted, and those polled.
+    posted: u64,
+    polled: u64,
+    /// The last signaled send, until it is polled.
+    signaled: Option<u64>,
+    length: u32,
+    /// Only on the InfiniBand side.
+    flowing: Option<Arc<AtomicBool>>,
+}
+
+impl Null {
+    /// A backend with packets of `size` bytes for `groups`. They flow while the flag is set.
+    pub fn new(groups: &[Group], size: u16) -> (Null, Arc<AtomicBool>) {
+        let (traffic, flowing) =
+            (groups.iter().map(|group| group.gid(LinkLayer::InfiniBand)).collect(), Arc::default());
+        (Null { traffic, size, flowing: Arc::clone(&flowing), events: VecDeque::new() }, flowing)
+    }
+
+    /// Starts a bridge of one worker, and steps it until every group is in service.
+    pub fn bridge(self, config: &Config) -> Bridge<Null> {
+        let mut bridge = ib2roce_core::start(self, config, Time::ZERO).expect("the bridge starts");
+        while {
+            let due = bridge.control.step(Time::ZERO);
+            let mut worked = false;
+            while bridge.workers[0].step(Time::ZERO) == Next::Work {
+                worked = true;
+            }
+            worked || due == Some(Time::ZERO) || !bridge.control.is_ready()
+        } {}
+        bridge
+    }
+}
+
+impl Pool for NullPool {
+    #[inline]
+    fn read<R>(&self, buffer: &Buffer, reader: impl FnOnce(&[u8]) -> R) -> R {
+        reader(&self.0[buffer.index() * SPACING..][..Buffer::SIZE])
+    }
+
+    fn write<R>(&self, _: &mut Buffer, _: impl FnOnce(&mut [u8]) -> R) -> R {
+        panic!("forwarding writes to no buffer")
+    }
+}
+
+impl Queue for NullQueue {
+    type Address = ();
+
+    fn number(&self) -> Qpn {
+        Qpn(17)
+    }
+
+    #[inline]
+    fn post_receives(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
+        self.posted += buffers.len() as u64;
+        self.receives.record(buffers.drain(..));
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
+        let flowing = self.flowing.as_ref().is_some_and(|flag| flag.load(Relaxed));
+        for _ in 0..(self.posted - self.polled).min(if flowing { limit as u64 } else { 0 }) {
+            let buffer = self.receives.complete(self.polled)?;
+            out.push(Received {
+                buffer,
+                status: Status::SUCCESS,
+                length: self.length,
+                source: Qpn(99),
+                immediate: None,
+                has_prefix: true,
+            });
+            self.polled += 1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post_sends(&mut self, sends: &mut Vec<Outgoing>, count: usize) -> Result<(), QueueError> {
+        if let Some(at) = sends[..count].iter().rposition(|send| send.signaled) {
+            self.signaled = Some(self.sends.admit(at, &sends[at])?.0);
+        }
+        self.sends.record(sends.drain(..count));
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
+        self.signaled.take().map_or(Ok(()), |id| self.sends.complete(id, Status::SUCCESS, out))
+    }
+
+    fn install_address(&mut self, group: GroupId, (): ()) -> Result<(), ()> {
+        self.sends.install(group, ())
+    }
+
+    fn withdraw_address(&mut self, group: GroupId) -> Withdrawal<()> {
+        self.sends.withdraw(group)
+    }
+
+    fn arm(&mut self, _: Cq) -> Result<(), QueueError> {
+        Ok(())
+    }
+
+    fn take_events(&mut self) -> Result<Fired, QueueError> {
+        Ok(Fired { receive: true, send: true })
+    }
+}
+
+impl Verbs for Null {
+    type Pool = NullPool;
+    type Queue = NullQueue;
+    type QueueControl = ();
+    type Address = ();
+
+    fn inventory(&mut self) -> Result<Inventory, VerbsError> {
+        let mut inventory = Inventory::default();
+        for (name, link_layer, kind, net) in [
+            ("ib0", LinkLayer::InfiniBand, GidKind::InfiniBand, "192.0.2.1/24"),
+            ("eth0", LinkLayer::Ethernet, GidKind::RoceV2, "198.51.100.1/24"),
+        ] {
+            let (mut port, mut interface) = (PortInfo::default(), Interface::default());
+            (interface.name, interface.addresses) =
+                (name.to_owned(), vec![net.parse().expect("a prefix")]);
+            (port.name.device, port.link_layer, port.active, port.mtu) =
+                (name.to_owned(), link_layer, true, 4096);
+            (port.limits.work_requests, port.limits.completions, port.limits.groups) =
+                (u32::MAX, u32::MAX, u32::MAX);
+            port.gids.push(GidEntry {
+                index: 0,
+                gid: interface.addresses[0].addr().into(),
+                kind,
+                netdev: None,
+            });
+            inventory.ports.push(port);
+            inventory.interfaces.push(interface);
+        }
+        Ok(inventory)
+    }
+
+    fn open(&mut self, _: Side, _: &PortName, _: Ipv4Addr) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn close(&mut self, _: Side) {}
+
+    fn partition_index(&mut self, _: Side) -> Result<u16, VerbsError> {
+        Ok(0)
+    }
+
+    fn out_of_buffer(&mut self, _: Side) -> Option<u64> {
+        None
+    }
+
+    fn allocate(&mut self, count: u32) -> Result<(NullPool, Vec<Buffer>), VerbsError> {
+        let mut bytes = vec![0; count as usize * SPACING + Buffer::SIZE];
+        for (slot, mgid) in bytes.chunks_exact_mut(SPACING).zip(self.traffic.iter().cycle()) {
+            slot[..10].copy_from_slice(b"\x60\0\0\0\0\0\x1b\0\xfe\x80");
+            slot[24..PREFIX_LEN].copy_from_slice(&mgid.0);
+            // PGM data from 192.0.2.50.
+            slot[PREFIX_LEN..][..12].copy_from_slice(b"\xaa\xaa\x12\x67\x04\0\0\0\xc0\0\x02\x32");
+        }
+        let (id, buffers) = Buffer::mint(count);
+        Ok((NullPool(bytes.into(), id), buffers))
+    }
+
+    fn create_queue(
+        &mut self,
+        side: Side,
+        pool: &NullPool,
+        spec: &QueueSpec,
+    ) -> Result<(NullQueue, ()), VerbsError> {
+        let (receives, sends) = (ReceiveLedger::new(pool.1, spec), SendLedger::new(pool.1, spec));
+        let (length, flowing) = (
+            PREFIX_LEN as u32 + u32::from(self.size),
+            (side == Side::Ib).then(|| self.flowing.clone()),
+        );
+        Ok((
+            NullQueue { receives, sends, posted: 0, polled: 0, signaled: None, length, flowing },
+            (),
+        ))
+    }
+
+    fn attach(&mut self, (): &mut (), _: &Path) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn detach(&mut self, (): &mut (), _: &Path) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn queue_state(&mut self, (): &()) -> Result<QueueState, VerbsError> {
+        Ok(QueueState::Ready)
+    }
+
+    fn resume_sends(&mut self, (): &mut ()) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn destroy_queue(
+        &mut self,
+        mut queue: NullQueue,
+        (): (),
+    ) -> Result<Remains<()>, NotDestroyed<Self>> {
+        Ok(queue.sends.remains(&mut queue.receives))
+    }
+
+    fn join(
+        &mut self,
+        side: Side,
+        group: GroupId,
+        target: JoinTarget,
+        _: Membership,
+    ) -> Result<(), VerbsError> {
+        let mut path = Path::default();
+        if let JoinTarget::Ip(address) = target {
+            path.gid = address.into();
+        }
+        self.events.push_back((side, Event::Joined(group, path)));
+        Ok(())
+    }
+
+    fn leave(&mut self, _: Side, _: GroupId) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn create_address(&mut self, _: Side, _: &Path) -> Result<(), VerbsError> {
+        Ok(())
+    }
+
+    fn poll_event(&mut self) -> Option<(Side, Event)> {
+        self.events.pop_front()
+    }
+}

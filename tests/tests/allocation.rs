@@ -1,0 +1,44 @@
+//! Forwarding allocates nothing, as a counting allocator shows.
+
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ib2roce_backend_sim::Scenario;
+use ib2roce_core::stats::DropReason::{TestDrop, TooOld, UnknownGroup};
+use ib2roce_core::{Config, Next, Side, Time};
+use ib2roce_tests::null::Null;
+
+#[test]
+fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
+    let mut config = Config::default();
+    (config.groups, config.drop_one_in) = (Scenario::groups(200), NonZeroU32::new(50));
+    config.max_age = Some(Duration::from_millis(1));
+    // One group more arrives than is bridged.
+    let (backend, flowing) = Null::new(&Scenario::groups(201), 1024);
+    let mut bridge = backend.bridge(&config);
+    let (worker, mut sleeps) = (&mut bridge.workers[0], 0);
+
+    let counted = allocation_counter::measure(|| {
+        for step in 0..20_000 {
+            flowing.store(step % 2000 < 1500, Relaxed);
+            if let Next::Sleep(_) = worker.step(Time::from_nanos(1000 * step)) {
+                worker.take_events(|_| true);
+                sleeps += 1;
+            }
+        }
+    });
+
+    let fates = bridge.control.stats().direction(Side::Ib);
+    assert!(fates.forwarded() > 1_000_000 && sleeps > 1000, "{fates:?}, {sleeps} sleeps");
+    assert!(
+        [TestDrop, TooOld, UnknownGroup].into_iter().all(|reason| fates.dropped(reason) > 0),
+        "{fates:?}"
+    );
+    assert_eq!((counted.count_total, counted.count_current), (0, 0));
+    assert_eq!(
+        allocation_counter::measure(|| drop(std::hint::black_box(vec![1]))).count_total,
+        1,
+        "the allocator counts"
+    );
+}
