@@ -108,9 +108,8 @@ impl Run<'_> {
             return Ok(());
         }
         let deadline = self.ports_up() + Scenario::HEALING;
-        let joined = self.run_until(deadline, |_, bridges| {
-            bridges.iter().all(|it| it.control.is_ready() && it.is_idle())
-        })?;
+        let joined =
+            self.run_until(deadline, |_, bridges| bridges.iter().all(|it| it.control.is_ready()))?;
         self.expect(joined, "the bridge did not join its groups")
     }
 

@@ -38,6 +38,7 @@ pub(crate) struct Lane<Q: Queue, P> {
     suspected: PerSide<Option<u64>>,
     mailbox: Mailbox<Command<Q>, Report<Q>>,
     stats: Arc<Stats>,
+    owes_sync: bool,
     reported: bool,
     stopped: bool,
 }
@@ -63,6 +64,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             },
             mailbox,
             stats,
+            owes_sync: false,
             reported: false,
             stopped: false,
         }
@@ -96,6 +98,11 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 self.retire(side);
                 worked = true;
             }
+        }
+        // After the turns, in which a new queue's ring was filled.
+        if self.owes_sync {
+            self.owes_sync = false;
+            self.report(Report::Synced);
         }
         // A failed queue may raise no event again, so it is drained without one.
         worked || Side::BOTH.into_iter().any(|side| self.fault(side).is_some())
@@ -153,6 +160,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 self.directions[side.other()].finish(&mut returned.sends, tally);
                 self.report(Report::Buffers(returned));
             }
+            Command::Sync => self.owes_sync = true,
             Command::Stop => self.stopped = true,
         }
     }

@@ -28,6 +28,8 @@ pub(crate) enum Command<Q: Queue> {
     RetireIfSilent(Side, u64),
     /// Take over the buffers of a destroyed queue. The emptied box comes back.
     Buffers(Side, Box<Returned>),
+    /// Say when everything before this has taken effect.
+    Sync,
     /// There will be no more commands.
     Stop,
 }
@@ -40,6 +42,7 @@ pub(crate) enum Report<Q: Queue> {
     /// A send failed, and nothing more is posted until [`Command::Resume`].
     SendError(Side, Status),
     Retired(Side, Box<Q>, Fault),
+    Synced,
 }
 
 /// The buffers that a destroyed queue held.
@@ -97,11 +100,11 @@ type Pair<Q> = (Mailbox<Report<Q>, Command<Q>>, Mailbox<Command<Q>, Report<Q>>);
 /// The control plane's mailbox and the lane's, for a lane of `groups` groups.
 ///
 /// The lane's outbox has a slot for everything that can be on its way back at once: an address
-/// for each group and side, the old rules, and for each side a queue, a box of buffers and a send
-/// error. The control plane issues no second one of these before it has read the first. So a lane
-/// never waits to report. The control plane can wait, so commands need no such bound.
+/// for each group and side, the old rules, a sync, and for each side a queue, a box of buffers and
+/// a send error. The control plane issues no second one of these before it has read the first. So
+/// a lane never waits to report. The control plane can wait, so commands need no such bound.
 pub(crate) fn mailboxes<Q: Queue>(groups: usize) -> Pair<Q> {
-    let reports = 2 * groups + 1 + 2 * 3;
+    let reports = 2 * groups + 2 + 2 * 3;
     let (to_lane, from_control) = RingBuffer::new(reports.min(1024));
     let (to_control, from_lane) = RingBuffer::new(reports);
     (

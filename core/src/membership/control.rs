@@ -57,8 +57,8 @@ impl<V: Verbs> Control<V> {
     pub fn step(&mut self, now: Time) -> Option<Time> {
         self.now = now;
         self.log.advance(now);
-        (0..self.lanes.len()).for_each(|lane| self.read_reports(lane));
         let more_events = self.read_events();
+        (0..self.lanes.len()).for_each(|lane| self.read_reports(lane));
         if now >= self.next_audit {
             self.next_audit = now + watch::PERIOD;
             self.audit();
@@ -99,7 +99,7 @@ impl<V: Verbs> Control<V> {
         self.log.pop()
     }
 
-    /// Whether every group is joined on both sides and has been handed to its lane.
+    /// Whether every group is joined on both sides, and its lane is forwarding it.
     pub fn is_ready(&self) -> bool {
         self.phase == Phase::Ready
     }
@@ -143,6 +143,7 @@ impl<V: Verbs> Control<V> {
             match report {
                 Report::Rules(_) => self.lanes[lane].rules_in_transit = false,
                 Report::Buffers(_) => {}
+                Report::Synced => self.lanes[lane].sync_in_transit = false,
                 Report::Address(side, group, address) => {
                     self.address_returned(side, group, address)
                 }
@@ -185,23 +186,27 @@ impl<V: Verbs> Control<V> {
 
     fn advance_phase(&mut self) {
         match self.phase {
-            Phase::Joining | Phase::Ready => {
-                let ready = Side::BOTH.into_iter().all(|side| self.side_is_ready(side));
-                if ready && self.phase == Phase::Joining {
+            Phase::Joining | Phase::Ready
+                if !Side::BOTH.into_iter().all(|side| self.side_is_ready(side)) =>
+            {
+                self.phase = Phase::Joining;
+            }
+            Phase::Joining => {
+                if self.lanes.iter_mut().fold(true, |all, lane| lane.sync() & all) {
                     self.log.info(
                         "ready",
                         None,
                         format!("all groups joined ({})", self.config.groups.len()),
                     );
+                    self.phase = Phase::Ready;
                 }
-                self.phase = if ready { Phase::Ready } else { Phase::Joining };
             }
             Phase::Stopping if self.ports.0.iter().flatten().all(Port::is_closed) => {
                 self.lanes.iter_mut().for_each(|lane| lane.send(Command::Stop));
                 self.log.flush();
                 self.phase = Phase::Stopped;
             }
-            Phase::Stopping | Phase::Stopped => {}
+            Phase::Ready | Phase::Stopping | Phase::Stopped => {}
         }
     }
 

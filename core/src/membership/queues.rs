@@ -16,8 +16,8 @@ const PROVEN: Duration = Duration::from_secs(1);
 enum State<V: Verbs> {
     /// There is none. One is built at this time if the port is open.
     Absent(Time),
-    /// The lane has the data half.
-    Lent { control: V::QueueControl, number: Qpn, since: Time, recalled: bool },
+    /// The lane has the data half, and may have been asked to give it back.
+    Lent { control: V::QueueControl, number: Qpn, since: Time, recalled: Option<Fault> },
     /// Both halves are here, to be destroyed at this time.
     Returned { queue: Box<V::Queue>, control: V::QueueControl, at: Time, wait_after: Duration },
 }
@@ -32,7 +32,7 @@ pub(super) struct QueueSlot<V: Verbs> {
 
 impl<V: Verbs> QueueSlot<V> {
     pub(super) fn is_live(&self) -> bool {
-        matches!(self.state, State::Lent { recalled: false, .. })
+        matches!(self.state, State::Lent { recalled: None, .. })
     }
 
     pub(super) fn is_absent(&self) -> bool {
@@ -42,7 +42,7 @@ impl<V: Verbs> QueueSlot<V> {
     /// The control half of a queue that is in service.
     pub(super) fn live(&mut self) -> Option<&mut V::QueueControl> {
         match &mut self.state {
-            State::Lent { control, recalled: false, .. } => Some(control),
+            State::Lent { control, recalled: None, .. } => Some(control),
             _ => None,
         }
     }
@@ -56,6 +56,9 @@ pub(super) struct LaneLink<V: Verbs> {
     pub(super) queues: PerSide<QueueSlot<V>>,
     pub(super) rules_outdated: bool,
     pub(super) rules_in_transit: bool,
+    pub(super) sync_in_transit: bool,
+    /// Whether a command has followed the last sync.
+    needs_sync: bool,
     pool: V::Pool,
 }
 
@@ -67,11 +70,30 @@ impl<V: Verbs> LaneLink<V> {
         let slot =
             |_| QueueSlot { state: State::Absent(Time::ZERO), stuck: Vec::new(), failures: 0 };
         let (unsent, queues) = (VecDeque::new(), PerSide::from_fn(slot));
-        LaneLink { mailbox, unsent, queues, rules_outdated: false, rules_in_transit: false, pool }
+        LaneLink {
+            mailbox,
+            unsent,
+            queues,
+            rules_outdated: false,
+            rules_in_transit: false,
+            sync_in_transit: false,
+            needs_sync: false,
+            pool,
+        }
     }
 
     pub(super) fn send(&mut self, command: Command<V::Queue>) {
         self.unsent.push_back(command);
+        self.needs_sync = true;
+    }
+
+    /// Whether the lane has carried out every command. If not, it is asked to say when it has.
+    pub(super) fn sync(&mut self) -> bool {
+        if self.needs_sync && !self.sync_in_transit {
+            self.unsent.push_back(Command::Sync);
+            (self.needs_sync, self.sync_in_transit) = (false, true);
+        }
+        !self.sync_in_transit
     }
 
     /// Moves as many commands as fit into the lane's inbox. Returns whether any did.
@@ -162,7 +184,7 @@ impl<V: Verbs> Control<V> {
             }
         };
         let (number, slot) = (queue.number(), &mut link.queues[side]);
-        slot.state = State::Lent { control, number, since: self.now, recalled: false };
+        slot.state = State::Lent { control, number, since: self.now, recalled: None };
         self.log.debug(side, format!("lane {lane} has queue pair {number}"));
         link.send(Command::Queue(side, Box::new(queue)));
         self.groups_of(lane).for_each(|group| self.joins[side].revisit(group));
@@ -171,10 +193,10 @@ impl<V: Verbs> Control<V> {
 
     /// Asks the lane for its queue back.
     pub(super) fn retire(&mut self, lane: usize, side: Side, fault: Fault) {
-        if let State::Lent { recalled: recalled @ false, .. } =
+        if let State::Lent { recalled: recalled @ None, .. } =
             &mut self.lanes[lane].queues[side].state
         {
-            *recalled = true;
+            *recalled = Some(fault);
             self.lanes[lane].send(Command::Retire(side, fault));
         }
     }
@@ -228,11 +250,13 @@ impl<V: Verbs> Control<V> {
         fault: Fault,
     ) {
         let slot = &mut self.lanes[lane].queues[side];
-        let State::Lent { control, since, .. } =
+        let State::Lent { control, since, recalled, .. } =
             std::mem::replace(&mut slot.state, State::Absent(self.now))
         else {
             return;
         };
+        // The lane sees symptoms, such as flushes. An event has the cause.
+        let fault = recalled.unwrap_or(fault);
         let mut wait_after = Duration::ZERO;
         if fault == Fault::PortClosed || self.now >= since + PROVEN {
             slot.failures = 0;

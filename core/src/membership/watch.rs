@@ -48,9 +48,10 @@ impl<V: Verbs> Control<V> {
             Ok(inventory) => {
                 Side::BOTH.into_iter().for_each(|side| self.check_port(side, &inventory))
             }
-            // That says nothing against ports that work.
+            // That says nothing against ports that work, but an event may be waiting for the answer.
             Err(error) => {
-                self.log.warn("inventory", None, format!("cannot check the ports: {error}"))
+                self.log.warn("inventory", None, format!("cannot check the ports: {error}"));
+                self.next_audit = self.now + PERIOD / 10;
             }
         }
     }

@@ -55,12 +55,6 @@ impl ReceiveLedger {
         self.oldest_id += 1;
         Ok(buffer)
     }
-
-    /// The slot that completes after `ahead` others. An index and not a handle: the adapter owns it.
-    #[inline]
-    pub fn upcoming(&self, ahead: usize) -> Option<usize> {
-        self.posted.get(ahead).map(Buffer::index)
-    }
 }
 
 #[derive(Debug)]

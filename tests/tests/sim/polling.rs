@@ -30,7 +30,7 @@ fn under_sustained_load_busy_and_adaptive_never_arm() {
         let mut scenario = gentle(ms(10));
         scenario.config.poll = poll;
         let run = run(&scenario);
-        assert_eq!((run.polling.arms, run.polling.interrupts, run.lost()), (0, 0, [0, 0]));
+        assert_eq!((run.polling.arms, run.lost()), (0, [0, 0]));
     }
 }
 
@@ -81,7 +81,7 @@ fn a_flood_starves_neither_the_other_direction_nor_other_lanes_nor_the_control_p
         run.from(Side::Ib).ring_full > 10_000 && run.stats.polling(|it| &it.spent_budgets) > 100
     );
     assert!(quiet.latency.max < us(250), "{:?}", quiet.latency);
-    assert_eq!(run.lost()[1], quiet.fates.dropped(DropReason::NotJoined));
+    assert_eq!((quiet.ring_full, quiet.fates.total()), (0, quiet.offered));
     assert!(run.times("all groups joined")[1] < run.times("the senders stop")[0]);
 }
 

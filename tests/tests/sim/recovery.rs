@@ -88,7 +88,7 @@ fn a_refused_group_backs_off_and_spares_the_others() {
     assert_eq!(Side::BOTH.map(|side| run.spared(side)), [[true, true, false, true]; 2]);
     assert!((10..18).contains(&run.hazards.count(Hazard::RefusedJoin)) && run.outage() < ms(6001));
     assert_eq!(
-        (run.count("the subnet manager refused: see its log"), run.count("such lines held back")),
+        (run.count("the subnet manager refused: see its log"), run.count("ms (the last of")),
         (5, 1)
     );
 }
@@ -264,7 +264,7 @@ fn any_one_call_of_a_repair_may_fail() {
         scenario.faults.push((ms(10), fault));
         let run = run(&scenario);
         failed += run.hazards.count(Hazard::FailedCall);
-        assert!(run.healed_after < ms(1100), "{fault:?}, call {call}");
+        assert!(run.healed_after < ms(250), "{fault:?}, call {call}");
     }
     assert!(failed > 30, "{failed}");
 }

@@ -95,7 +95,7 @@ fn a_side_that_is_switched_off_needs_no_device() {
         fabric.advance(ms(1));
         (bridge.control.step(fabric.now()), bridge.workers[0].step(fabric.now()))
     };
-    (0..5).for_each(|_| _ = step(&mut bridge));
+    (0..6).for_each(|_| _ = step(&mut bridge));
     assert!(bridge.control.is_ready());
     assert_eq!(
         Side::BOTH.map(|side| bridge.control.ring(side).map(|ring| ring.buffers())),
