@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
-use crate::verbs::{Feature, Features, Moderation, Received};
-use crate::wire::Gid;
+use crate::verbs::{Feature, Features, LinkLayer, Moderation, Path, Received};
+use crate::wire::{BRIDGED_HOP_LIMIT, Gid};
 use crate::{Group, PerSide, PortChoice};
 
 /// What a worker does when it finds no work.
@@ -196,6 +196,21 @@ impl Config {
         match self.groups.iter().map(Group::address).find(|&address| !seen.insert(address)) {
             Some(address) => Err(ConfigError::Duplicate(address)),
             None => Ok(()),
+        }
+    }
+
+    /// The path that sends to `group` take, given the one that its join was `granted`.
+    pub(crate) fn sending_path(&self, group: &Group, link_layer: LinkLayer, granted: Path) -> Path {
+        let unless_zero = |ours: u8, granted| if ours == 0 { granted } else { ours };
+        Path {
+            hop_limit: if link_layer == LinkLayer::InfiniBand {
+                BRIDGED_HOP_LIMIT
+            } else {
+                self.ttl
+            },
+            traffic_class: unless_zero(group.traffic_class, granted.traffic_class),
+            static_rate: unless_zero(self.static_rate, granted.static_rate),
+            ..granted
         }
     }
 

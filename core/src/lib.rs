@@ -16,6 +16,7 @@ mod pgm;
 mod side;
 pub mod stats;
 mod time;
+pub mod translate;
 pub mod verbs;
 pub mod wire;
 

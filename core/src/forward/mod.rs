@@ -16,5 +16,5 @@ mod tests;
 
 pub(crate) use lane::{Lane, LaneParts};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};
-pub(crate) use rules::{PortRules, Routes, Rules};
+pub(crate) use rules::{PortRules, Routes, Rules, Verdict};
 pub use worker::{Next, Worker};

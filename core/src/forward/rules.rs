@@ -67,7 +67,7 @@ impl Routes {
 
 /// What to do with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     /// Send this many bytes of payload to the group.
     Forward(GroupId, u16),
     Drop(Option<GroupId>, DropReason),
@@ -77,6 +77,8 @@ pub(super) enum Verdict {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Rules {
     pub(crate) ports: PerSide<PortRules>,
+    /// Always on in a bridge.
+    pub(crate) marker_check: bool,
     peers: Vec<Gid>,
     sources: Subnets,
     origin_check: bool,
@@ -88,6 +90,7 @@ impl Rules {
     pub(crate) fn new(config: &Config) -> Rules {
         Rules {
             ports: PerSide::default(),
+            marker_check: true,
             peers: config.peers.clone(),
             sources: Subnets::new(&config.sources),
             origin_check: config.origin_check,
@@ -105,12 +108,25 @@ impl Rules {
         packet: &Received,
         slot: &[u8],
     ) -> Verdict {
-        let link_layer = self.ports[side].link_layer;
         let bytes = slot.get(..packet.length as usize).filter(|_| packet.has_prefix);
         let Some((prefix, payload)) = bytes.and_then(<[u8]>::split_first_chunk::<PREFIX_LEN>)
         else {
             return Verdict::Drop(None, DropReason::Malformed);
         };
+        self.judge_packet(routes, side, packet.source == own, prefix, payload)
+    }
+
+    /// Judges a packet that arrived on `side`. `our_qpn`: it has the receiving queue's own number.
+    #[inline]
+    pub(crate) fn judge_packet(
+        &self,
+        routes: &Routes,
+        side: Side,
+        our_qpn: bool,
+        prefix: &[u8; PREFIX_LEN],
+        payload: &[u8],
+    ) -> Verdict {
+        let link_layer = self.ports[side].link_layer;
         let Ok(prefix) = Prefix::parse(link_layer, prefix) else {
             return Verdict::Drop(None, DropReason::Malformed);
         };
@@ -120,7 +136,7 @@ impl Rules {
         let Some(route) = route else {
             return Verdict::Drop(None, DropReason::UnknownGroup);
         };
-        match self.objection(side, packet.source == own, route.flow, &prefix, payload) {
+        match self.objection(side, our_qpn, route.flow, &prefix, payload) {
             None => Verdict::Forward(route.id, payload.len() as u16),
             Some(reason) => Verdict::Drop(Some(route.id), reason),
         }
@@ -144,7 +160,7 @@ impl Rules {
         // Other lanes need no check, because their sends are to groups that this lane does not have.
         Some(if our_qpn && prefix.source == here.gid {
             DropReason::OwnEcho
-        } else if infiniband && prefix.hop_limit == BRIDGED_HOP_LIMIT {
+        } else if infiniband && prefix.hop_limit == BRIDGED_HOP_LIMIT && self.marker_check {
             DropReason::BridgedMarker
         } else if self.peers.contains(&prefix.source) {
             DropReason::BridgedPeer

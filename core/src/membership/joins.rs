@@ -275,7 +275,7 @@ impl<V: Verbs> Control<V> {
         let (group, lane, link_layer) =
             (self.config.groups[id.index()], self.lane_of(id), self.link_layer(side));
         let (member, lane) = (&mut self.joins[side].members[id.index()], &mut self.lanes[lane]);
-        let (Join::Joined(mut path), Some(queue)) = (member.join, lane.queues[side].live()) else {
+        let (Join::Joined(path), Some(queue)) = (member.join, lane.queues[side].live()) else {
             return Ok(false);
         };
         if group.flow.accepts(side) && !member.attached {
@@ -286,14 +286,7 @@ impl<V: Verbs> Control<V> {
             return Ok(true);
         }
         if member.handle == Handle::None {
-            path.hop_limit = if link_layer == LinkLayer::InfiniBand {
-                BRIDGED_HOP_LIMIT
-            } else {
-                self.config.ttl
-            };
-            let unless_zero = |ours: u8, granted| if ours == 0 { granted } else { ours };
-            path.traffic_class = unless_zero(group.traffic_class, path.traffic_class);
-            path.static_rate = unless_zero(self.config.static_rate, path.static_rate);
+            let path = self.config.sending_path(&group, link_layer, path);
             lane.send(Command::Address(side, id, self.verbs.create_address(side, &path)?));
             member.handle = Handle::Lent;
         }

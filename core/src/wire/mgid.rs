@@ -45,6 +45,15 @@ impl MgidFormat {
         Gid(gid)
     }
 
+    /// The format and port that make `mgid` of `group`, if any do.
+    pub(crate) fn recognise(mgid: Gid, group: Ipv4Addr) -> Option<(MgidFormat, u16)> {
+        let port = u16::from_be_bytes([mgid.0[10], mgid.0[11]]);
+        let exact = Self::ALL.iter().copied().find(|format| format.mgid(group, port) == mgid);
+        let kernels = Self::Rdma.mgid(group, port).0;
+        let on_another_partition = mgid.0[2..4] == kernels[2..4] && mgid.0[6..] == kernels[6..];
+        Some((exact.or(on_another_partition.then_some(Self::Rdma))?, port))
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Rdma => "RDMA",

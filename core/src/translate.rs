@@ -1,0 +1,226 @@
+//! The bridge's rules, applied to whole frames: what it would have sent for what a capture holds.
+//!
+//! The verdict comes from the rules of the data plane, and the addressing from the control plane's.
+//! All that is here is the part of the two adapters.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+
+use crate::forward::{PortRules, Routes, Rules, Verdict};
+use crate::stats::DropReason;
+use crate::verbs::{GroupId, Lid, LinkLayer, Path, Qpn};
+use crate::wire::{
+    Deth, Envelope, Frame, FrameError, Gid, MAX_PAYLOAD, MgidFormat, PREFIX_LEN, Prefix, Source,
+};
+use crate::{Config, ConfigError, Group, PerSide, Side};
+
+/// The ports of the bridge that is imagined. The IPv4 address is one that is kept for documentation.
+const IB_GID: Gid = Gid(0xfe80_0000_0000_0000_0200_0000_0000_0001_u128.to_be_bytes());
+const ROCE_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 254);
+
+/// What becomes of one frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Fate {
+    /// The bridge sends it on.
+    Forwarded,
+    /// The bridge receives it and drops it.
+    Dropped(DropReason),
+    /// It is not InfiniBand transport.
+    OtherTraffic,
+    /// It is RDMA, but not a UD send to a group.
+    NotMulticast,
+    /// It is on the fabric that is being translated to.
+    WrongFabric,
+    /// It is multicast over IPv6 or RoCEv1.
+    Unsupported,
+    /// Its Q_Key is not the bridge's, so the adapter drops it.
+    WrongQkey,
+    /// The capture has only part of it.
+    Truncated,
+    /// A CRC or checksum is wrong, so the adapter drops it.
+    BadCrc,
+}
+
+impl Fate {
+    /// The name in reports and JSON, and what it means.
+    pub fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Fate::Forwarded => ("forwarded", "the bridge sends it on"),
+            Fate::Dropped(reason) => (reason.name(), reason.meaning()),
+            Fate::OtherTraffic => ("other_traffic", "it is not RDMA"),
+            Fate::NotMulticast => ("not_multicast", "it is RDMA, but not a UD send to a group"),
+            Fate::WrongFabric => ("wrong_fabric", "it is on the fabric that --to names already"),
+            Fate::Unsupported => {
+                ("unsupported", "it is IPv6 or RoCEv1, and groups are IPv4 over RoCEv2")
+            }
+            Fate::WrongQkey => {
+                ("wrong_qkey", "its Q_Key is not rdma_cm's 0x01234567, so the adapter drops it")
+            }
+            Fate::Truncated => ("truncated", "the capture has only part of it"),
+            Fate::BadCrc => ("bad_crc", "a CRC or checksum is wrong, so the adapter drops it"),
+        }
+    }
+}
+
+impl From<FrameError> for Fate {
+    fn from(error: FrameError) -> Fate {
+        match error {
+            FrameError::Other(..) => Fate::OtherTraffic,
+            FrameError::Truncated(_) => Fate::Truncated,
+            FrameError::Malformed(_) => Fate::Dropped(DropReason::Malformed),
+            FrameError::Checksum(_) => Fate::BadCrc,
+        }
+    }
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.describe().0)
+    }
+}
+
+/// What to translate to, and what a capture cannot tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The side that frames are written for.
+    pub to: Side,
+    /// That side's MTU.
+    pub mtu: u16,
+    /// Drops what carries the hop-limit marker, as a bridge does. Off, so that output can be
+    /// translated back.
+    pub filter_marker: bool,
+    /// The MGID format and traffic class of the groups that are found, when the `Config` has none.
+    pub format: MgidFormat,
+    /// See `format`.
+    pub traffic_class: u8,
+}
+
+impl Options {
+    /// The defaults for translating to `to`.
+    pub fn new(to: Side) -> Options {
+        Options {
+            to,
+            mtu: MAX_PAYLOAD as u16,
+            filter_marker: false,
+            format: MgidFormat::default(),
+            traffic_class: 0,
+        }
+    }
+}
+
+/// One direction of a bridge between InfiniBand and RoCEv2, for frames. Its memory is constant.
+pub struct Translator {
+    /// Without groups of its own, it has just the one that it saw last.
+    config: Config,
+    finds_groups: bool,
+    options: Options,
+    rules: Rules,
+    routes: Routes,
+    source: Source,
+}
+
+impl Translator {
+    /// With no groups in `config`, every group that is seen is bridged. With no `sources`, every
+    /// sender is local.
+    pub fn new(config: &Config, options: Options) -> Result<Translator, ConfigError> {
+        config.validate()?;
+        let everywhere = [Ipv4Net::default()];
+        let subnets = if config.sources.is_empty() { &everywhere[..] } else { &[] };
+        let mut rules = Rules::new(config);
+        rules.ports = PerSide::from_fn(|side| {
+            PortRules::new(link_layer(side), own_gid(side), options.mtu, subnets)
+        });
+        rules.marker_check = options.filter_marker;
+        let source = Source { gid: own_gid(options.to), lid: Lid(1), qpn: Qpn(0x100), psn: 0 };
+        let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
+        Ok(Translator {
+            config: config.clone(),
+            finds_groups: config.groups.is_empty(),
+            options,
+            rules,
+            routes,
+            source,
+        })
+    }
+
+    /// The frame that the bridge sends for `frame`, or why it sends none.
+    pub fn translate<'a>(&mut self, frame: &Frame<'a>) -> Result<Frame<'a>, Fate> {
+        let (to, from) = (self.options.to, self.options.to.other());
+        let prefix = receive(frame, link_layer(from))?;
+        if self.finds_groups {
+            self.find_group(&prefix);
+        }
+        let id = match self.rules.judge_packet(&self.routes, from, false, &prefix, frame.payload())
+        {
+            Verdict::Forward(id, _) => id,
+            Verdict::Drop(_, reason) => return Err(Fate::Dropped(reason)),
+        };
+        let group = self.config.groups[id.index()];
+        // The subnet manager would choose the MLID. This one at least stays with its group.
+        let lid = Lid(0xc000 + (group.address().to_bits() % 0x3fff) as u16);
+        let granted = Path {
+            gid: group.gid(link_layer(to)),
+            lid,
+            qpn: Qpn::MULTICAST,
+            qkey: Deth::UDP_QKEY,
+            ..Path::default()
+        };
+        let path = self.config.sending_path(&group, link_layer(to), granted);
+        let sent = Frame::multicast(
+            link_layer(to),
+            &self.source,
+            &path,
+            frame.immediate(),
+            frame.payload(),
+        );
+        self.source.psn = self.source.psn.wrapping_add(1);
+        sent.ok_or(Fate::Dropped(DropReason::TooBig))
+    }
+
+    /// Makes the packet's group the one that is bridged, if its destination is in any known format.
+    fn find_group(&mut self, prefix: &[u8; PREFIX_LEN]) {
+        let link_layer = link_layer(self.options.to.other());
+        let found = Prefix::parse(link_layer, prefix).ok().and_then(|prefix| {
+            let mut group = Group::new(prefix.group).ok()?;
+            (group.format, group.traffic_class) = (self.options.format, self.options.traffic_class);
+            if link_layer == LinkLayer::InfiniBand {
+                (group.format, group.port) =
+                    MgidFormat::recognise(prefix.destination, prefix.group)?;
+            }
+            Some(group)
+        });
+        if self.config.groups != found.as_slice() {
+            self.config.groups.splice(.., found);
+            self.routes = Routes::new((0..).map(GroupId).zip(&self.config.groups));
+        }
+    }
+}
+
+fn link_layer(side: Side) -> LinkLayer {
+    if side == Side::Ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet }
+}
+
+fn own_gid(side: Side) -> Gid {
+    if side == Side::Ib { IB_GID } else { ROCE_ADDRESS.into() }
+}
+
+/// The prefix with which an adapter on `link_layer` hands `frame` to the bridge, if it does.
+fn receive(frame: &Frame<'_>, link_layer: LinkLayer) -> Result<[u8; PREFIX_LEN], Fate> {
+    let to_a_group = frame
+        .gids()
+        .is_some_and(|(_, to)| to.0[0] == 0xff || to.to_ipv4().is_some_and(|to| to.is_multicast()));
+    let multicast = to_a_group && frame.bth().destination() == Qpn::MULTICAST.0;
+    let (deth, prefix) =
+        frame.deth().zip(frame.receive_prefix()).filter(|_| multicast).ok_or(Fate::NotMulticast)?;
+    match (frame.envelope(), link_layer) {
+        (Envelope::RoceV1 { .. } | Envelope::RoceV2Ipv6 { .. }, _) => Err(Fate::Unsupported),
+        (Envelope::InfiniBand { .. }, LinkLayer::Ethernet)
+        | (Envelope::RoceV2 { .. }, LinkLayer::InfiniBand) => Err(Fate::WrongFabric),
+        _ if deth.qkey() != Deth::UDP_QKEY => Err(Fate::WrongQkey),
+        _ => Ok(prefix),
+    }
+}
