@@ -17,7 +17,7 @@ pub enum Fault {
     ManagerRestart(Duration),
     /// A standby subnet manager takes over, and asks for every membership again.
     ManagerFailover,
-    /// The link is down. A RoCE port's GID comes back at another index.
+    /// The link is down.
     PortFlap(Side, Duration),
     /// The InfiniBand port gets another LID, which voids its memberships.
     LidChange,
@@ -25,6 +25,8 @@ pub enum Fault {
     PartitionChange(Side),
     /// The RoCE port's GID moves in the GID table.
     GidChange,
+    /// The port's interface loses its address, while a VLAN or partition beside it has one.
+    AddressLoss(Side, Duration),
     /// A bonding failover gives the interface another hardware address.
     BondFailover(Side),
     /// The port's MTU becomes this, for good and without an event.
@@ -41,6 +43,8 @@ pub enum Fault {
     QueueError(Side, usize),
     /// A CQ overruns. One that ignores overruns looks empty from then on, if it is for receives.
     Overrun(Side, usize, Cq),
+    /// The next receive's completion vanishes, as when a CQ has been lapped twice and polls on.
+    LostCompletion(Side),
     /// The next so many posts are refused after their first half. Odd counts give `ENOMEM`.
     RefusedPosts(Side, Cq, u32),
     /// An event that no header knows.
@@ -69,6 +73,7 @@ impl Fault {
             Stall(span)
             | ManagerRestart(span)
             | PortFlap(_, span)
+            | AddressLoss(_, span)
             | RefusedJoins(_, span)
             | TimedOutJoins(_, span)
             | LostJoins(_, span)
@@ -112,6 +117,7 @@ hazards! {
     LidChange "lid_change",
     PartitionChange "partition_change",
     GidChange "gid_change",
+    AddressLoss "address_loss",
     BondFailover "bond_failover",
     MtuChange "mtu_change",
     RefusedJoin "refused_join",
@@ -121,6 +127,7 @@ hazards! {
     QueueError "queue_error",
     CqError "cq_error",
     LappedCq "lapped_cq",
+    LostCompletion "lost_completion",
     RefusedSends "refused_sends",
     RefusedReceives "refused_receives",
     RefusedFeature "refused_feature",

@@ -31,6 +31,10 @@ pub struct Profile {
     pub has_sqe: bool,
     /// Losing the link puts the queues in ERR.
     pub link_loss_fails_queues: bool,
+    /// A RoCE port's GID comes back from a flap at another index.
+    pub flap_moves_gid: bool,
+    /// Once the device is removed, arming and taking events fail with `EIO`.
+    pub removal_fails_calls: bool,
     /// It accepts loopback blocking, and echoes all the same.
     pub echoes_anyway: bool,
     /// The 20 bytes before a RoCE packet's IPv4 header look like a GRH, and are not zero.
@@ -78,6 +82,7 @@ impl Profile {
             .with(Feature::Moderation),
         fires_on_arming: true,
         has_sqe: true,
+        removal_fails_calls: true,
         link_loss_fails_queues: false,
         junk_prefix: true,
         oversize_send_fails: true,
@@ -96,6 +101,8 @@ impl Profile {
         counts_out_of_buffer: false,
         has_sqe: false,
         link_loss_fails_queues: true,
+        flap_moves_gid: false,
+        removal_fails_calls: false,
         echoes_anyway: false,
         junk_prefix: false,
         zero_checksum: false,
@@ -115,6 +122,7 @@ impl Profile {
         rounds_cqs_up: false,
         fires_on_arming: false,
         link_loss_fails_queues: true,
+        flap_moves_gid: true,
         echoes_anyway: true,
         zero_checksum: true,
         ignores_early_arming: true,

@@ -144,12 +144,15 @@ impl Queue for SimQueue {
         let mut world = self.fabric.world();
         // The write takes effect when it reaches the adapter.
         world.spend(self.id, |costs| costs.doorbell);
+        world.check_channel(self.id)?;
         world.arm(self.id, cq);
         Ok(())
     }
 
     fn take_events(&mut self) -> Result<Fired, QueueError> {
-        Ok(self.fabric.world().take_events(self.id))
+        let mut world = self.fabric.world();
+        world.check_channel(self.id)?;
+        Ok(world.take_events(self.id))
     }
 
     fn receive_age(&mut self) -> Option<Duration> {

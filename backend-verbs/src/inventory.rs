@@ -1,9 +1,8 @@
 //! Lists the host's RDMA ports and network interfaces.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::ffi::CStr;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::{fs, mem, slice};
 
@@ -17,6 +16,7 @@ use rdma_sys::*;
 
 use crate::events::discard_unwatched;
 use crate::os::failed;
+use crate::udev::{self, Arrivals};
 
 // The header calls this from an inline function, so `rdma-sys` does not bind it.
 unsafe extern "C" {
@@ -42,6 +42,9 @@ type Names = HashMap<usize, String>;
 #[derive(Debug, Default)]
 pub(crate) struct Scanner {
     has_connection_manager: bool,
+    arrivals: Arrivals,
+    /// What the last scan found.
+    ports: Vec<PortInfo>,
 }
 
 impl Scanner {
@@ -50,9 +53,13 @@ impl Scanner {
         let mut names = Names::new();
         inventory.interfaces = interfaces(&mut names)?;
         self.has_connection_manager = self.has_connection_manager || can_open_channel();
-        if self.has_connection_manager {
-            inventory.ports = all_ports(&names);
+        if self.arrivals.pending() {
+            return Err(failed("opening a new device in /dev/infiniband")(nix::Error::EACCES));
         }
+        if self.has_connection_manager {
+            self.ports = all_ports(&names, &self.ports)?;
+        }
+        inventory.ports.clone_from(&self.ports);
         Ok(inventory)
     }
 }
@@ -66,22 +73,34 @@ fn can_open_channel() -> bool {
     }
 }
 
-/// Listing is also what makes librdmacm close the removed devices that no id uses.
-fn all_ports(names: &Names) -> Vec<PortInfo> {
+/// Listing is also what makes librdmacm close the removed devices that no id uses, unless they
+/// were the host's last.
+///
+/// A device that is listed and fails a query keeps its `known` ports. If it is being removed, that
+/// has an event of its own, and otherwise one failed query must not cost a working port.
+fn all_ports(names: &Names, known: &[PortInfo]) -> Result<Vec<PortInfo>, VerbsError> {
     let mut count = 0;
     // SAFETY: the list has `count` contexts, which stay open until it is freed.
     unsafe {
         let list = rdma_get_devices(&mut count);
         if list.is_null() {
-            return Vec::new();
+            return match nix::Error::last() {
+                error @ (nix::Error::ENOMEM | nix::Error::EMFILE | nix::Error::ENFILE) => {
+                    Err(failed("rdma_get_devices")(error))
+                }
+                _ => Ok(Vec::new()),
+            };
         }
         let mut ports = Vec::new();
         for &context in slice::from_raw_parts(list, usize::try_from(count).unwrap_or(0)) {
             discard_unwatched(context);
-            ports.extend(device_ports(context, names).unwrap_or_default());
+            ports.extend(device_ports(context, names).unwrap_or_else(|| {
+                let name = device_name(context);
+                known.iter().filter(|port| port.name.device == name).cloned().collect()
+            }));
         }
         rdma_free_devices(list);
-        ports
+        Ok(ports)
     }
 }
 
@@ -161,8 +180,12 @@ fn gid_entry(entry: &ibv_gid_entry, names: &Names) -> Option<GidEntry> {
 /// # Safety
 /// The context must be open.
 pub(crate) unsafe fn device_name(context: *mut ibv_context) -> String {
-    // SAFETY: an open context keeps its device, whose name ends in a NUL.
-    unsafe { CStr::from_ptr((*(*context).device).name.as_ptr()) }.to_string_lossy().into_owned()
+    // SAFETY: an open context keeps its device, whose names end in a NUL.
+    let [node, first_name] = unsafe {
+        let device = &*(*context).device;
+        [&device.dev_name, &device.name].map(|name| CStr::from_ptr(name.as_ptr()).to_string_lossy())
+    };
+    udev::current_name(&node).unwrap_or_else(|| first_name.into_owned())
 }
 
 /// The device's directory in sysfs.
@@ -170,9 +193,8 @@ pub(crate) unsafe fn device_name(context: *mut ibv_context) -> String {
 /// # Safety
 /// The context must be open.
 pub(crate) unsafe fn device_directory(context: *mut ibv_context) -> PathBuf {
-    // SAFETY: an open context keeps its device, whose path ends in a NUL.
-    let path = unsafe { CStr::from_ptr((*(*context).device).ibdev_path.as_ptr()) };
-    OsStr::from_bytes(path.to_bytes()).into()
+    // SAFETY: the context is open.
+    Path::new("/sys/class/infiniband").join(unsafe { device_name(context) })
 }
 
 fn interfaces(names: &mut Names) -> Result<Vec<Interface>, VerbsError> {

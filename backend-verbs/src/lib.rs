@@ -24,6 +24,7 @@ mod poll;
 mod pool;
 mod port;
 mod queue;
+mod udev;
 
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};

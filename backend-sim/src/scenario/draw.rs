@@ -57,6 +57,10 @@ impl Scenario {
             duration,
             second_bridge,
         };
+        // A port that has never been open has no interface to keep to.
+        if scenario.down_at_start != PerSide::default() {
+            scenario.faults.retain(|(_, fault)| !matches!(fault, Fault::AddressLoss(..)));
+        }
         // While another lane of its port receives, a lapped CQ cannot be told from a quiet one.
         if scenario.config.lanes > 1
             && scenario.faults.iter().any(|(_, fault)| matches!(fault, Fault::Overrun(..)))
@@ -91,6 +95,7 @@ impl Dice {
     fn profile(&mut self) -> Profile {
         let mut profile = self.pick(Profile::ALL);
         for unconfirmed in [
+            &mut profile.flap_moves_gid,
             &mut profile.zero_checksum,
             &mut profile.ignores_early_arming,
             &mut profile.overrun_fails_queue,
@@ -209,10 +214,12 @@ impl Dice {
             20 => Fault::Loss(side, span),
             21 => Fault::Duplication(side, span),
             22 => Fault::Reordering(side, span),
+            23 => Fault::LostCompletion(side),
+            24 => Fault::AddressLoss(side, span),
             LAST_KIND.. => Fault::FailedCall(number % 12),
         }
     }
 }
 
 /// The last kind in [`Dice::fault`].
-const LAST_KIND: u32 = 23;
+const LAST_KIND: u32 = 25;

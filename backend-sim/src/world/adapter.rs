@@ -118,6 +118,7 @@ pub(super) struct Refusals {
 pub(super) struct Traps {
     pub(super) failing_sends: u32,
     pub(super) odd_statuses: u32,
+    pub(super) lost_completions: u32,
     /// For receives, then for sends.
     pub(super) refusals: [Refusals; 2],
 }
@@ -134,6 +135,8 @@ pub(super) struct Adapter {
     /// While the link is down: when it comes up.
     pub(super) down: Option<Instant>,
     pub(super) paused_until: Instant,
+    /// Once the interface has lost its address: when it has it again.
+    pub(super) address_back: Option<Instant>,
     pub(super) opening: Option<Opening>,
     pub(super) pairs: Vec<Pair>,
     pub(super) next_qpn: u32,
@@ -164,6 +167,7 @@ impl Adapter {
             removed: None,
             down: None,
             paused_until: Instant::default(),
+            address_back: None,
             opening: None,
             pairs: Vec::new(),
             next_qpn: FIRST_QPN,

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use ib2roce_core::verbs::{
-    Buffer, Cq, Event, Feature, Fired, Immediate, Qpn, QueueFault, Received, Status,
+    Buffer, Cq, Errno, Event, Feature, Fired, Immediate, Qpn, QueueError, QueueFault, Received,
+    Status,
 };
 
 use super::{Instant, QueueId, Timer, World};
@@ -140,10 +141,19 @@ impl World {
         }
     }
 
+    /// The kernel closes the completion channels of a device that it has taken away.
+    pub(crate) fn check_channel(&self, queue: QueueId) -> Result<(), QueueError> {
+        let adapter = &self.adapters[queue.adapter];
+        let closed = adapter.removed.is_some() && adapter.profile.removal_fails_calls;
+        if closed { Err(QueueError::Os(Errno::IO)) } else { Ok(()) }
+    }
+
+    /// A closed channel is readable too.
     pub(crate) fn has_event(&self, queue: QueueId) -> bool {
-        self.adapters[queue.adapter]
-            .pair(queue.number)
-            .is_some_and(|pair| pair.cqs.iter().any(|cq| cq.raised))
+        self.check_channel(queue).is_err()
+            || self.adapters[queue.adapter]
+                .pair(queue.number)
+                .is_some_and(|pair| pair.cqs.iter().any(|cq| cq.raised))
     }
 
     pub(crate) fn take_events(&mut self, queue: QueueId) -> Fired {

@@ -26,6 +26,9 @@ pub(super) fn os(call: &'static str, errno: Errno) -> VerbsError {
 impl World {
     /// Fails if this is the call that a [`Fault::FailedCall`](crate::Fault::FailedCall) is for.
     pub(super) fn attempt(&mut self, host: usize, call: &'static str) -> Result<(), VerbsError> {
+        // Packets and faults can land between two calls of one step.
+        let noise = self.noise(host);
+        self.advance(self.now + noise);
         let countdown = &mut self.hosts[host].calls_to_failure;
         let Some(left) = *countdown else { return Ok(()) };
         *countdown = left.checked_sub(1);
@@ -59,9 +62,27 @@ impl World {
             interface.name = format!("{}{}", if infiniband { "ib" } else { "eth" }, side as u8);
             interface.addresses = vec![Ipv4Net::new_assert(id.address(), 24)];
             interface.port_gid = infiniband.then_some(adapter.gid);
-            if adapter.removed.is_none() {
-                inventory.ports.push(self.describe(id, &interface.name));
+            let (present, address_back) = (adapter.removed.is_none(), adapter.address_back);
+            let mut port = self.describe(id, &interface.name);
+            if let Some(back) = address_back {
+                // It comes first in every order, and binding to it fails: it is another network.
+                let (mut child, address) = (interface.clone(), Ipv4Addr::new(203, 0, 113, 1));
+                (child.name, child.addresses) =
+                    (format!("{}.7", child.name), vec![Ipv4Net::new_assert(address, 24)]);
+                let entry = GidEntry {
+                    index: 1,
+                    gid: address.into(),
+                    kind: GidKind::RoceV2,
+                    netdev: Some(child.name.clone()),
+                };
+                port.gids
+                    .iter_mut()
+                    .filter(|old| old.index == 1)
+                    .for_each(|old| *old = entry.clone());
+                interface.addresses.retain(|_| back <= self.now);
+                inventory.interfaces.push(child);
             }
+            inventory.ports.extend(present.then_some(port));
             inventory.interfaces.push(interface);
         }
         Ok(inventory)

@@ -42,6 +42,10 @@ impl World {
                 self.announce(on(Side::Roce), Event::Port(PortChange::Gid), Hazard::GidChange);
             }
             Fault::LidChange | Fault::GidChange => {}
+            Fault::AddressLoss(side, _) => {
+                extend(self.adapters[on(side)].address_back.get_or_insert(until));
+                self.announce(on(side), Event::Port(PortChange::Gid), Hazard::AddressLoss);
+            }
             Fault::BondFailover(side) => self.announce(
                 on(side),
                 Event::Port(PortChange::HardwareAddress),
@@ -73,9 +77,11 @@ impl World {
             Fault::UnknownEvent(side) => {
                 self.announce(on(side), Event::Unknown(99), Hazard::UnknownEvent)
             }
+            Fault::LostCompletion(side) => self.adapters[on(side)].traps.lost_completions += 1,
             Fault::UnknownStatus(side) => self.adapters[on(side)].traps.odd_statuses += 1,
             Fault::DeviceRemoval(side, _) => {
                 extend(self.adapters[on(side)].removed.get_or_insert(until));
+                self.adapters[on(side)].interrupts += 1;
                 self.announce(on(side), Event::DeviceLost, Hazard::DeviceRemoval);
             }
             Fault::Pause(side, _) => {
@@ -142,7 +148,7 @@ impl World {
 
     pub(super) fn recover(&mut self, id: AdapterId) {
         if self.adapters[id].down.take_if(|until| *until <= self.now).is_some() {
-            if !self.is_infiniband(id) {
+            if !self.is_infiniband(id) && self.adapters[id].profile.flap_moves_gid {
                 self.move_gid(id);
             }
             self.adapters[id].raise(Event::Port(PortChange::Up), &mut self.journal);

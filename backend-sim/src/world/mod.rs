@@ -208,13 +208,17 @@ impl World {
 
     /// Charges a call on `queue` to its host's CPU. The world moves on meanwhile.
     pub(crate) fn spend(&mut self, queue: QueueId, cost: impl FnOnce(&Prices) -> Span) {
-        let prices = &self.hosts[queue.adapter.host()].costs;
-        let mut cost = cost(prices);
-        if prices.noise > Span::default() {
-            cost = cost + Span(self.rng.random_range(0..=prices.noise.0));
-        }
+        let host = queue.adapter.host();
+        let cost = cost(&self.hosts[host].costs) + self.noise(host);
         self.spent = self.spent + cost;
         self.advance(self.now + if self.threads == 1 { cost } else { Span(cost.0 / self.threads) });
+    }
+
+    fn noise(&mut self, host: usize) -> Span {
+        match self.hosts[host].costs.noise {
+            Span(0) => Span(0),
+            Span(most) => Span(self.rng.random_range(0..=most)),
+        }
     }
 
     pub(crate) fn advance(&mut self, until: Instant) {

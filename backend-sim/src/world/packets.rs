@@ -209,6 +209,11 @@ impl World {
         if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {
             self.journal.hazards.note(Hazard::JunkPrefix);
         }
+        if adapter.traps.lost_completions > 0 {
+            adapter.traps.lost_completions -= 1;
+            self.journal.hazards.note(Hazard::LostCompletion);
+            return true;
+        }
         let mut entry = Entry::bare(request.id, UNKNOWN_STATUS, self.now);
         if adapter.traps.odd_statuses > 0 {
             adapter.traps.odd_statuses -= 1;

@@ -143,6 +143,10 @@ impl World {
     pub(crate) fn poll_receive(&mut self, queue: QueueId) -> Option<Entry> {
         let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
         let entry = pair.cqs[Cq::Receive as usize].pop()?;
+        // After a lost completion, the buffers stay the adapter's until the queue is destroyed.
+        if pair.filled.front()?.id != entry.id {
+            return Some(entry);
+        }
         let (pool, slot) = (pair.pool, pair.filled.pop_front()?.slot);
         self.pools[pool][slot].posted = false;
         self.audit_poll(queue, pool, slot, entry.status);

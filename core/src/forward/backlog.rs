@@ -16,7 +16,7 @@ pub(super) struct Backlog {
     /// No waiting packet is older than this.
     since: Time,
     sampled_at: Time,
-    /// Whether the adapter answered the last sample.
+    /// Whether the adapter answered the last sample, or is expected to answer the first.
     measured: bool,
     /// When shedding began, and how many of the packets that were then in the ring may be left.
     shedding: Option<(Time, usize)>,
@@ -25,6 +25,11 @@ pub(super) struct Backlog {
 impl Backlog {
     pub(super) fn new(max_age: Option<Duration>, ring: usize, now: Time) -> Backlog {
         Backlog { max_age, ring, since: now, sampled_at: now, measured: false, shedding: None }
+    }
+
+    /// Begins with a new, empty ring. Nothing else has been waiting since `empty_at`, if that is given.
+    pub(super) fn restart(&mut self, empty_at: Option<Time>, timestamps: bool) {
+        (self.since, self.measured) = (empty_at.unwrap_or(self.since), timestamps);
     }
 
     /// Takes the age of the packets just polled from the adapter, if a sample is due and it has one.

@@ -302,7 +302,13 @@ impl Direction {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<Time> {
-        self.backlog.deadline(!self.pending.is_empty())
+    pub(super) fn new_ingress(&mut self, now: Time, timestamps: bool) {
+        self.backlog.restart(self.pending.is_empty().then_some(now), timestamps);
+    }
+
+    /// When it must run again, even if nothing happens.
+    pub(super) fn deadline(&self, has_ingress: bool) -> Option<Time> {
+        let holding = !self.pending.is_empty();
+        self.backlog.deadline(holding).filter(|_| holding || has_ingress)
     }
 }

@@ -6,7 +6,7 @@ use super::direction::{Direction, Shared, Tally};
 use super::end::End;
 use super::{Command, Fault, Mailbox, Report, Routes, Rules};
 use crate::stats::Stats;
-use crate::verbs::{Buffer, GroupId, Pool, Queue, Withdrawal};
+use crate::verbs::{Buffer, Feature, GroupId, Pool, Queue, Withdrawal};
 use crate::{Config, PerSide, Side, Time};
 
 /// Commands obeyed between two turns, so that a storm of joins does not hold packets up.
@@ -73,7 +73,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     /// Obeys the control plane and gives each direction a turn. Returns whether anything happened.
     #[inline]
     pub(super) fn run(&mut self, now: Time) -> bool {
-        let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox();
+        let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox(now);
         for side in Side::BOTH {
             let (ingress, egress) = self.ends.split(side);
             let tally = Tally::new(&self.stats, self.index, side);
@@ -114,23 +114,24 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     }
 
     #[cold]
-    fn read_inbox(&mut self) -> bool {
+    fn read_inbox(&mut self, now: Time) -> bool {
         for _ in 0..COMMANDS_PER_TURN {
             let Ok(command) = self.mailbox.inbox.pop() else { break };
-            self.obey(command);
+            self.obey(command, now);
         }
         true
     }
 
     /// A command about a queue can cross that queue on its way back, and then finds no `End`.
-    fn obey(&mut self, command: Command<Q>) {
+    fn obey(&mut self, command: Command<Q>, now: Time) {
         match command {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
                 self.report(Report::Rules(old));
             }
-            Command::Queue(side, queue) => {
-                self.ends[side] = Some(End::new(queue, self.credits[side]))
+            Command::Queue(side, queue, features) => {
+                self.ends[side] = Some(End::new(queue, self.credits[side]));
+                self.directions[side].new_ingress(now, features.has(Feature::Timestamps));
             }
             Command::Address(side, group, address) => {
                 let installed = match &mut self.ends[side] {
@@ -246,6 +247,9 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
 
     #[inline]
     pub(super) fn deadline(&self) -> Option<Time> {
-        self.directions.0.iter().filter_map(Direction::deadline).min()
+        Side::BOTH
+            .into_iter()
+            .filter_map(|side| self.directions[side].deadline(self.ends[side].is_some()))
+            .min()
     }
 }

@@ -8,14 +8,14 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::Rules;
 use crate::Side;
-use crate::verbs::{Buffer, GroupId, Queue, QueueError, QueueFault, Sent, Status};
+use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sent, Status};
 
 /// From the control plane to a lane.
 pub(crate) enum Command<Q: Queue> {
     /// Use these rules. The old ones come back.
     Rules(Box<Rules>),
-    /// Use this queue. It comes back as [`Report::Retired`].
-    Queue(Side, Box<Q>),
+    /// Use this queue, which has these features. It comes back as [`Report::Retired`].
+    Queue(Side, Box<Q>, Features),
     /// Send a group to this address. It comes back by itself or inside its queue.
     Address(Side, GroupId, Q::Address),
     /// Give a group's address back once no send uses it.

@@ -47,6 +47,8 @@ struct Member {
     in_service: bool,
     /// Whether it is in [`Joins::to_serve`].
     listed: bool,
+    /// When to try again, after an attach or an address handle failed.
+    serve_at: Option<Time>,
     failures: u32,
 }
 
@@ -56,6 +58,8 @@ pub(super) struct Joins {
     members: Vec<Member>,
     waiting: BTreeSet<(Time, GroupId)>,
     pending: BTreeSet<(Time, GroupId)>,
+    /// Members that are joined, and wait for their `serve_at`.
+    unserved: BTreeSet<(Time, GroupId)>,
     /// Members whose lane may now be able to use them.
     to_serve: VecDeque<GroupId>,
     in_service: usize,
@@ -63,11 +67,12 @@ pub(super) struct Joins {
 
 impl Joins {
     pub(super) fn new(groups: usize) -> Joins {
-        let (waiting, pending, to_serve) = Default::default();
+        let (waiting, pending, unserved, to_serve) = Default::default();
         Joins {
             members: vec![Member::default(); groups],
             waiting,
             pending,
+            unserved,
             to_serve,
             in_service: 0,
         }
@@ -111,6 +116,13 @@ impl Joins {
         old
     }
 
+    fn set_serve_at(&mut self, group: GroupId, at: Option<Time>) {
+        if let Some(old) = std::mem::replace(&mut self.members[group.index()].serve_at, at) {
+            self.unserved.remove(&(old, group));
+        }
+        self.unserved.extend(at.map(|at| (at, group)));
+    }
+
     fn set_in_service(&mut self, group: GroupId, in_service: bool) {
         let was = std::mem::replace(&mut self.members[group.index()].in_service, in_service);
         self.in_service = self.in_service + usize::from(in_service) - usize::from(was);
@@ -137,8 +149,14 @@ impl<V: Verbs> Control<V> {
                 self.retry(side, group, &"no answer came");
             } else if let Some(group) = due(joins.next_to_join()) {
                 self.join(side, group);
+            } else if let Some(group) = due(joins.unserved.first().copied()) {
+                self.serve(side, group);
             } else {
-                let times = [joins.pending.first().copied(), joins.next_to_join()];
+                let times = [
+                    joins.pending.first().copied(),
+                    joins.next_to_join(),
+                    joins.unserved.first().copied(),
+                ];
                 return times.into_iter().flatten().map(|(at, _)| at).min();
             }
         }
@@ -261,13 +279,26 @@ impl<V: Verbs> Control<V> {
 
     /// Gives the group's lane what it lacks of a membership, if it has a queue to use it with.
     fn serve(&mut self, side: Side, id: GroupId) {
+        self.joins[side].set_serve_at(id, None);
         match self.try_to_serve(side, id) {
             Ok(false) => {}
             Ok(true) => {
                 self.joins[side].members[id.index()].failures = 0;
                 self.joins[side].set_in_service(id, true);
             }
-            Err(error) => self.retry(side, id, &error),
+            // The fault is local. Giving up the join would only burden the fabric.
+            Err(error) => {
+                let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
+                self.joins[side].set_serve_at(id, Some(self.now + wait));
+                let group = self.config.groups[id.index()];
+                self.log.warn(
+                    "serve",
+                    side,
+                    format!(
+                        "{group} is joined and not forwarded: {error}; trying again in {wait:.0?}"
+                    ),
+                );
+            }
         }
     }
 

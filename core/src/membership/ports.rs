@@ -26,7 +26,8 @@ enum State {
     Closing,
 }
 
-/// One side's port. Once chosen, a side keeps to it: another port may be another fabric.
+/// One side's port. A side keeps to it, and to the interface that it first used: another may be
+/// another fabric, VLAN or partition.
 #[derive(Debug)]
 pub(super) struct Port {
     /// As it was when it was chosen.
@@ -57,7 +58,11 @@ impl Port {
     }
 
     pub(super) fn bind(&self, inventory: &Inventory) -> Result<Binding, select::ChoiceError> {
-        select::bind(inventory, &self.info.name, &self.choice)
+        let bind = |choice: &PortChoice| select::bind(inventory, &self.info.name, choice);
+        // An address that still works is kept, even if a new one would be chosen before it.
+        let State::Open { binding, .. } = &self.state else { return bind(&self.choice) };
+        bind(&PortChoice { address: Some(binding.address), ..self.choice.clone() })
+            .or_else(|_| bind(&self.choice))
     }
 }
 
@@ -107,6 +112,7 @@ impl<V: Verbs> Control<V> {
             format!("using {name} ({link_layer}), {binding}, {ring} buffers a lane"),
         );
         port.obstacle.clear();
+        port.choice.interface = Some(binding.interface.clone());
         port.watch.restart(self.verbs.out_of_buffer(side));
         port.state = State::Open { binding, partition };
         self.joins[side].begin(self.now);

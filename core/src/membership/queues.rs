@@ -186,7 +186,7 @@ impl<V: Verbs> Control<V> {
         let (number, slot) = (queue.number(), &mut link.queues[side]);
         slot.state = State::Lent { control, number, since: self.now, recalled: None };
         self.log.debug(side, format!("lane {lane} has queue pair {number}"));
-        link.send(Command::Queue(side, Box::new(queue)));
+        link.send(Command::Queue(side, Box::new(queue), port.spec.features));
         self.groups_of(lane).for_each(|group| self.joins[side].revisit(group));
         Ok(())
     }

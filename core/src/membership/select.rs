@@ -182,7 +182,7 @@ fn ipoib_gid<'a>(
     choice: &PortChoice,
 ) -> Option<(u32, &'a GidEntry)> {
     if let Some(Gid(own)) = interface.port_gid {
-        // A child interface, such as ib0.8001, is a partition that must be asked for.
+        // A child interface, such as ib0.8001, is another partition, and comes second.
         let rank = u32::from(interface.name.contains('.'));
         return port
             .gids

@@ -9,7 +9,8 @@ use super::*;
 #[test]
 fn an_idle_bridge_in_event_mode_uses_no_cpu() {
     let mut scenario = gentle(ms(5000));
-    scenario.loads = PerSide([None, None]);
+    // With timestamps, not even a limit on the backlog's age wakes it.
+    (scenario.loads, scenario.config.max_age) = (PerSide([None, None]), Some(ms(1)));
     let polling = run(&scenario).polling;
     assert!(polling.cpu_share < 1e-7 && polling.arms + polling.interrupts == 0, "{polling:?}");
 }

@@ -46,6 +46,8 @@ fn what_changes_a_port_is_healed_by_reopening_it() {
         (Fault::PortFlap(Side::Ib, ms(20)), Side::Ib, "sim_ib:1 is down"),
         (Fault::PortFlap(Side::Roce, ms(20)), Side::Roce, "sim_roce:1 is down"),
         (Fault::PartitionChange(Side::Ib), Side::Ib, "its partition has moved"),
+        (Fault::AddressLoss(Side::Ib, ms(20)), Side::Ib, "an IPv4 address on ib0."),
+        (Fault::AddressLoss(Side::Roce, ms(20)), Side::Roce, "an IPv4 address on eth1."),
         (Fault::GidChange, Side::Roce, "at index 5"),
         (Fault::BondFailover(Side::Roce), Side::Roce, "the hardware address changed"),
         (Fault::DeviceRemoval(Side::Ib, ms(20)), Side::Ib, "the device failed or is being removed"),
@@ -65,7 +67,9 @@ fn what_changes_a_port_is_healed_by_reopening_it() {
             );
             assert!(run.from(side.other()).fates.dropped(DropReason::QueueDown) > 0);
             assert!(
-                profile.link_loss_fails_queues || run.stats.port(side).queue_failures.get() == 0
+                profile.link_loss_fails_queues
+                    || profile.removal_fails_calls && matches!(fault, Fault::DeviceRemoval(..))
+                    || run.stats.port(side).queue_failures.get() == 0
             );
         }
     }
@@ -178,6 +182,22 @@ fn a_broken_queue_is_replaced_at_once_without_a_rejoin_and_spares_the_other_lane
         let port = run.stats.port(Side::Ib);
         assert_eq!((port.queue_failures.get(), port.joins.get()), (1, 4));
     }
+}
+
+#[test]
+fn a_completion_that_vanishes_is_noticed_by_the_next() {
+    let run = run(&struck(ms(100), Fault::LostCompletion(Side::Ib)));
+    assert_eq!(
+        run.count("replacing the queue of lane 0: polling receives failed: completions were lost"),
+        1
+    );
+    assert_eq!((run.lost()[0], run.from(Side::Ib).lost_with_queue), (2, 2));
+}
+
+#[test]
+fn a_flap_that_is_over_before_it_is_seen_costs_no_reset() {
+    let run = run(&struck(ms(100), Fault::PortFlap(Side::Roce, us(1))));
+    assert_eq!((run.count("the link came up"), run.count("Warning")), (1, 0));
 }
 
 #[test]

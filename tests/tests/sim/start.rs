@@ -120,6 +120,11 @@ fn more_groups_than_the_device_has_room_for_are_warned_of_and_spare_the_rest() {
             (passed.is_ok(), count("receives at most 3 groups, so not all 4 will join")),
             (warnings == 0, warnings)
         );
-        assert_eq!(count("is not joined"), count("is not joined: ibv_attach_mcast"));
+        assert_eq!(count("is joined and not forwarded: ibv_attach_mcast") > 0, warnings > 0);
+        assert_eq!(
+            count("Debug: InfiniBand: joined"),
+            4,
+            "a local failure must not cost the fabric a rejoin"
+        );
     }
 }

@@ -10,7 +10,7 @@ use super::{
     Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Worker, mailboxes,
 };
 use crate::stats::Stats;
-use crate::verbs::{Buffer, GroupId, LinkLayer, Pool, Qpn, Queue, Received, Status};
+use crate::verbs::{Buffer, Features, GroupId, LinkLayer, Pool, Qpn, Queue, Received, Status};
 use crate::wire::Gid;
 use crate::{Config, Group, PerSide, Side, Time};
 
@@ -74,7 +74,7 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
         let mut commands = vec![Command::Rules(rules)];
         for (side, queue) in Side::BOTH.into_iter().zip(queues) {
             commands.extend([
-                Command::Queue(side, Box::new(queue)),
+                Command::Queue(side, Box::new(queue), Features::NONE),
                 Command::Address(side, GroupId(0), ()),
             ]);
         }
