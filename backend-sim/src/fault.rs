@@ -57,6 +57,8 @@ pub enum Fault {
     Pause(Side, Duration),
     /// The network loses a tenth of the senders' packets.
     Loss(Side, Duration),
+    /// The network flips a bit in a tenth of them, which adapters then drop for their CRCs.
+    Corruption(Side, Duration),
     /// The network duplicates a tenth of them.
     Duplication(Side, Duration),
     /// The network delays a tenth of them past later ones.
@@ -80,6 +82,7 @@ impl Fault {
             | DeviceRemoval(_, span)
             | Pause(_, span)
             | Loss(_, span)
+            | Corruption(_, span)
             | Duplication(_, span)
             | Reordering(_, span) => span,
             _ => Duration::ZERO,
@@ -136,6 +139,7 @@ hazards! {
     DeviceRemoval "device_removal",
     Pause "pause",
     Loss "loss",
+    Corruption "corruption",
     Duplication "duplication",
     Reordering "reordering",
     Echo "echo",

@@ -6,6 +6,7 @@
 mod daemon;
 mod options;
 mod sim;
+mod translate;
 mod units;
 
 use std::io;
@@ -14,7 +15,10 @@ use std::process::ExitCode;
 use options::Settings;
 
 fn main() -> ExitCode {
-    let matches = match options::command().subcommand(sim::command()).try_get_matches() {
+    let matches = match options::command()
+        .subcommands([sim::command(), translate::command()])
+        .try_get_matches()
+    {
         Ok(matches) => matches,
         Err(error) => {
             _ = error.print();
@@ -22,7 +26,8 @@ fn main() -> ExitCode {
         }
     };
     let outcome = match matches.subcommand() {
-        Some((_, matches)) => sim::run(matches),
+        Some(("sim", matches)) => sim::run(matches),
+        Some((_, matches)) => translate::run(matches),
         None => Settings::from_matches(&matches).and_then(bridge),
     };
     match outcome {

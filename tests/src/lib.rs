@@ -1,6 +1,8 @@
 //! What the tests that cross crates share.
 
 pub mod contract;
+pub mod frames;
+pub mod fuzz;
 #[cfg(feature = "verbs")]
 pub mod guest;
 pub mod null;

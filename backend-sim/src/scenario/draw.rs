@@ -1,5 +1,6 @@
 //! The scenario that a seed stands for in a soak.
 
+use std::convert::Infallible;
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -9,13 +10,36 @@ use ib2roce_core::wire::MgidFormat;
 use ib2roce_core::{Config, Flow, PerSide, PollMode, Side};
 use ipnet::Ipv4Net;
 use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
+use rand::{Rng, RngExt, SeedableRng, TryRng};
 
 use super::{Load, Pattern, Scenario, SecondBridge};
 use crate::{Costs, Fault, Network, Networks, Profile, Rate};
 
 /// Integers only, so that a seed means the same on every machine.
-struct Dice(Xoshiro256PlusPlus);
+struct Dice<'a>(Entropy<'a>);
+
+/// Random numbers whose top eight bits, which decide a choice, come from `steering` while it lasts.
+struct Entropy<'a> {
+    steering: std::slice::Iter<'a, u8>,
+    rest: Xoshiro256PlusPlus,
+}
+
+impl TryRng for Entropy<'_> {
+    type Error = Infallible;
+
+    fn try_next_u64(&mut self) -> Result<u64, Infallible> {
+        let random = self.rest.next_u64();
+        Ok(self.steering.next().map_or(random, |&byte| u64::from(byte) << 56 | random >> 8))
+    }
+
+    fn try_next_u32(&mut self) -> Result<u32, Infallible> {
+        self.try_next_u64().map(|bits| (bits >> 32) as u32)
+    }
+
+    fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), Infallible> {
+        self.rest.try_fill_bytes(bytes)
+    }
+}
 
 impl Scenario {
     /// The scenario of `seed`, which draws its own profile, settings, load and faults.
@@ -23,7 +47,15 @@ impl Scenario {
     /// Each seed uses a few kinds of fault, and those often. That reaches deeper than all kinds
     /// at once, which would leave the bridge no time to be in any other state than broken.
     pub fn draw(seed: u64) -> Scenario {
-        let mut dice = Dice(Xoshiro256PlusPlus::seed_from_u64(seed ^ 0x5eed));
+        Scenario::steered(seed, &[])
+    }
+
+    /// Like [`draw`](Self::draw), but each of `bytes` makes one choice, so that a fuzzer can steer.
+    pub fn steered(seed: u64, bytes: &[u8]) -> Scenario {
+        let mut dice = Dice(Entropy {
+            steering: bytes.iter(),
+            rest: Xoshiro256PlusPlus::seed_from_u64(seed ^ 0x5eed),
+        });
         let (config, networks) = (dice.config(), dice.networks());
         let second_bridge =
             dice.one_in(8).then(|| dice.pick(&[SecondBridge::Peers, SecondBridge::PgmOrigin]));
@@ -51,6 +83,7 @@ impl Scenario {
             }),
             failed_start: dice.one_in(8).then(|| dice.0.random_range(0..16)),
             sample_period: None,
+            wire: dice.one_in(8),
             config,
             networks,
             loads,
@@ -71,7 +104,7 @@ impl Scenario {
     }
 }
 
-impl Dice {
+impl Dice<'_> {
     fn one_in(&mut self, count: u32) -> bool {
         self.0.random_ratio(1, count)
     }
@@ -216,10 +249,11 @@ impl Dice {
             22 => Fault::Reordering(side, span),
             23 => Fault::LostCompletion(side),
             24 => Fault::AddressLoss(side, span),
+            25 => Fault::Corruption(side, span),
             LAST_KIND.. => Fault::FailedCall(number % 12),
         }
     }
 }
 
 /// The last kind in [`Dice::fault`].
-const LAST_KIND: u32 = 25;
+const LAST_KIND: u32 = 26;

@@ -8,7 +8,7 @@ mod threads;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use ib2roce_core::{Config, Group, PerSide, PollMode, Time};
+use ib2roce_core::{Config, Group, PerSide, PollMode, Side, Time};
 
 pub use outcome::{DirectionOutcome, Failure, Latency, Outcome, PollingOutcome, Sample};
 
@@ -64,6 +64,8 @@ pub enum Observation<'a> {
     Progress(f64),
     /// A log line of a bridge, a fault or a phase of the run.
     Line(Time, &'a str),
+    /// In wire mode, a frame on the network of a side, during the load or its drain.
+    Frame(Time, Side, &'a [u8]),
 }
 
 /// One run. Start from the default, which is 1 ms of 4 KiB packets at line rate both ways.
@@ -100,6 +102,9 @@ pub struct Scenario {
     pub second_bridge: Option<SecondBridge>,
     /// How often to take a [`Sample`].
     pub sample_period: Option<Duration>,
+    /// Wire mode: adapters build and parse real frames, which the observer sees. It is slower, and
+    /// has the same outcome.
+    pub wire: bool,
 }
 
 impl Default for Scenario {
@@ -120,6 +125,7 @@ impl Default for Scenario {
             failed_start: None,
             second_bridge: None,
             sample_period: None,
+            wire: false,
         }
     }
 }

@@ -9,7 +9,7 @@ use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
-use crate::world::{AdapterId, Instant, Span, World};
+use crate::world::{AdapterId, Instant, Span, Wire, World};
 use crate::{Fabric, Hazard, Host, Rate};
 
 /// How often the observer hears of progress during the load.
@@ -84,6 +84,7 @@ impl Run<'_> {
         {
             let mut world = self.fabric.world();
             world.begin_audit(&config);
+            world.wire = scenario.wire.then(Wire::default);
             world.threads = (count * config.workers).max(1) as u64;
             for side in
                 Side::BOTH.into_iter().filter(|&side| !scenario.down_at_start[side].is_zero())
@@ -152,6 +153,7 @@ impl Run<'_> {
                 .iter()
                 .for_each(|&(at, fault)| world.schedule_fault(began + at, 0, fault));
             world.sample_every(scenario.sample_period);
+            world.capture(true);
         }
         let read = |run: &Run<'_>| {
             let (world, bridge) = (run.fabric.world(), &run.bridges[0]);
@@ -195,6 +197,7 @@ impl Run<'_> {
     /// Probes every group ever more slowly, until all have been forwarded.
     fn heal(&mut self) -> Result<Duration, Failure> {
         self.say("the fabric has healed");
+        self.fabric.world().capture(false);
         let (began, groups) = (self.now(), &self.scenario.config.groups);
         let lapped_twice = self.fabric.world().journal.hazards.count(Hazard::LappedCq) > 1;
         let deadline =
@@ -265,6 +268,9 @@ impl Run<'_> {
         loop {
             for (at, fault) in world.journal.struck.drain(..) {
                 (self.observer)(Observation::Line(at, &format!("fault: {fault:?}")));
+            }
+            for (at, side, frame) in world.journal.frames.drain(..) {
+                (self.observer)(Observation::Frame(at, side, &frame));
             }
             verdict(&world)?;
             let threads = self

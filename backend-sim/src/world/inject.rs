@@ -90,6 +90,7 @@ impl World {
                 self.journal.hazards.note(Hazard::Pause);
             }
             Fault::Loss(side, _) => extend(&mut self.weather[side].loss),
+            Fault::Corruption(side, _) => extend(&mut self.weather[side].corruption),
             Fault::Duplication(side, _) => extend(&mut self.weather[side].duplication),
             Fault::Reordering(side, _) => extend(&mut self.weather[side].reordering),
             Fault::FailedCall(after) => self.hosts[host].calls_to_failure = Some(after),

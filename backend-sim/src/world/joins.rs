@@ -5,16 +5,13 @@ use std::time::Duration;
 use ib2roce_core::verbs::{
     Errno, Event, GroupId, JoinTarget, Lid, LinkLayer, Membership, Path, Qpn, VerbsError,
 };
-use ib2roce_core::wire::Gid;
+use ib2roce_core::wire::{Deth, Gid};
 use rand::RngExt;
 
 use super::adapter::{Adapter, Member};
 use super::device::os;
 use super::{AdapterId, Span, Timer, World};
 use crate::Hazard;
-
-/// `RDMA_UDP_QKEY`.
-pub(super) const QKEY: u32 = 0x0123_4567;
 
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -106,7 +103,8 @@ impl World {
             return adapter.raise(Event::JoinFailed(group, errno), &mut self.journal);
         }
         let mut path = Path::default();
-        (path.gid, path.qpn, path.qkey, path.gid_index) = (gid, Qpn::MULTICAST, QKEY, gid_index);
+        (path.gid, path.qpn, path.qkey, path.gid_index) =
+            (gid, Qpn::MULTICAST, Deth::UDP_QKEY, gid_index);
         path.hop_limit = self.networks[id.side()].hop_limit;
         if infiniband {
             path.lid = *weather.mlids.entry(gid).or_insert_with(|| {

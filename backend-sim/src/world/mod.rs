@@ -15,6 +15,7 @@ mod memory;
 mod packets;
 mod pair;
 mod traffic;
+mod wire;
 
 use std::collections::BTreeMap;
 
@@ -33,6 +34,7 @@ use frame::Frame;
 use memory::Slot;
 pub(crate) use pair::{ReceiveRequest, SendRequest};
 pub(crate) use traffic::Sender;
+pub(crate) use wire::Wire;
 
 use crate::{Costs, Fault, Hazards, Networks, Profile};
 
@@ -46,6 +48,8 @@ pub(crate) struct Journal {
     pub(crate) hazards: Hazards,
     /// Scheduled faults that have struck, until a scenario's runner takes them for its trace.
     pub(crate) struck: Vec<(Time, Fault)>,
+    /// The same for the frames on each network, in wire mode.
+    pub(crate) frames: Vec<(Time, Side, Vec<u8>)>,
     /// Something happened that may wake a thread.
     pub(crate) attention: bool,
 }
@@ -98,6 +102,7 @@ struct Weather {
     joins_vanish: Instant,
     refused: Vec<(Gid, Instant)>,
     loss: Instant,
+    corruption: Instant,
     duplication: Instant,
     reordering: Instant,
     mlids: FxHashMap<Gid, Lid>,
@@ -122,6 +127,7 @@ pub(crate) struct World {
     pub(crate) hosts: Vec<HostState>,
     pub(crate) journal: Journal,
     pub(crate) audit: Option<Audit>,
+    pub(crate) wire: Option<Wire>,
     /// The CPU time of all calls so far.
     pub(crate) spent: Span,
     /// How many threads run side by side. The clock moves by each call's cost divided by this.
@@ -155,6 +161,7 @@ impl World {
             hosts: Vec::new(),
             journal: Journal::default(),
             audit: None,
+            wire: None,
             spent: Span::default(),
             threads: 1,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
@@ -281,7 +288,7 @@ impl World {
             }
             Timer::Recover(adapter) => self.recover(adapter),
             Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
-            Timer::Delayed(side, frame) => self.broadcast(side, frame, None),
+            Timer::Delayed(side, frame) => self.broadcast(side, frame, None, None),
             Timer::Sample => self.take_sample(),
         }
     }

@@ -3,14 +3,15 @@
 use bytes::Bytes;
 use ib2roce_core::Side;
 use ib2roce_core::verbs::{Cq, Feature, LinkLayer, Path, Qpn, QueueState, Status};
-use ib2roce_core::wire::PREFIX_LEN;
+use ib2roce_core::wire::{Deth, PREFIX_LEN};
 
 use super::adapter::Adapter;
 use super::cq::Entry;
-use super::frame::{Frame, Origin, same_payload};
-use super::joins::QKEY;
+use super::frame::{Frame, Origin, same_payload, with_quirks};
+
 use super::memory::Arrival;
 use super::pair::Pair;
+use super::wire::Decoded;
 use super::{AdapterId, Instant, QueueId, SendRequest, Span, World};
 use crate::Hazard;
 
@@ -29,7 +30,11 @@ impl Adapter {
             .get(&path.gid)
             .is_some_and(|group| group.members > 0 && group.lid == path.lid);
         let current = path.gid_index == self.gid_index && pair.partition == self.partition;
-        self.is_up() && routed && current && path.qkey == QKEY && path.qpn == Qpn::MULTICAST
+        self.is_up()
+            && routed
+            && current
+            && path.qkey == Deth::UDP_QKEY
+            && path.qpn == Qpn::MULTICAST
     }
 }
 
@@ -138,13 +143,20 @@ impl World {
         let carried = !oversize && adapter.reaches(pair, &path);
         self.audit_send(queue.adapter, arrival.as_ref().filter(|_| is_intact), &frame, carried);
         if carried {
-            self.broadcast(queue.adapter.side(), frame, deaf);
+            self.broadcast(queue.adapter.side(), frame, deaf, None);
         }
         Status::SUCCESS
     }
 
     /// Offers a frame to every adapter on the network of `side`, the sender's included.
-    pub(super) fn broadcast(&mut self, side: Side, frame: Frame, deaf: Option<Deaf>) {
+    pub(super) fn broadcast(
+        &mut self,
+        side: Side,
+        frame: Frame,
+        deaf: Option<Deaf>,
+        damage: Option<u32>,
+    ) {
+        let Decoded::Packet(frame, prefix) = self.carry(side, frame, damage) else { return };
         for host in 0..self.hosts.len() {
             let id = AdapterId::new(host, side);
             let adapter = &mut self.adapters[id];
@@ -170,7 +182,7 @@ impl World {
                     && frame.length <= adapter.mtu
                     && deaf.is_none_or(|deaf| deaf.0 != queue)
                 {
-                    copies += u64::from(self.receive(queue, &frame));
+                    copies += u64::from(self.receive(queue, &frame, prefix.as_ref()));
                 }
                 if last {
                     break;
@@ -183,7 +195,12 @@ impl World {
     }
 
     /// Returns whether the queue was listening, even if its ring was full.
-    fn receive(&mut self, queue: QueueId, frame: &Frame) -> bool {
+    fn receive(
+        &mut self,
+        queue: QueueId,
+        frame: &Frame,
+        prefix: Option<&[u8; PREFIX_LEN]>,
+    ) -> bool {
         let link_layer = self.networks[queue.adapter.side()].link_layer;
         let adapter = &mut self.adapters[queue.adapter];
         let Some(pair) = adapter.pairs.iter_mut().find(|pair| pair.number == queue.number) else {
@@ -203,7 +220,8 @@ impl World {
         };
         books.arrivals += 1;
         let slot = &mut self.pools[pair.pool][request.slot];
-        slot.fill(&frame.prefix(link_layer, &adapter.profile), frame);
+        let prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
+        slot.fill(&with_quirks(prefix, link_layer, &adapter.profile), frame);
         slot.arrival = Some(Arrival { frame: frame.clone(), at: self.now, serial: books.arrivals });
         books.peak_backlog = books.peak_backlog.max(adapter.pairs.iter().map(Pair::backlog).sum());
         if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {

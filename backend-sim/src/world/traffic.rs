@@ -183,9 +183,14 @@ impl World {
             let delay = Span(self.rng.random_range(0..20_000_000));
             return self.schedule(self.now + delay, Timer::Delayed(side, frame));
         }
-        if strikes(weather.duplication, Hazard::Duplication) {
-            self.broadcast(side, frame.clone(), None);
+        let (twice, damaged) = (
+            strikes(weather.duplication, Hazard::Duplication),
+            strikes(weather.corruption, Hazard::Corruption),
+        );
+        if twice {
+            self.broadcast(side, frame.clone(), None, None);
         }
-        self.broadcast(side, frame, None);
+        let damage = damaged.then(|| self.rng.random());
+        self.broadcast(side, frame, None, damage);
     }
 }

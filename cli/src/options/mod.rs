@@ -34,8 +34,8 @@ pub(crate) struct Settings {
     /// Settings that were accepted and do nothing.
     pub(crate) ineffective: Vec<&'static str>,
     /// For later groups.
-    format: MgidFormat,
-    traffic_class: u8,
+    pub(crate) format: MgidFormat,
+    pub(crate) traffic_class: u8,
     /// These depend on each other, and are settled when all flags have been read.
     cores: usize,
     lanes: Option<usize>,
@@ -46,7 +46,19 @@ pub(crate) struct Settings {
 
 /// The definition of the command line, without its subcommands.
 pub(crate) fn command() -> Command {
-    let flags = FLAGS.iter().map(|flag| {
+    Command::new("ib2roce")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("Forwards UD multicast between InfiniBand and RoCEv2")
+        .after_help(GROUP_HELP)
+        .infer_long_args(true)
+        .args_conflicts_with_subcommands(true)
+        .disable_help_subcommand(true)
+        .args(arguments(|_| true))
+}
+
+/// The positional groups, and the flags that are `wanted`, by their long names.
+pub(crate) fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
+    let flags = FLAGS.iter().filter(move |flag| wanted(flag.long)).map(|flag| {
         let arg = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.help);
         let arg = arg.help_heading(flag.heading).action(ArgAction::Append);
         match flag.takes {
@@ -55,20 +67,8 @@ pub(crate) fn command() -> Command {
             Takes::Value(name) => arg.value_name(name),
         }
     });
-    Command::new("ib2roce")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about("Forwards UD multicast between InfiniBand and RoCEv2")
-        .after_help(GROUP_HELP)
-        .infer_long_args(true)
-        .args_conflicts_with_subcommands(true)
-        .disable_help_subcommand(true)
-        .arg(
-            Arg::new("group")
-                .value_name("GROUP")
-                .action(ArgAction::Append)
-                .help("Groups to forward both ways; the last -l and -t apply"),
-        )
-        .args(flags)
+    let groups = Arg::new("group").value_name("GROUP").action(ArgAction::Append);
+    flags.chain([groups.help("Groups to forward both ways; the last -l and -t apply")])
 }
 
 /// What `--cores` means when there is no `--poll`.
@@ -92,7 +92,8 @@ impl Settings {
             positional: Vec::new(),
         };
         let values = |id| matches.get_many::<String>(id).into_iter().flatten();
-        let uses = FLAGS.iter().flat_map(|flag| {
+        let given = FLAGS.iter().filter(|flag| matches.try_contains_id(flag.long).unwrap_or(false));
+        let uses = given.flat_map(|flag| {
             let positions = matches.indices_of(flag.long).into_iter().flatten();
             positions.zip(values(flag.long)).map(move |(position, value)| (position, flag, value))
         });

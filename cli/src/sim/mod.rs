@@ -1,5 +1,6 @@
 //! `ib2roce sim`: the bridge on the simulator.
 
+mod captures;
 mod chart;
 mod modes;
 mod report;
@@ -7,9 +8,11 @@ mod soak;
 mod text;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::builder::ArgPredicate;
 use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum, value_parser};
 use ib2roce_backend_sim::{
     Failure, Fault, Load, Observation, Outcome, Pattern, Profile, Rate, Scenario,
@@ -19,6 +22,7 @@ use ib2roce_core::{Config, PerSide, PollMode, Side};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{options, units};
+use captures::Captures;
 
 /// When the stall begins, after the senders' start.
 const STALL_AT: Duration = Duration::from_millis(10);
@@ -47,8 +51,8 @@ struct Described {
     /// The number of groups
     #[arg(long, default_value_t = 8, value_name = "N", value_parser = value_parser!(u16).range(1..=Config::MAX_GROUPS as i64), help_heading = "Load")]
     groups: u16,
-    /// How long the senders send, in simulated time; then the bridge drains
-    #[arg(long, default_value = "1s", value_parser = bounded, help_heading = "Load")]
+    /// How long the senders send, in simulated time (1ms with --pcap); then the bridge drains
+    #[arg(long, default_value = "1s", default_value_if("pcap", ArgPredicate::IsPresent, "1ms"), value_parser = bounded, help_heading = "Load")]
     duration: Duration,
     /// Freeze the bridge for this long, 10 ms into the run; 0 for no stall
     #[arg(long, default_value = "10ms", value_name = "DURATION", value_parser = bounded, help_heading = "Load")]
@@ -100,6 +104,12 @@ struct Arguments {
     /// Print the bridge's log and each fault on standard error, with the simulated time
     #[arg(long)]
     trace: bool,
+    /// Build and parse real frames, with their CRCs; slower, and with the same outcome
+    #[arg(long, conflicts_with_all = ["soak", "modes"])]
+    wire: bool,
+    /// Do so, and write each fabric's frames to DIR/ib.pcap and DIR/roce.pcap
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["soak", "modes"])]
+    pcap: Option<PathBuf>,
     /// Run N seeds from --seed on, each with its own adapters, settings, load and faults
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), conflicts_with = "described")]
     soak: Option<u64>,
@@ -130,11 +140,15 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     if arguments.modes {
         return modes::run(out, arguments.seed);
     }
-    let scenario = arguments.described.scenario(arguments.seed)?;
+    let mut scenario = arguments.described.scenario(arguments.seed)?;
+    scenario.wire = arguments.wire || arguments.pcap.is_some();
+    let mut captures =
+        arguments.pcap.map(|folder| Captures::create(&folder, &scenario.networks)).transpose()?;
     let bar =
         if arguments.trace { ProgressBar::hidden() } else { progress_bar(1000, "simulating") };
-    let outcome = observe(&scenario, arguments.trace, &bar);
+    let outcome = observe(&scenario, arguments.trace, &bar, captures.as_mut());
     bar.finish_and_clear();
+    captures.map(Captures::finish).transpose()?;
     let outcome = outcome.map_err(|failure| match failure {
         Failure::Start(error) => anyhow::Error::new(error),
         failure => {
@@ -150,9 +164,17 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     Ok(())
 }
 
-fn observe(scenario: &Scenario, trace: bool, bar: &ProgressBar) -> Result<Outcome, Failure> {
+fn observe(
+    scenario: &Scenario,
+    trace: bool,
+    bar: &ProgressBar,
+    mut captures: Option<&mut Captures>,
+) -> Result<Outcome, Failure> {
     scenario.run_observed(&mut |observation| match observation {
         Observation::Progress(share) => bar.set_position((share * 1000.0) as u64),
+        Observation::Frame(at, side, frame) => {
+            captures.iter_mut().for_each(|files| files.write(at, side, frame))
+        }
         Observation::Line(at, line) if trace => _ = writeln!(io::stderr(), "{at} {line}"),
         _ => {}
     })

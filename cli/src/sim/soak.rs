@@ -145,6 +145,6 @@ fn run_seed(seed: u64, trace: bool) -> Result<Outcome, String> {
     if trace {
         _ = writeln!(io::stderr(), "{scenario:?}");
     }
-    let result = catch_unwind(|| super::observe(&scenario, trace, &ProgressBar::hidden()));
+    let result = catch_unwind(|| super::observe(&scenario, trace, &ProgressBar::hidden(), None));
     result.map_err(|_| "with a panic".to_owned())?.map_err(|failure| failure.to_string())
 }

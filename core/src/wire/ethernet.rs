@@ -30,6 +30,11 @@ impl<'a> Ethernet<'a> {
         [0x01, 0x00, 0x5e, b & 0x7f, c, d]
     }
 
+    /// Whether `ether_type` announces a VLAN tag.
+    pub fn is_tag(ether_type: u16) -> bool {
+        TAG_TYPES.contains(&ether_type)
+    }
+
     /// The VLANs, outermost first.
     pub fn vlans(&self) -> impl Iterator<Item = u16> + use<'a> {
         self.tags.iter().map(|tag| u16::from_be_bytes([tag[2], tag[3]]) & 0xfff)
@@ -42,11 +47,11 @@ impl<'a> Ethernet<'a> {
         let (words, _) = bytes.as_chunks::<4>();
         let count = words
             .iter()
-            .take_while(|word| TAG_TYPES.contains(&u16::from_be_bytes([word[0], word[1]])))
+            .take_while(|word| Self::is_tag(u16::from_be_bytes([word[0], word[1]])))
             .count();
         *bytes = &bytes[4 * count..];
         match u16::from_be_bytes(take(bytes, LABEL)?) {
-            ether_type if TAG_TYPES.contains(&ether_type) => Err(FrameError::Truncated("VLAN tag")),
+            ether_type if Self::is_tag(ether_type) => Err(FrameError::Truncated("VLAN tag")),
             ether_type => Ok((Ethernet { destination, source, tags: &words[..count] }, ether_type)),
         }
     }

@@ -10,6 +10,7 @@ mod polling;
 mod random;
 mod recovery;
 mod start;
+mod wire;
 
 use std::time::Duration;
 

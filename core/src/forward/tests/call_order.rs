@@ -48,7 +48,10 @@ impl Script {
             queue.expect_install_address().return_const(Ok(()));
             queue
         });
-        egress.expect_post_receives().returning(|buffers| Ok(buffers.clear()));
+        egress.expect_post_receives().returning(|buffers| {
+            buffers.clear();
+            Ok(())
+        });
         egress.expect_poll_receives().return_const(Ok(()));
         egress.expect_arm().with(eq(Cq::Receive)).return_const(Ok(()));
         egress.expect_take_events().return_const(Ok(Fired { receive: false, send: true }));
@@ -65,9 +68,10 @@ impl Script {
     fn repost(mut self, count: usize) -> Script {
         let ring = self.ring.clone();
         let call = self.ingress.expect_post_receives().withf(move |buffers| buffers.len() == count);
-        call.once()
-            .in_sequence(&mut self.order)
-            .returning(move |buffers| Ok(ring.lock().unwrap().extend(buffers.drain(..))));
+        call.once().in_sequence(&mut self.order).returning(move |buffers| {
+            ring.lock().unwrap().extend(buffers.drain(..));
+            Ok(())
+        });
         self
     }
 
@@ -80,7 +84,8 @@ impl Script {
             .once()
             .in_sequence(&mut self.order);
         call.returning(move |_, out| {
-            Ok(out.extend(ring.lock().unwrap().drain(..finds).map(arrival)))
+            out.extend(ring.lock().unwrap().drain(..finds).map(arrival));
+            Ok(())
         });
         self
     }
@@ -116,7 +121,10 @@ impl Script {
             status: Status::SUCCESS,
         };
         let call = self.egress.expect_poll_sends().once().in_sequence(&mut self.order);
-        call.returning(move |out| Ok(out.extend(posted.lock().unwrap().drain(..finds).map(done))));
+        call.returning(move |out| {
+            out.extend(posted.lock().unwrap().drain(..finds).map(done));
+            Ok(())
+        });
         self
     }
 

@@ -1,0 +1,106 @@
+//! Wire mode: each packet is built as a real frame, and the adapters know only what they parse.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{Lid, LinkLayer, Path, Qpn};
+use ib2roce_core::wire::{self, Bth, Deth, Gid, PREFIX_LEN, Source};
+
+use super::World;
+use super::frame::Frame;
+
+/// What wire mode has to remember.
+#[derive(Default)]
+pub(crate) struct Wire {
+    /// Each sending queue pair's next sequence number.
+    psns: BTreeMap<(Gid, Qpn), u32>,
+    /// Whether frames are passed to the journal.
+    capturing: bool,
+}
+
+/// What the receivers make of a frame.
+pub(super) enum Decoded {
+    /// The packet, and in wire mode its real prefix.
+    Packet(Frame, Option<[u8; PREFIX_LEN]>),
+    /// It failed a CRC, so no adapter delivers it.
+    Dropped,
+}
+
+impl World {
+    pub(crate) fn capture(&mut self, on: bool) {
+        self.wire.iter_mut().for_each(|wire| wire.capturing = on);
+    }
+
+    /// Carries `frame` over the network of `side`, which flips the bit that `damage` picks, if any.
+    pub(super) fn carry(&mut self, side: Side, frame: Frame, damage: Option<u32>) -> Decoded {
+        let Some(mut bytes) = self.encode(side, &frame) else {
+            return if damage.is_some() { Decoded::Dropped } else { Decoded::Packet(frame, None) };
+        };
+        let link_layer = self.networks[side].link_layer;
+        if let Some(pick) = damage {
+            // Anywhere after the BTH's byte of congestion bits, which on RoCE only the FCS would cover.
+            let first = if link_layer == LinkLayer::InfiniBand { 0 } else { 42 + Bth::LEN - 7 };
+            let bit = 8 * first + pick as usize % (8 * (bytes.len() - first));
+            bytes[bit / 8] ^= 1 << (bit % 8);
+        }
+        let shortcut = frame.prefix(link_layer);
+        let decoded = decode(link_layer, &bytes, frame);
+        if matches!(decoded, Some(Decoded::Packet(_, real)) if real != Some(shortcut)) {
+            self.journal.violation("the fast mode's prefix is not the real frame's".to_owned());
+        }
+        if self.wire.as_ref().is_some_and(|wire| wire.capturing) {
+            self.journal.frames.push((self.now.time(), side, bytes));
+            self.journal.attention = true;
+        }
+        decoded.unwrap_or(Decoded::Dropped)
+    }
+
+    /// `None` unless in wire mode.
+    fn encode(&mut self, side: Side, frame: &Frame) -> Option<Vec<u8>> {
+        let psn = self.wire.as_mut()?.psns.entry((frame.source, frame.source_qpn)).or_default();
+        let (mut source, mut path) = (Source::default(), Path::default());
+        (source.gid, source.lid, source.qpn, source.psn) =
+            (frame.source, Lid(frame.source.0[15].into()), frame.source_qpn, *psn);
+        *psn = psn.wrapping_add(1);
+        (path.gid, path.qpn, path.qkey) = (frame.destination, Qpn::MULTICAST, Deth::UDP_QKEY);
+        (path.hop_limit, path.traffic_class) = (frame.hop_limit, frame.traffic_class);
+        path.lid = self.weather[side].mlids.get(&frame.destination).copied().unwrap_or(Lid(0xc000));
+        let (mut payload, mut bytes) = (frame.head.to_vec(), Vec::new());
+        payload.resize(frame.length.into(), 0);
+        wire::Frame::multicast(
+            self.networks[side].link_layer,
+            &source,
+            &path,
+            frame.immediate,
+            &payload,
+        )?
+        .emit(&mut bytes);
+        Some(bytes)
+    }
+}
+
+/// Of `original`, only the checkers' labels are kept.
+fn decode(link_layer: LinkLayer, bytes: &[u8], original: Frame) -> Option<Decoded> {
+    let parse = if link_layer == LinkLayer::InfiniBand {
+        wire::Frame::parse_infiniband
+    } else {
+        wire::Frame::parse_ethernet
+    };
+    let parsed = parse(bytes).ok()?;
+    let ((source, destination), (hop_limit, traffic_class)) =
+        (parsed.gids()?, parsed.hop_limit_and_class()?);
+    let frame = Frame {
+        source,
+        source_qpn: Qpn(parsed.deth()?.source()),
+        destination,
+        hop_limit,
+        traffic_class,
+        immediate: parsed.immediate(),
+        head: Bytes::copy_from_slice(parsed.payload()),
+        length: parsed.payload().len() as u16,
+        origin: original.origin,
+        group: original.group,
+    };
+    Some(Decoded::Packet(frame, parsed.receive_prefix()))
+}

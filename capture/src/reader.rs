@@ -1,0 +1,282 @@
+//! Reading captures.
+//!
+//! `pcap-file` parses the records. They are cut out of the stream here, because its own readers
+//! believe any length until 8 MB have come, and keep every interface that a file describes.
+
+use std::io::{self, BufReader, Read};
+use std::time::Duration;
+
+use flate2::read::MultiGzDecoder;
+use pcap_file::pcap::{PcapParser, PcapTsResolution};
+use pcap_file::pcapng::{Block, PcapNgParser};
+use pcap_file::{DataLink, Endianness};
+
+use crate::Record;
+use crate::link::is_known;
+
+/// Twice libpcap's largest snapshot, which leaves room for any options.
+const LARGEST_RECORD: u32 = 512 << 10;
+/// Other pcapng blocks, such as names and secrets, are skipped without being kept.
+const LARGEST_SKIPPED: u32 = 128 << 20;
+/// The descriptions of one section's interfaces, of which each takes about 100 bytes.
+const MOST_INTERFACE_BYTES: u32 = 1 << 20;
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const SECTION_BLOCK: u32 = 0x0a0d_0d0a;
+const INTERFACE_BLOCK: u32 = 1;
+/// The obsolete, the simple and the enhanced one.
+const PACKET_BLOCKS: [u32; 3] = [2, 3, 6];
+/// A block's type and length, and the word after them, which in a section's header is the byte order.
+const BLOCK_START: usize = 12;
+
+/// Why a capture could not be read to its end. Whatever was returned before is good.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReadError {
+    /// It does not begin like one.
+    #[error(
+        "it is not a capture: use pcap or pcapng, gzipped or not (editcap converts other formats)"
+    )]
+    NotACapture,
+    /// A pcap file holds another kind of link.
+    #[error(
+        "its link type is {0}: use Ethernet (1), Linux cooked (113, 276), ERF (197) or InfiniBand (247)"
+    )]
+    LinkType(u32),
+    /// It ends, or goes wrong, within a record.
+    #[error("it breaks at byte {offset}, after {packets} whole packets: {cause}")]
+    Broken {
+        /// Where the record begins, after any decompression.
+        offset: u64,
+        /// The packets before it.
+        packets: u64,
+        /// What is wrong there.
+        cause: String,
+    },
+}
+
+enum Format {
+    Pcap(PcapParser),
+    PcapNg { parser: PcapNgParser, interface_bytes: u32 },
+}
+
+/// The stream, and the record that is being taken from it.
+struct Input<'a> {
+    stream: BufReader<Box<dyn Read + 'a>>,
+    record: Vec<u8>,
+    /// Where `record` begins.
+    offset: u64,
+    packets: u64,
+}
+
+/// Streams the packets of a capture.
+pub struct Reader<'a> {
+    input: Input<'a>,
+    format: Format,
+}
+
+impl<'a> Reader<'a> {
+    /// Reads the file's header.
+    pub fn new(mut source: impl Read + 'a) -> Result<Reader<'a>, ReadError> {
+        let mut magic = Vec::new();
+        (&mut source).take(2).read_to_end(&mut magic).map_err(|error| ReadError::Broken {
+            offset: 0,
+            packets: 0,
+            cause: error.to_string(),
+        })?;
+        let (gzipped, source) = (magic == GZIP_MAGIC, io::Cursor::new(magic).chain(source));
+        let source: Box<dyn Read + 'a> =
+            if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
+        let mut input = Input {
+            stream: BufReader::with_capacity(256 << 10, source),
+            record: Vec::new(),
+            offset: 0,
+            packets: 0,
+        };
+        input.read_up_to(4)?;
+        let format = match input.record.first_chunk().map(|&magic| u32::from_be_bytes(magic)) {
+            Some(SECTION_BLOCK) => {
+                input.read_block(Endianness::Little)?;
+                let (_, parser) = PcapNgParser::new(&input.record)
+                    .map_err(|error| input.broken(chain(&error)))?;
+                Format::PcapNg { parser, interface_bytes: 0 }
+            }
+            Some(0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1) => {
+                input.read_exactly(24)?;
+                let (_, parser) = PcapParser::new(&input.record).or(Err(ReadError::NotACapture))?;
+                if !is_known(pcap_link(&parser)) {
+                    return Err(ReadError::LinkType(pcap_link(&parser).into()));
+                }
+                Format::Pcap(parser)
+            }
+            _ => return Err(ReadError::NotACapture),
+        };
+        Ok(Reader { input, format })
+    }
+
+    /// The next packet, or `None` at the end of the file.
+    pub fn next_record(&mut self) -> Result<Option<Record<'_>>, ReadError> {
+        let input = &mut self.input;
+        let found = match &mut self.format {
+            Format::Pcap(parser) => input.next_pcap(parser)?,
+            Format::PcapNg { parser, interface_bytes } => {
+                input.next_pcapng(parser, interface_bytes)?
+            }
+        };
+        input.packets += u64::from(found.is_some());
+        Ok(found.map(|(time, link, range)| Record { time, link, bytes: &input.record[range] }))
+    }
+}
+
+/// A packet's time and link type, and where it is in the record.
+type Found = (Duration, DataLink, std::ops::Range<usize>);
+
+impl Input<'_> {
+    fn broken(&self, cause: impl ToString) -> ReadError {
+        ReadError::Broken { offset: self.offset, packets: self.packets, cause: cause.to_string() }
+    }
+
+    fn read_up_to(&mut self, length: usize) -> Result<(), ReadError> {
+        let missing = length.saturating_sub(self.record.len());
+        let result = (&mut self.stream).take(missing as u64).read_to_end(&mut self.record);
+        result.map(drop).map_err(|error| {
+            if error.kind() == io::ErrorKind::UnexpectedEof {
+                self.cut_off()
+            } else {
+                self.broken(error)
+            }
+        })
+    }
+
+    fn read_exactly(&mut self, length: usize) -> Result<(), ReadError> {
+        self.read_up_to(length)?;
+        if self.record.len() < length { Err(self.cut_off()) } else { Ok(()) }
+    }
+
+    fn cut_off(&self) -> ReadError {
+        self.broken("the file is cut off")
+    }
+
+    /// Moves on to the next record. Returns `false` at the end of the file.
+    fn begin_record(&mut self) -> Result<bool, ReadError> {
+        self.offset += self.record.len() as u64;
+        self.record.clear();
+        self.read_up_to(1)?;
+        Ok(!self.record.is_empty())
+    }
+
+    fn word(&self, at: usize, order: Endianness) -> u32 {
+        let bytes = std::array::from_fn(|byte| self.record[at + byte]);
+        if order == Endianness::Big { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
+    }
+
+    fn check_length(&self, length: u32, most: u32) -> Result<usize, ReadError> {
+        if length > most {
+            return Err(self.broken(format!(
+                "a record claims {length} bytes, and the limit is {most}: the file is damaged"
+            )));
+        }
+        Ok(length as usize)
+    }
+
+    fn next_pcap(&mut self, parser: &PcapParser) -> Result<Option<Found>, ReadError> {
+        const HEADER: usize = 16;
+        if !self.begin_record()? {
+            return Ok(None);
+        }
+        self.read_exactly(HEADER)?;
+        self.read_exactly(
+            HEADER + self.check_length(self.word(8, parser.header().endianness), LARGEST_RECORD)?,
+        )?;
+        // The raw form, because real files break the rules about the snapshot length.
+        let (_, packet) =
+            parser.next_raw_packet(&self.record).map_err(|error| self.broken(chain(&error)))?;
+        let unit =
+            if parser.header().ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
+        let time = Duration::from_secs(packet.ts_sec.into())
+            + Duration::from_nanos(u64::from(packet.ts_frac) * unit);
+        Ok(Some((time, pcap_link(parser), HEADER..self.record.len())))
+    }
+
+    /// Reads a block that matters to us and returns its type, or skips one that does not.
+    fn read_block(&mut self, mut order: Endianness) -> Result<Option<u32>, ReadError> {
+        self.read_exactly(BLOCK_START)?;
+        let kind = self.word(0, order);
+        if kind == SECTION_BLOCK {
+            order = if self.record[8] == 0x1a { Endianness::Big } else { Endianness::Little };
+        }
+        let wanted =
+            [SECTION_BLOCK, INTERFACE_BLOCK].contains(&kind) || PACKET_BLOCKS.contains(&kind);
+        let length = self.check_length(
+            self.word(4, order),
+            if wanted { LARGEST_RECORD } else { LARGEST_SKIPPED },
+        )?;
+        if length < BLOCK_START || length % 4 != 0 {
+            return Err(
+                self.broken(format!("a block cannot be {length} bytes long: the file is damaged"))
+            );
+        }
+        if wanted {
+            return self.read_exactly(length).map(|()| Some(kind));
+        }
+        let rest = (length - BLOCK_START) as u64;
+        if io::copy(&mut (&mut self.stream).take(rest), &mut io::sink())
+            .map_err(|error| self.broken(error))?
+            < rest
+        {
+            return Err(self.cut_off());
+        }
+        self.offset += rest;
+        Ok(None)
+    }
+
+    fn next_pcapng(
+        &mut self,
+        parser: &mut PcapNgParser,
+        interface_bytes: &mut u32,
+    ) -> Result<Option<Found>, ReadError> {
+        while self.begin_record()? {
+            match self.read_block(parser.section().endianness)? {
+                None => continue,
+                Some(SECTION_BLOCK) => *interface_bytes = 0,
+                Some(INTERFACE_BLOCK) => *interface_bytes += self.record.len() as u32,
+                Some(_) => {}
+            }
+            if *interface_bytes > MOST_INTERFACE_BYTES {
+                return Err(self.broken("it describes over 1 MiB of interfaces"));
+            }
+            // Each kind of block has its packet at a fixed place.
+            let (interface, time, start, length) = match parser
+                .next_block(&self.record)
+                .map_err(|error| self.broken(chain(&error)))?
+                .1
+            {
+                Block::EnhancedPacket(packet) => {
+                    (packet.interface_id as usize, packet.timestamp, 28, packet.data.len())
+                }
+                Block::Packet(packet) => {
+                    (packet.interface_id.into(), packet.timestamp, 28, packet.data.len())
+                }
+                Block::SimplePacket(packet) => (0, Duration::ZERO, 12, packet.data.len()),
+                _ => continue,
+            };
+            let interface = parser
+                .interfaces()
+                .get(interface)
+                .ok_or_else(|| self.broken("a packet has no interface"))?;
+            return Ok(Some((time, interface.linktype, start..start + length)));
+        }
+        Ok(None)
+    }
+}
+
+/// The upper half of the field tells of an FCS, which the frame's own lengths make needless.
+fn pcap_link(parser: &PcapParser) -> DataLink {
+    DataLink::from(u32::from(parser.header().datalink) & 0xffff)
+}
+
+/// An error and its causes.
+fn chain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,181 @@
+//! `ib2roce translate`: what the bridge would have sent for the frames of a capture.
+
+mod explain;
+mod summary;
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum};
+use ib2roce_capture::{Reader, Writer};
+use ib2roce_core::Side;
+use ib2roce_core::translate::{Fate, Options, Translator};
+use ib2roce_core::verbs::LinkLayer;
+use indicatif::{ProgressBar, ProgressStyle};
+use same_file::Handle;
+
+use crate::options::{self, Settings};
+use summary::Summary;
+
+/// The bridge's flags that bear on single packets.
+const FLAGS: [&str; 8] =
+    ["multicast", "inbound", "outbound", "mgid", "tos", "ttl", "peer", "source"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Fabric {
+    /// From RoCEv2 to InfiniBand, written as ERF
+    #[value(alias = "infiniband")]
+    Ib,
+    /// From InfiniBand to RoCEv2, written as Ethernet
+    Roce,
+}
+
+#[derive(Args, Debug)]
+struct Arguments {
+    /// The fabric to write frames for
+    #[arg(long, value_name = "FABRIC", ignore_case = true)]
+    to: Fabric,
+    /// A pcap or pcapng file, gzipped or not; - is standard input
+    #[arg(value_name = "IN")]
+    input: PathBuf,
+    /// The pcap file to write; with - it is standard output, and the report goes to standard error
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    /// Print a line for each packet: its headers, and why it was or was not forwarded
+    #[arg(long)]
+    explain: bool,
+    /// Print JSON, an object a line
+    #[arg(long)]
+    json: bool,
+    /// Drop what carries the hop-limit marker of a bridge, as a bridge does
+    #[arg(long)]
+    filter_bridged: bool,
+    /// The MTU of the fabric written for
+    #[arg(long, default_value = "4096", value_name = "BYTES", value_parser = ["256", "512", "1024", "2048", "4096"])]
+    mtu: String,
+}
+
+pub(crate) fn command() -> Command {
+    let help = "With no groups, every group that is seen is bridged. With no --source, every sender is local.
+
+Examples:
+  ib2roce translate --to ib roce.pcap ib.pcap
+  ib2roce translate --to roce --explain -m 239.1.2.3 ibdump.pcap /dev/null";
+    let command = Arguments::augment_args(Command::new("translate"))
+        .args(options::arguments(|flag| FLAGS.contains(&flag)));
+    command
+        .about("Write what the bridge would have sent for the frames of a capture")
+        .after_help(help)
+}
+
+pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
+    let (arguments, settings) =
+        (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
+    let (to, link_layer) = if arguments.to == Fabric::Ib {
+        (Side::Ib, LinkLayer::InfiniBand)
+    } else {
+        (Side::Roce, LinkLayer::Ethernet)
+    };
+    let mut options = Options::new(to);
+    (options.mtu, options.filter_marker) = (arguments.mtu.parse()?, arguments.filter_bridged);
+    (options.format, options.traffic_class) = (settings.format, settings.traffic_class);
+    let mut translator = Translator::new(&settings.config, options)?;
+
+    let reading = format!("cannot read {}", name(&arguments.input, "standard input"));
+    let writing = format!("cannot write {}", name(&arguments.output, "standard output"));
+    let input = open(&arguments.input).context(reading.clone())?;
+    let bar = progress_bar(&input, arguments.explain);
+    // The header first, so that a mistake such as swapped arguments costs no file.
+    let mut reader = Reader::new(bar.wrap_read(&input)).context(reading.clone())?;
+    let output = create(&arguments.output, &input).context(writing.clone())?;
+    let takes_stdout =
+        same(&output, &standard(io::stdout())?)? && !same(&output, &File::open("/dev/null")?)?;
+    let mut report =
+        BufWriter::new(if takes_stdout { standard(io::stderr()) } else { standard(io::stdout()) }?);
+    let mut writer = Writer::new(output, link_layer).context(writing.clone())?;
+
+    let (mut summary, mut bytes) = (Summary::default(), Vec::new());
+    let broken = loop {
+        let record = match reader.next_record() {
+            Ok(Some(record)) => record,
+            end => break end.err(),
+        };
+        let frame = record.frame();
+        let sent = frame.map_err(Fate::from).and_then(|frame| translator.translate(&frame));
+        if let Ok(sent) = sent {
+            bytes.clear();
+            sent.emit(&mut bytes);
+            writer.write(record.time(), &bytes).with_context(|| writing.clone())?;
+        }
+        let number = summary.count(
+            sent.err().unwrap_or(Fate::Forwarded),
+            frame.as_ref().is_ok_and(explain::is_marked),
+        );
+        if arguments.explain {
+            explain::Line::new(number, record.time(), &frame, &sent)
+                .write(&mut report, arguments.json)?;
+        }
+    };
+    writer.finish().context(writing)?;
+    bar.finish_and_clear();
+    summary.write(&mut report, arguments.json, broken.as_ref())?;
+    report.flush()?;
+    broken.map_or(Ok(()), |error| {
+        Err(error).context(format!("{reading} to its end, and has kept what came before"))
+    })
+}
+
+fn is_standard(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+fn name(path: &Path, standard: &str) -> String {
+    if is_standard(path) { standard.to_owned() } else { path.display().to_string() }
+}
+
+fn standard(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+fn same(a: &File, b: &File) -> io::Result<bool> {
+    Ok(Handle::from_file(a.try_clone()?)? == Handle::from_file(b.try_clone()?)?)
+}
+
+fn open(path: &Path) -> Result<File> {
+    let file = if is_standard(path) { standard(io::stdin()) } else { File::open(path) }?;
+    ensure!(!file.is_terminal(), "it is a terminal: name a file, or pipe a capture in");
+    Ok(file)
+}
+
+/// The file is emptied only once it is known not to be the input under another name.
+fn create(path: &Path, input: &File) -> Result<File> {
+    let file = if is_standard(path) {
+        standard(io::stdout())
+    } else {
+        File::options().write(true).create(true).truncate(false).open(path)
+    }?;
+    ensure!(!file.is_terminal(), "it is a terminal: name a file, or /dev/null for none");
+    ensure!(!same(&file, input)?, "it is the input: name another file");
+    if !is_standard(path) && file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
+/// It draws on standard error, and only if that is a terminal.
+fn progress_bar(input: &File, explaining: bool) -> ProgressBar {
+    let (bar, template) = match input.metadata() {
+        _ if explaining && io::stdout().is_terminal() => return ProgressBar::hidden(),
+        Ok(file) if file.is_file() => (
+            ProgressBar::new(file.len()),
+            "translating {bar:40} {percent}%, {bytes_per_sec}, {eta} left",
+        ),
+        _ => (ProgressBar::new_spinner(), "translating {spinner} {bytes}, {bytes_per_sec}"),
+    };
+    bar.with_style(
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
+    )
+}
