@@ -88,6 +88,8 @@ pub struct Network {
     pub overhead: u16,
     /// The hop limit that a join returns.
     pub hop_limit: u8,
+    /// On Ethernet, rdma_cm's default mode is RoCEv1, whose groups the senders do not use.
+    pub joins_over_roce_v1: bool,
 }
 
 impl Network {
@@ -99,6 +101,7 @@ impl Network {
             mtu: 4096,
             overhead: 74,
             hop_limit: 0,
+            joins_over_roce_v1: false,
         }
     }
 

@@ -144,6 +144,10 @@ impl World {
 
     pub(crate) fn close(&mut self, id: AdapterId) {
         let adapter = &mut self.adapters[id];
+        if self.audit.is_some() && (!adapter.pairs.is_empty() || adapter.live_addresses > 0) {
+            self.journal
+                .violation("a bridge closed a port before its queues and addresses".to_owned());
+        }
         adapter.live_members().into_iter().for_each(|group| _ = adapter.void(group));
         adapter.books.abandoned_joins +=
             adapter.opening.take().map_or(0, |opening| opening.members.len());

@@ -56,7 +56,13 @@ impl World {
                 Gid((0xff12_4001_ffff << 80 | u128::from(address.to_bits() & 0x0fff_ffff))
                     .to_be_bytes())
             }
-            JoinTarget::Ip(address) if address.is_multicast() => address.into(),
+            JoinTarget::Ip(address) if address.is_multicast() => {
+                let mut gid = Gid::from(address);
+                if self.networks[id.side()].joins_over_roce_v1 {
+                    gid.0[..2].copy_from_slice(&[0xff, 0x0e]);
+                }
+                gid
+            }
             JoinTarget::Mgid(gid) if gid.0[0] == 0xff && infiniband => gid,
             _ => return Err(os(CALL, Errno::INVALID)),
         };

@@ -244,3 +244,16 @@ fn gives_up(refusals: &mut u8, accepted: usize) -> bool {
     *refusals = if accepted > 0 { 0 } else { *refusals + 1 };
     *refusals >= MOST_REFUSALS
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_refusals_in_a_row_that_get_nothing_through_count() {
+        let mut refusals = 0;
+        let accepted = [0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
+        assert_eq!(
+            accepted.iter().position(|&count| super::gives_up(&mut refusals, count)),
+            Some(15)
+        );
+    }
+}

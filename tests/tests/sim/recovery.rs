@@ -147,6 +147,22 @@ fn a_paused_egress_loses_nothing_and_spares_the_other_direction() {
 }
 
 #[test]
+fn a_rejoin_behind_a_paused_egress_waits_for_the_old_addresses() {
+    let mut scenario = struck(ms(100), Fault::Pause(Side::Ib, ms(30)));
+    scenario.faults.push((ms(12), Fault::LidChange));
+    let run = run(&scenario);
+    assert!((ms(30)..ms(31)).contains(&run.outage()), "{:?}", run.outage());
+}
+
+#[test]
+fn a_bridge_that_is_asleep_takes_more_orders_than_its_inbox_holds() {
+    let mut scenario = struck(ms(100), Fault::QueueError(Side::Ib, 0));
+    (scenario.config.groups, scenario.loads) = (Scenario::groups(3000), PerSide([None, None]));
+    scenario.costs.wake_up = ms(1);
+    assert!(run(&scenario).outage() < ms(20));
+}
+
+#[test]
 fn a_send_error_costs_one_packet_where_the_queue_can_be_resumed() {
     let run = run(&struck(ms(100), Fault::SendError(Side::Roce)));
     assert_eq!((run.lost(), run.from(Side::Ib).fates.dropped(DropReason::SendFailed)), ([1, 0], 1));

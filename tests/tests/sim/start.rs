@@ -105,26 +105,34 @@ fn a_side_that_is_switched_off_needs_no_device() {
     assert!((0..5).any(|_| step(&mut bridge) == (None, Next::Exit)));
 }
 
+/// The log of a run in which some group never forwards.
+fn log_of_failure(scenario: &Scenario) -> String {
+    let mut log = String::new();
+    let result = scenario.run_observed(&mut |observation| {
+        if let Observation::Line(_, line) = observation {
+            log += &format!("{line}\n");
+        }
+    });
+    assert!(result.unwrap_err().to_string().contains("did not join its groups"));
+    log
+}
+
 #[test]
-fn more_groups_than_the_device_has_room_for_are_warned_of_and_spare_the_rest() {
-    for (room, warnings) in [(4, 0), (3, 2)] {
-        let (mut scenario, mut lines) = (gentle(ms(1)), Vec::new());
-        scenario.profile.groups = room;
-        let passed = scenario.run_observed(&mut |it| {
-            if let Observation::Line(_, line) = it {
-                lines.push(line.to_owned())
-            }
-        });
-        let count = |words: &str| lines.iter().filter(|line| line.contains(words)).count();
-        assert_eq!(
-            (passed.is_ok(), count("receives at most 3 groups, so not all 4 will join")),
-            (warnings == 0, warnings)
-        );
-        assert_eq!(count("is joined and not forwarded: ibv_attach_mcast") > 0, warnings > 0);
-        assert_eq!(
-            count("Debug: InfiniBand: joined"),
-            4,
-            "a local failure must not cost the fabric a rejoin"
-        );
-    }
+fn more_groups_than_the_device_has_room_for_are_warned_of_and_cost_no_rejoin() {
+    let mut scenario = gentle(ms(1));
+    scenario.profile.groups = 4;
+    assert_eq!(run(&scenario).count("Warning"), 0);
+    scenario.profile.groups = 3;
+    let log = log_of_failure(&scenario);
+    let lines = ["receives at most 3 groups, so not all 4 will join", "InfiniBand: joined"];
+    assert_eq!(lines.map(|words| log.matches(words).count()), [2, 4], "{log}");
+    assert!(log.contains("is joined and not forwarded: ibv_attach_mcast"), "{log}");
+}
+
+#[test]
+fn a_kernel_that_joins_over_roce_v1_is_explained() {
+    let mut scenario = gentle(ms(1));
+    scenario.networks[Side::Roce].joins_over_roce_v1 = true;
+    let log = log_of_failure(&scenario);
+    assert!(log.contains("joined ff0e::ffff:ef01:0 over RoCEv1: set default_roce_mode"), "{log}");
 }

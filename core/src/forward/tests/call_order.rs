@@ -9,7 +9,7 @@ use mockall::{Sequence, mock};
 
 use super::*;
 use crate::forward::Fault;
-use crate::stats::DropReason;
+use crate::stats::{BacklogAge, DropReason};
 use crate::verbs::{Cq, Errno, Fired, Outgoing, QueueError, Sent, Withdrawal};
 use crate::{Next, PollMode};
 
@@ -303,4 +303,39 @@ fn a_suspected_queue_is_given_up_only_if_it_is_still_silent() {
         (rig.settle_at(0), rig.retired()),
         (Next::Spin(None), Some((Side::Ib, Fault::Lapped)))
     );
+}
+
+#[test]
+fn a_flushed_receive_gives_the_queue_up_and_is_no_packet() {
+    let mut script = Script::new();
+    let ring = script.ring.clone();
+    script.ingress.expect_poll_receives().once().returning(move |_, out| {
+        out.push(Received::failed(ring.lock().unwrap().pop_front().unwrap(), Status::FLUSHED));
+        Ok(())
+    });
+    let mut rig = script.rig(2, |_| {});
+    assert_eq!(
+        (rig.settle_at(0), rig.retired()),
+        (Next::Sleep(None), Some((Side::Ib, Fault::Flushed)))
+    );
+    assert_eq!(rig.stats.direction(Side::Ib).total(), 0);
+}
+
+#[test]
+fn a_sleep_is_no_part_of_a_backlogs_age() {
+    let script = Script::new().poll(1, 0).poll(1, 0).arm(Cq::Receive).poll(1, 0);
+    let mut rig = script.poll(1, 1).send(1).poll(1, 1).rig(1, |config| config.batch = 1);
+    assert_eq!(rig.settle_at(0), Next::Sleep(None));
+    assert_eq!(rig.worker.step(Time::from_nanos(5000)), Next::Work);
+    let age = rig.stats.lanes()[0].directions[Side::Ib].backlog_age(Time::from_nanos(5007));
+    assert_eq!(age, Some(BacklogAge::AtMost(Duration::from_nanos(7))));
+}
+
+#[test]
+fn a_lane_has_a_slot_for_all_that_it_can_report() {
+    let groups = [0, 1, 2].map(|n| Group::new([239, 1, 0, n].into()).unwrap());
+    let routes = Routes::new((0..).map(GroupId).zip(&groups));
+    let (_, lane) = mailboxes::<MockQueue>(routes.len());
+    let (addresses, rules_and_sync, of_each_side) = (2 * 3, 2, 3);
+    assert_eq!(lane.outbox.slots(), addresses + rules_and_sync + 2 * of_each_side);
 }
