@@ -1,5 +1,6 @@
 //! Which packets cross, and why the others do not.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
@@ -49,7 +50,11 @@ struct Route {
 
 /// A lane's groups, by address. The operator chooses the keys, so the wire cannot make them collide.
 #[derive(Debug)]
-pub(crate) struct Routes(FxHashMap<u32, Route>);
+pub(crate) struct Routes {
+    table: FxHashMap<u32, Route>,
+    /// The latest hit: most of a feed goes to one group.
+    last: Cell<Option<(u32, Route)>>,
+}
 
 impl Routes {
     pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
@@ -57,11 +62,20 @@ impl Routes {
             let stamp = Stamp::of(group.gid(LinkLayer::InfiniBand));
             (group.address().to_bits(), Route { id, flow: group.flow, stamp })
         };
-        Routes(groups.map(route).collect())
+        Routes { table: groups.map(route).collect(), last: Cell::new(None) }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.table.len()
+    }
+
+    #[inline]
+    fn find(&self, group: Ipv4Addr) -> Option<Route> {
+        let key = group.to_bits();
+        match self.last.get() {
+            Some((last, route)) if last == key => Some(route),
+            _ => self.table.get(&key).copied().inspect(|&route| self.last.set(Some((key, route)))),
+        }
     }
 }
 
@@ -130,7 +144,7 @@ impl Rules {
         let Ok(prefix) = Prefix::parse(link_layer, prefix) else {
             return Verdict::Drop(None, DropReason::Malformed);
         };
-        let route = routes.0.get(&prefix.group.to_bits()).filter(|route| {
+        let route = routes.find(prefix.group).filter(|route| {
             link_layer == LinkLayer::Ethernet || route.stamp == Stamp::of(prefix.destination)
         });
         let Some(route) = route else {
