@@ -206,6 +206,12 @@ impl Described {
             "--duration is 0: give the senders some time, such as 50ms"
         );
 
+        let (name, most) = (self.profile.name, self.profile.groups);
+        ensure!(
+            u32::from(self.groups) <= most,
+            "{name} receives at most {most} groups: lower --groups"
+        );
+
         let mut scenario = Scenario::default();
         (scenario.seed, scenario.profile, scenario.duration) = (seed, self.profile, self.duration);
         Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);

@@ -143,6 +143,14 @@ fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
             out,
             "The stall was longer than the rings can hold. More lanes (--lanes) give more room."
         )?;
+    } else if report.reasons.contains_key("ring_full")
+        && report.cpu_share > 0.9
+        && !any(&|it| it.drained_under_load)
+    {
+        writeln!(
+            out,
+            "The bridge did not keep up. More threads (-k) share the work, and more --buffers absorb bursts."
+        )?;
     }
     if any(&|it| it.offered_per_second >= it.capacity_per_second) {
         writeln!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Control;
 use crate::forward::Command;
-use crate::stats::Fates;
+use crate::stats::{BacklogAge, Fates};
 use crate::verbs::{Feature, Verbs};
 use crate::{Side, Time};
 
@@ -14,6 +14,9 @@ pub(super) const PERIOD: Duration = Duration::from_secs(1);
 
 /// `out_of_buffer` counts other programs' queues too, so a suspicion may be false.
 const BETWEEN_SUSPICIONS: Duration = Duration::from_secs(60);
+
+/// A younger backlog is an ordinary burst.
+const NOTABLE_AGE: Duration = Duration::from_millis(1);
 
 /// What the last audit saw on one side.
 #[derive(Debug, Default)]
@@ -40,6 +43,7 @@ impl<V: Verbs> Control<V> {
             let lost = self.read_out_of_buffer(side);
             self.look_for_lapped_cqs(side, lost);
             self.log_losses(side);
+            self.log_backlog(side);
         }
         if !self.ports.0.iter().flatten().any(|port| port.is_open()) {
             return;
@@ -106,6 +110,20 @@ impl<V: Verbs> Control<V> {
         for (lane, received) in self.lanes.iter_mut().zip(counts) {
             if lane.queues[side].is_live() {
                 lane.send(Command::RetireIfSilent(side, received));
+            }
+        }
+    }
+
+    /// A bridge that has fallen behind delivers everything late, with no drop to show it.
+    fn log_backlog(&mut self, side: Side) {
+        for (lane, stats) in self.stats.lanes.iter().enumerate() {
+            let (bound, age) = match stats.directions[side].backlog_age(self.now) {
+                Some(BacklogAge::Measured(age)) => ("", age),
+                Some(BacklogAge::AtMost(age)) => ("at most ", age),
+                None => continue,
+            };
+            if age >= NOTABLE_AGE {
+                self.log.warn("backlog", side, format!("lane {lane} is behind: its oldest arriving packet has waited {bound}{age:.1?}"));
             }
         }
     }

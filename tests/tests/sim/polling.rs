@@ -87,6 +87,28 @@ fn a_flood_starves_neither_the_other_direction_nor_other_lanes_nor_the_control_p
 }
 
 #[test]
+fn a_backlogs_age_is_logged_and_an_upper_bound_is_labelled() {
+    for (profile, age) in
+        [(Profile::MLX5, "has waited 5"), (Profile::STRICT, "has waited at most 5")]
+    {
+        let mut scenario = gentle(ms(2500));
+        // The send queue takes the first 64 packets, in 160 ms.
+        scenario.faults.push((ms(300), Fault::Pause(Side::Roce, ms(800))));
+        scenario.profile = profile;
+        let run = run(&scenario);
+        assert_eq!(
+            (
+                run.count("is behind"),
+                run.count(&format!(
+                    "InfiniBand: lane 0 is behind: its oldest arriving packet {age}"
+                ))
+            ),
+            (1, 1)
+        );
+    }
+}
+
+#[test]
 fn max_age_sheds_nothing_from_a_bridge_that_merely_slept() {
     for &profile in Profile::ALL {
         let mut scenario = gentle(ms(200));
