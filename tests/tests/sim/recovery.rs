@@ -163,6 +163,19 @@ fn a_bridge_that_is_asleep_takes_more_orders_than_its_inbox_holds() {
 }
 
 #[test]
+fn the_adapters_drops_are_counted_across_a_reset_of_its_counter() {
+    let mut scenario = struck(ms(3000), Fault::Stall(ms(100)));
+    scenario.config.buffers = Some(16);
+    scenario.faults.extend([
+        (ms(500), Fault::DeviceRemoval(Side::Ib, ms(1))),
+        (ms(600), Fault::Stall(ms(300))),
+    ]);
+    let run = run(&scenario);
+    assert!(run.from(Side::Ib).ring_full > 100);
+    assert_eq!(run.stats.port(Side::Ib).out_of_buffer(), Some(run.from(Side::Ib).ring_full));
+}
+
+#[test]
 fn a_send_error_costs_one_packet_where_the_queue_can_be_resumed() {
     let run = run(&struck(ms(100), Fault::SendError(Side::Roce)));
     assert_eq!((run.lost(), run.from(Side::Ib).fates.dropped(DropReason::SendFailed)), ([1, 0], 1));

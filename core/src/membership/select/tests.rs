@@ -159,3 +159,13 @@ fn a_malformed_choice_is_refused() {
         assert!(text.parse::<PortChoice>().is_err(), "{text}");
     }
 }
+
+#[test]
+fn of_a_named_device_the_usual_link_layer_comes_first_and_then_a_port_that_is_up() {
+    let mut host = host();
+    host.ports[0].link_layer = LinkLayer::Ethernet;
+    assert_eq!(pick(&host, Side::Roce, "mlx5_1"), "mlx5_1:1 is down");
+    host.ports[0].link_layer = LinkLayer::InfiniBand;
+    host.interfaces.clear();
+    assert!(pick(&host, Side::Ib, "mlx5_1").starts_with("mlx5_1:2 has no IPoIB interface"));
+}
