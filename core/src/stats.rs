@@ -135,30 +135,38 @@ impl Sum for Fates {
     }
 }
 
-/// The live form of [`Fates`]. Aligned so that no two lanes write to one cache line.
+/// Packets forwarded, and their bytes. Small, so that those of 16,000 groups stay in the cache.
 #[derive(Debug, Default)]
-#[repr(C, align(64))]
-pub(crate) struct FateCounters {
-    forwarded: Counter,
+pub(crate) struct Forwarded {
+    packets: Counter,
     bytes: Counter,
-    dropped: [Counter; REASONS],
 }
 
-impl FateCounters {
+impl Forwarded {
     #[inline]
-    pub(crate) fn forward(&self, packets: u64, bytes: u64) {
-        self.forwarded.add(packets);
+    pub(crate) fn add(&self, packets: u64, bytes: u64) {
+        self.packets.add(packets);
         self.bytes.add(bytes);
     }
 
-    #[inline]
-    pub(crate) fn drop_one(&self, reason: DropReason) {
-        self.dropped[reason as usize].add(1);
+    fn with(&self, dropped: &Dropped) -> Fates {
+        Fates {
+            forwarded: self.packets.get(),
+            bytes: self.bytes.get(),
+            dropped: dropped.0.each_ref().map(Counter::get),
+        }
     }
+}
 
-    fn read(&self) -> Fates {
-        let dropped = self.dropped.each_ref().map(Counter::get);
-        Fates { forwarded: self.forwarded.get(), bytes: self.bytes.get(), dropped }
+/// Drops by reason. Aligned so that no two lanes write to one cache line.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Dropped([Counter; REASONS]);
+
+impl Dropped {
+    #[inline]
+    pub(crate) fn add(&self, reason: DropReason) {
+        self.0[reason as usize].add(1);
     }
 }
 
@@ -194,7 +202,10 @@ pub enum BacklogAge {
 /// One direction of one lane.
 #[derive(Debug, Default)]
 pub struct DirectionStats {
-    pub(crate) fates: FateCounters,
+    pub(crate) forwarded: Forwarded,
+    pub(crate) dropped: Dropped,
+    /// By group. Each lane has its own, and writes only those of its groups.
+    pub(crate) groups: Box<[Forwarded]>,
     pub(crate) received: Counter,
     /// One more than the nanosecond at which the backlog began, or 0 for no backlog.
     backlog_since: AtomicU64,
@@ -209,7 +220,7 @@ impl DirectionStats {
 
     /// What became of them.
     pub fn fates(&self) -> Fates {
-        self.fates.read()
+        self.forwarded.with(&self.dropped)
     }
 
     /// The backlog's age, or `None` if the direction had caught up when it last ran.
@@ -270,15 +281,24 @@ impl PortStats {
 #[derive(Debug)]
 pub struct Stats {
     pub(crate) lanes: Box<[LaneStats]>,
-    pub(crate) groups: Box<[PerSide<FateCounters>]>,
+    pub(crate) group_drops: Box<[PerSide<Dropped>]>,
     pub(crate) ports: PerSide<PortStats>,
 }
 
 impl Stats {
     pub(crate) fn new(lanes: usize, groups: usize) -> Stats {
+        let direction = |_| DirectionStats {
+            groups: (0..groups).map(|_| Forwarded::default()).collect(),
+            ..DirectionStats::default()
+        };
         Stats {
-            lanes: (0..lanes).map(|_| LaneStats::default()).collect(),
-            groups: (0..groups).map(|_| PerSide::default()).collect(),
+            lanes: (0..lanes)
+                .map(|_| LaneStats {
+                    directions: PerSide::from_fn(direction),
+                    polling: Polling::default(),
+                })
+                .collect(),
+            group_drops: (0..groups).map(|_| PerSide::default()).collect(),
             ports: PerSide::default(),
         }
     }
@@ -300,7 +320,12 @@ impl Stats {
 
     /// The packets of one group that arrived on `side`. Groups are numbered as in the `Config`.
     pub fn group(&self, group: GroupId, side: Side) -> Option<Fates> {
-        Some(self.groups.get(group.index())?[side].read())
+        let dropped = &self.group_drops.get(group.index())?[side];
+        let forwarded = self
+            .lanes
+            .iter()
+            .map(|lane| lane.directions[side].groups[group.index()].with(&Dropped::default()));
+        Some(forwarded.chain([Forwarded::default().with(dropped)]).sum())
     }
 
     /// One [`Polling`] counter, over all lanes.

@@ -38,9 +38,9 @@ impl<'a> Tally<'a> {
 
     #[inline]
     fn drop_one(self, group: Option<GroupId>, reason: DropReason) {
-        self.direction.fates.drop_one(reason);
+        self.direction.dropped.add(reason);
         if let Some(group) = group {
-            self.stats.groups[group.index()][self.side].drop_one(reason);
+            self.stats.group_drops[group.index()][self.side].add(reason);
         }
     }
 }
@@ -249,7 +249,7 @@ impl Direction {
         let (mut packets, mut bytes, mut failure) = (0, 0, None);
         self.free.extend(sent.drain(..).map(|Sent { buffer, length, group, status }| {
             if status == Status::SUCCESS {
-                tally.stats.groups[group.index()][tally.side].forward(1, length.into());
+                tally.direction.groups[group.index()].add(1, length.into());
                 packets += 1;
                 bytes += u64::from(length);
             } else {
@@ -258,7 +258,7 @@ impl Direction {
             }
             buffer
         }));
-        tally.direction.fates.forward(packets, bytes);
+        tally.direction.forwarded.add(packets, bytes);
         failure
     }
 

@@ -167,8 +167,8 @@ fn the_adapters_drops_are_counted_across_a_reset_of_its_counter() {
     let mut scenario = struck(ms(3000), Fault::Stall(ms(100)));
     scenario.config.buffers = Some(16);
     scenario.faults.extend([
-        (ms(500), Fault::DeviceRemoval(Side::Ib, ms(1))),
-        (ms(600), Fault::Stall(ms(300))),
+        (ms(1500), Fault::DeviceRemoval(Side::Ib, ms(1))),
+        (ms(1600), Fault::Stall(ms(300))),
     ]);
     let run = run(&scenario);
     assert!(run.from(Side::Ib).ring_full > 100);
