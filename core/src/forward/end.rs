@@ -17,8 +17,8 @@ enum Sending {
     HeldOff,
     /// A send failed. The control plane has yet to be told.
     Failed(Status),
-    /// A send failed, and the control plane is looking into it.
-    Halted,
+    /// A send failed, and the control plane is looking into it. Another may have failed since.
+    Halted(Option<Status>),
 }
 
 /// A queue in a lane's hands. Its receive half serves one direction, its send half the other.
@@ -175,8 +175,13 @@ impl<Q: Queue> End<Q> {
     /// Stops posting sends, which a queue in SQE would only flush.
     #[cold]
     pub(super) fn send_failed(&mut self, status: Status) {
-        if matches!(self.sending, Sending::Open | Sending::HeldOff) {
-            self.sending = Sending::Failed(status);
+        match self.sending {
+            Sending::Open | Sending::HeldOff => self.sending = Sending::Failed(status),
+            // The control plane may have resumed the queue already, and so not know of this one.
+            Sending::Halted(_) if status != Status::FLUSHED => {
+                self.sending = Sending::Halted(Some(status))
+            }
+            Sending::Halted(_) | Sending::Failed(_) => {}
         }
     }
 
@@ -184,13 +189,13 @@ impl<Q: Queue> End<Q> {
     #[inline]
     pub(super) fn take_send_error(&mut self) -> Option<Status> {
         let Sending::Failed(status) = self.sending else { return None };
-        self.sending = Sending::Halted;
+        self.sending = Sending::Halted(None);
         Some(status)
     }
 
     pub(super) fn resume(&mut self) {
-        if self.sending == Sending::Halted {
-            self.sending = Sending::Open;
+        if let Sending::Halted(again) = self.sending {
+            self.sending = again.map_or(Sending::Open, Sending::Failed);
         }
     }
 

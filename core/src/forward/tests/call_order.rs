@@ -112,14 +112,14 @@ impl Script {
         self.send_some(count, count, QueueError::Full)
     }
 
-    fn reap(mut self, finds: usize) -> Script {
+    fn reap(self, finds: usize) -> Script {
+        self.reap_as(finds, Status::SUCCESS)
+    }
+
+    fn reap_as(mut self, finds: usize, status: Status) -> Script {
         let posted = self.sends.clone();
-        let done = |Outgoing { buffer, length, group, .. }| Sent {
-            buffer,
-            length,
-            group,
-            status: Status::SUCCESS,
-        };
+        let done =
+            move |Outgoing { buffer, length, group, .. }| Sent { buffer, length, group, status };
         let call = self.egress.expect_poll_sends().once().in_sequence(&mut self.order);
         call.returning(move |out| {
             out.extend(posted.lock().unwrap().drain(..finds).map(done));
@@ -175,6 +175,8 @@ fn a_sleep_comes_only_after_poll_arm_poll_and_again_after_an_empty_event() {
     );
     rig.worker.take_events(|_| true);
     assert_eq!(rig.settle_at(1), Next::Sleep(None));
+
+    assert!(!rig.worker.take_signal());
 
     let it = &rig.stats.lanes()[0].polling;
     let counts = [&it.polls, &it.empty_polls, &it.arms, &it.events, &it.empty_events]
@@ -338,4 +340,27 @@ fn a_lane_has_a_slot_for_all_that_it_can_report() {
     let (_, lane) = mailboxes::<MockQueue>(routes.len());
     let (addresses, rules_and_sync, of_each_side) = (2 * 3, 2, 3);
     assert_eq!(lane.outbox.slots(), addresses + rules_and_sync + 2 * of_each_side);
+}
+
+#[test]
+fn a_send_that_fails_just_after_the_queue_was_resumed_is_reported_again() {
+    for (second, reports) in [(Status::OPERATION_ERROR, 2), (Status::FLUSHED, 1)] {
+        let script = Script::new()
+            .poll(3, 2)
+            .send(2)
+            .reap_as(1, Status::OPERATION_ERROR)
+            .repost(1)
+            .poll(3, 0);
+        let script =
+            script.reap_as(1, second).repost(1).poll(3, 0).poll(3, 0).poll(3, 0).poll(3, 0);
+        let mut rig = script.rig(2, |config| config.poll = PollMode::Busy);
+        assert_eq!(rig.settle_at(0), Next::Spin(None));
+        rig.order(Command::Resume(Side::Roce));
+        assert_eq!(rig.settle_at(0), Next::Spin(None));
+        let all = std::iter::from_fn(|| rig.control.inbox.pop().ok());
+        assert_eq!(
+            all.filter(|report| matches!(report, Report::SendError(Side::Roce, _))).count(),
+            reports
+        );
+    }
 }
