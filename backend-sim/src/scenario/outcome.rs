@@ -66,7 +66,7 @@ pub struct DirectionOutcome {
     pub unreached: u64,
     /// Of those, what found the ring full.
     pub ring_full: u64,
-    /// Of those, what was still in a queue when that was destroyed.
+    /// Of those, what was in a queue that broke, and so was never polled.
     pub lost_with_queue: u64,
     /// What the bridge received besides: its own echoes, and another bridge's packets.
     pub echoes: u64,
@@ -123,7 +123,7 @@ impl DirectionOutcome {
             offered: books.offered,
             unreached: books.unreached,
             ring_full: books.ring_full,
-            lost_with_queue: books.lost_with_queue,
+            lost_with_queue: books.lost_with_queue + world.stranded(side),
             echoes: books.echoes(),
             fates: stats.direction(side),
             delivered: world.books(0, side.other()).delivered,

@@ -189,7 +189,8 @@ impl Run<'_> {
             network.map_or(0, |network| network.rate.time(network.wire_bytes(network.mtu, true)));
         let deadline = self.now() + Scenario::HEALING + Span(slowest) * backlog[0].max(backlog[1]);
         let drained = self.run_until(deadline, |world, bridges| {
-            bridges.iter().all(Threads::is_idle) && world.is_drained()
+            world.is_drained()
+                && bridges.iter().all(|bridge| bridge.is_idle() && bridge.has_settled())
         })?;
         self.expect(drained, "the bridge did not drain")
     }

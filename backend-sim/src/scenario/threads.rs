@@ -192,6 +192,13 @@ impl Threads {
             .all(|thread| matches!(thread.state, State::Spinning(_) | State::Asleep(..)))
     }
 
+    /// Whether every packet that it has polled has met its fate.
+    pub(super) fn has_settled(&self) -> bool {
+        let mut directions =
+            self.control.stats().lanes().iter().flat_map(|lane| &lane.directions.0);
+        directions.all(|it| it.received() == it.fates().total())
+    }
+
     pub(super) fn has_exited(&self) -> bool {
         self.control_due == Instant::NEVER
             && self.workers.iter().all(|thread| thread.state == State::Exited)

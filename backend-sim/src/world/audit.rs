@@ -140,6 +140,16 @@ impl World {
         self.adapters[AdapterId::new(0, side)].pairs.iter().map(Pair::backlog).sum()
     }
 
+    /// The senders' packets that sit behind a completion that the first bridge will never see.
+    pub(crate) fn stranded(&self, side: Side) -> u64 {
+        let pairs = self.adapters[AdapterId::new(0, side)].pairs.iter();
+        let slots = pairs.flat_map(|pair| {
+            pair.filled.iter().map(|request| &self.pools[pair.pool][request.slot])
+        });
+        let frames = slots.filter_map(|slot| slot.arrival.as_ref()).map(|arrival| &arrival.frame);
+        frames.filter(|frame| !matches!(frame.origin, Origin::Queue(_))).count() as u64
+    }
+
     /// Notes a polled receive, and what the bridge ought to make of it.
     pub(super) fn audit_poll(&mut self, queue: QueueId, pool: usize, slot: usize, status: Status) {
         let (Some(audit), Some(Arrival { frame, .. })) =

@@ -195,8 +195,15 @@ impl World {
         spec: &QueueSpec,
     ) -> Result<(QueueId, u64), VerbsError> {
         use Feature::*;
-        self.attempt_on(id, "ibv_create_qp")?;
+        if self.adapters[id].removed.is_some() {
+            return Err(os("ibv_create_qp", Errno::IO));
+        }
         self.register(id, pool)?;
+        // Their rings are pinned too.
+        for call in ["ibv_create_cq", "ibv_create_qp"] {
+            let limit = self.hosts[id.host()].memlock;
+            self.attempt(id.host(), call).or(Err(VerbsError::LockedMemory { call, limit }))?;
+        }
         let adapter = &mut self.adapters[id];
         let profile = &adapter.profile;
         if ![spec.receive_entries, spec.send_entries]

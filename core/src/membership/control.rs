@@ -47,6 +47,7 @@ pub struct Control<V: Verbs> {
     pub(super) log: Log,
     pub(super) stats: Arc<Stats>,
     pub(super) next_audit: Time,
+    pub(super) silence_check: Option<Time>,
     pub(super) to_wake: VecDeque<usize>,
     pub(super) verbs: V,
 }
@@ -189,7 +190,7 @@ impl<V: Verbs> Control<V> {
             Phase::Joining | Phase::Ready
                 if !Side::BOTH.into_iter().all(|side| self.side_is_ready(side)) =>
             {
-                self.phase = Phase::Joining;
+                (self.phase, self.silence_check) = (Phase::Joining, None);
             }
             Phase::Joining => {
                 if self.lanes.iter_mut().fold(true, |all, lane| lane.sync() & all) {
@@ -199,6 +200,7 @@ impl<V: Verbs> Control<V> {
                         format!("all groups joined ({})", self.config.groups.len()),
                     );
                     self.phase = Phase::Ready;
+                    self.silence_check = Some(self.now + watch::SILENCE);
                 }
             }
             Phase::Stopping if self.ports.0.iter().flatten().all(Port::is_closed) => {

@@ -59,6 +59,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         log: Log::default(),
         stats: Arc::new(Stats::new(config.lanes, config.groups.len())),
         next_audit: now,
+        silence_check: None,
         to_wake: VecDeque::new(),
         verbs,
     };

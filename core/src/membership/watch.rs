@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Control;
 use crate::forward::Command;
 use crate::stats::{BacklogAge, Fates};
-use crate::verbs::{Feature, Verbs};
+use crate::verbs::{Feature, GroupId, Verbs};
 use crate::{Side, Time};
 
 /// The time between audits. A port event brings the next one forward.
@@ -14,6 +14,9 @@ pub(super) const PERIOD: Duration = Duration::from_secs(1);
 
 /// `out_of_buffer` counts other programs' queues too, so a suspicion may be false.
 const BETWEEN_SUSPICIONS: Duration = Duration::from_secs(60);
+
+/// How long after the groups have been joined those without a packet are named.
+pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
 /// A younger backlog is an ordinary burst.
 const NOTABLE_AGE: Duration = Duration::from_millis(1);
@@ -44,6 +47,9 @@ impl<V: Verbs> Control<V> {
             self.look_for_lapped_cqs(side, lost);
             self.log_losses(side);
             self.log_backlog(side);
+        }
+        if self.silence_check.take_if(|at| *at <= self.now).is_some() {
+            self.log_silent_groups();
         }
         if !self.ports.0.iter().flatten().any(|port| port.is_open()) {
             return;
@@ -111,6 +117,22 @@ impl<V: Verbs> Control<V> {
             if lane.queues[side].is_live() {
                 lane.send(Command::RetireIfSilent(side, received));
             }
+        }
+    }
+
+    /// A join succeeds for any group, so a wrong address or MGID format shows only as silence.
+    fn log_silent_groups(&mut self) {
+        let heard = |id, side| self.stats.group(id, side).is_some_and(|fates| fates.total() > 0);
+        let groups = (0..).map(GroupId).zip(&self.config.groups);
+        let silent: Vec<_> =
+            groups.filter(|&(id, _)| !Side::BOTH.into_iter().any(|side| heard(id, side))).collect();
+        if let [(_, first), ..] = silent[..] {
+            let text = format!(
+                "{} of {} groups are joined but silent, such as {first}: if they have senders, check the address, port and MGID format",
+                silent.len(),
+                self.config.groups.len()
+            );
+            self.log.info("silent", None, text);
         }
     }
 

@@ -157,3 +157,14 @@ fn a_join_that_returns_the_marker_is_warned_of() {
         (4, 4)
     );
 }
+
+#[test]
+fn groups_that_are_joined_but_silent_are_named_once() {
+    for (loads, lines) in [([packets(10), packets(10)], 0), ([None, packets(10)], 1)] {
+        let mut scenario = gentle(ms(25_000));
+        (scenario.loads, scenario.config.groups[2].flow) = (PerSide(loads), Flow::From(Side::Ib));
+        let run = run(&scenario);
+        let named = run.count("1 of 4 groups are joined but silent, such as 239.1.0.2:4711/PORT");
+        assert_eq!((run.count("silent"), named), (lines, lines));
+    }
+}

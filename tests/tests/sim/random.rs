@@ -7,10 +7,12 @@ use super::*;
 #[test]
 fn the_first_seeds_of_the_soak_pass() {
     for seed in 1..=200 {
-        if let Err(failure) = Scenario::draw(seed).run() {
-            panic!(
-                "seed {seed} failed {failure}\nReplay it with: ib2roce sim --soak 1 --seed {seed} --trace"
-            );
+        let outcome = Scenario::draw(seed).run().unwrap_or_else(|failure| {
+            panic!("seed {seed} failed {failure}\nReplay it with: ib2roce sim --soak 1 --seed {seed} --trace")
+        });
+        for it in &outcome.directions.0 {
+            let unseen = it.unreached + it.ring_full + it.lost_with_queue;
+            assert_eq!(it.offered + it.echoes, unseen + it.fates.total(), "seed {seed}");
         }
     }
 }
