@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod link;
+mod pcapng;
 mod reader;
 mod writer;
 

@@ -1,31 +1,26 @@
 //! Reading captures.
 //!
-//! `pcap-file` parses the records. They are cut out of the stream here, because its own readers
-//! believe any length until 8 MB have come, and keep every interface that a file describes.
+//! Records are cut out of the stream here, because the readers of `pcap-file` believe any length
+//! until 8 MB have come.
 
 use std::io::{self, BufReader, Read};
 use std::time::Duration;
 
 use flate2::read::MultiGzDecoder;
 use pcap_file::pcap::{PcapParser, PcapTsResolution};
-use pcap_file::pcapng::{Block, PcapNgParser};
+
 use pcap_file::{DataLink, Endianness};
 
 use crate::Record;
 use crate::link::is_known;
+use crate::pcapng::{self, Found, Section};
 
 /// Twice libpcap's largest snapshot, which leaves room for any options.
 const LARGEST_RECORD: u32 = 512 << 10;
 /// Other pcapng blocks, such as names and secrets, are skipped without being kept.
 const LARGEST_SKIPPED: u32 = 128 << 20;
-/// The descriptions of one section's interfaces, of which each takes about 100 bytes.
-const MOST_INTERFACE_BYTES: u32 = 1 << 20;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-const SECTION_BLOCK: u32 = 0x0a0d_0d0a;
-const INTERFACE_BLOCK: u32 = 1;
-/// The obsolete, the simple and the enhanced one.
-const PACKET_BLOCKS: [u32; 3] = [2, 3, 6];
 /// A block's type and length, and the word after them, which in a section's header is the byte order.
 const BLOCK_START: usize = 12;
 
@@ -38,7 +33,7 @@ pub enum ReadError {
         "it is not a capture: use pcap or pcapng, gzipped or not (editcap converts other formats)"
     )]
     NotACapture,
-    /// A pcap file holds another kind of link.
+    /// It holds another kind of link.
     #[error(
         "its link type is {0}: use Ethernet (1), Linux cooked (113, 276), ERF (197) or InfiniBand (247)"
     )]
@@ -57,7 +52,7 @@ pub enum ReadError {
 
 enum Format {
     Pcap(PcapParser),
-    PcapNg { parser: PcapNgParser, interface_bytes: u32 },
+    PcapNg(Section),
 }
 
 /// The stream, and the record that is being taken from it.
@@ -95,11 +90,10 @@ impl<'a> Reader<'a> {
         };
         input.read_up_to(4)?;
         let format = match input.record.first_chunk().map(|&magic| u32::from_be_bytes(magic)) {
-            Some(SECTION_BLOCK) => {
-                input.read_block(Endianness::Little)?;
-                let (_, parser) = PcapNgParser::new(&input.record)
-                    .map_err(|error| input.broken(chain(&error)))?;
-                Format::PcapNg { parser, interface_bytes: 0 }
+            Some(pcapng::SECTION) => {
+                let mut section = Section::default();
+                input.read_block(&mut section)?;
+                Format::PcapNg(section)
             }
             Some(0xa1b2_c3d4 | 0xd4c3_b2a1 | 0xa1b2_3c4d | 0x4d3c_b2a1) => {
                 input.read_exactly(24)?;
@@ -114,22 +108,22 @@ impl<'a> Reader<'a> {
         Ok(Reader { input, format })
     }
 
+    /// Whether the next packet must come from the source, so that a live one may block.
+    pub fn is_drained(&self) -> bool {
+        self.input.stream.buffer().is_empty()
+    }
+
     /// The next packet, or `None` at the end of the file.
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, ReadError> {
         let input = &mut self.input;
         let found = match &mut self.format {
             Format::Pcap(parser) => input.next_pcap(parser)?,
-            Format::PcapNg { parser, interface_bytes } => {
-                input.next_pcapng(parser, interface_bytes)?
-            }
+            Format::PcapNg(section) => input.next_pcapng(section)?,
         };
         input.packets += u64::from(found.is_some());
         Ok(found.map(|(time, link, range)| Record { time, link, bytes: &input.record[range] }))
     }
 }
-
-/// A packet's time and link type, and where it is in the record.
-type Found = (Duration, DataLink, std::ops::Range<usize>);
 
 impl Input<'_> {
     fn broken(&self, cause: impl ToString) -> ReadError {
@@ -190,7 +184,7 @@ impl Input<'_> {
         )?;
         // The raw form, because real files break the rules about the snapshot length.
         let (_, packet) =
-            parser.next_raw_packet(&self.record).map_err(|error| self.broken(chain(&error)))?;
+            parser.next_raw_packet(&self.record).map_err(|error| self.broken(error))?;
         let unit =
             if parser.header().ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
         let time = Duration::from_secs(packet.ts_sec.into())
@@ -198,73 +192,41 @@ impl Input<'_> {
         Ok(Some((time, pcap_link(parser), HEADER..self.record.len())))
     }
 
-    /// Reads a block that matters to us and returns its type, or skips one that does not.
-    fn read_block(&mut self, mut order: Endianness) -> Result<Option<u32>, ReadError> {
+    /// Reads a block and returns its packet, if it has one. Blocks that do not matter are skipped.
+    fn read_block(&mut self, section: &mut Section) -> Result<Option<Found>, ReadError> {
         self.read_exactly(BLOCK_START)?;
-        let kind = self.word(0, order);
-        if kind == SECTION_BLOCK {
-            order = if self.record[8] == 0x1a { Endianness::Big } else { Endianness::Little };
-        }
-        let wanted =
-            [SECTION_BLOCK, INTERFACE_BLOCK].contains(&kind) || PACKET_BLOCKS.contains(&kind);
-        let length = self.check_length(
-            self.word(4, order),
-            if wanted { LARGEST_RECORD } else { LARGEST_SKIPPED },
-        )?;
+        let (kind, length) =
+            section.begin_block(&self.record).map_err(|damage| self.broken(damage))?;
+        let most = if Section::needs(kind) { LARGEST_RECORD } else { LARGEST_SKIPPED };
+        let length = self.check_length(length, most)?;
         if length < BLOCK_START || length % 4 != 0 {
             return Err(
                 self.broken(format!("a block cannot be {length} bytes long: the file is damaged"))
             );
         }
-        if wanted {
-            return self.read_exactly(length).map(|()| Some(kind));
+        if Section::needs(kind) {
+            self.read_exactly(length)?;
+            return section.read(kind, &self.record).map_err(|damage| self.broken(damage));
         }
         let rest = (length - BLOCK_START) as u64;
-        if io::copy(&mut (&mut self.stream).take(rest), &mut io::sink())
-            .map_err(|error| self.broken(error))?
-            < rest
-        {
+        let skipped = io::copy(&mut (&mut self.stream).take(rest), &mut io::sink());
+        if skipped.map_err(|error| self.broken(error))? < rest {
             return Err(self.cut_off());
         }
         self.offset += rest;
         Ok(None)
     }
 
-    fn next_pcapng(
-        &mut self,
-        parser: &mut PcapNgParser,
-        interface_bytes: &mut u32,
-    ) -> Result<Option<Found>, ReadError> {
+    fn next_pcapng(&mut self, section: &mut Section) -> Result<Option<Found>, ReadError> {
         while self.begin_record()? {
-            match self.read_block(parser.section().endianness)? {
-                None => continue,
-                Some(SECTION_BLOCK) => *interface_bytes = 0,
-                Some(INTERFACE_BLOCK) => *interface_bytes += self.record.len() as u32,
-                Some(_) => {}
-            }
-            if *interface_bytes > MOST_INTERFACE_BYTES {
-                return Err(self.broken("it describes over 1 MiB of interfaces"));
-            }
-            // Each kind of block has its packet at a fixed place.
-            let (interface, time, start, length) = match parser
-                .next_block(&self.record)
-                .map_err(|error| self.broken(chain(&error)))?
-                .1
-            {
-                Block::EnhancedPacket(packet) => {
-                    (packet.interface_id as usize, packet.timestamp, 28, packet.data.len())
+            match self.read_block(section)? {
+                // Beside an interface of a known kind, such packets are just other traffic.
+                Some((_, link, _)) if self.packets == 0 && !section.links().any(is_known) => {
+                    return Err(ReadError::LinkType(link.into()));
                 }
-                Block::Packet(packet) => {
-                    (packet.interface_id.into(), packet.timestamp, 28, packet.data.len())
-                }
-                Block::SimplePacket(packet) => (0, Duration::ZERO, 12, packet.data.len()),
-                _ => continue,
-            };
-            let interface = parser
-                .interfaces()
-                .get(interface)
-                .ok_or_else(|| self.broken("a packet has no interface"))?;
-            return Ok(Some((time, interface.linktype, start..start + length)));
+                Some(found) => return Ok(Some(found)),
+                None => {}
+            }
         }
         Ok(None)
     }
@@ -273,10 +235,4 @@ impl Input<'_> {
 /// The upper half of the field tells of an FCS, which the frame's own lengths make needless.
 fn pcap_link(parser: &PcapParser) -> DataLink {
     DataLink::from(u32::from(parser.header().datalink) & 0xffff)
-}
-
-/// An error and its causes.
-fn chain(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

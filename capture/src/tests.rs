@@ -164,6 +164,38 @@ fn pcapng_with_sections_of_either_order_and_interfaces_of_their_own() {
 }
 
 #[test]
+fn pcapng_with_any_clock_and_with_flaws_in_fields_that_do_not_matter() {
+    let packet = frame(LinkLayer::Ethernet);
+    let latin_1 = [halves(false, 1, 4), u32::from_le_bytes(*b"caf\xe9")];
+    for (link, resolution, expected) in [
+        (1, 12, "5004294967 hello"),
+        (1, 0xa0, "6000000000 hello"),
+        (1, 0x7f, "5000000000 hello"),
+        (242, 6, "its link type is 242"),
+    ] {
+        let interface = [
+            halves(false, link, 77),
+            0,
+            latin_1[0],
+            latin_1[1],
+            halves(false, 9, 1),
+            resolution,
+            halves(false, 14, 8),
+            5,
+            0,
+        ];
+        let data = [packet.clone(), vec![0; 2], words(false, &latin_1)].concat();
+        let file = [
+            section(false),
+            block(false, 1, &interface, &[]),
+            block(false, 6, &[0, 1, 0, packet.len() as u32, 1], &data),
+        ];
+        let lines = read(&file.concat()[..]);
+        assert!(lines.len() == 1 && lines[0].starts_with(expected), "{lines:?}");
+    }
+}
+
+#[test]
 fn a_cut_keeps_what_came_before_it_and_says_where() {
     let packet = frame(LinkLayer::Ethernet);
     let file = pcap(false, 0xa1b2_3c4d, 1, &[&packet, &packet]);
@@ -194,10 +226,7 @@ fn an_absurd_length_is_refused_without_reading_on() {
         ([section(false), words(false, &[6, !3, 0])], "claims 4294967292 bytes"),
         ([section(false), words(false, &[0xbad, !3, 0])], "claims 4294967292 bytes"),
         ([section(false), words(false, &[6, 0, 0])], "a block cannot be 0 bytes long"),
-        (
-            [section(false), block(false, 1, &[1, 0], &[]).repeat(52_429)],
-            "over 1 MiB of interfaces",
-        ),
+        ([section(false), block(false, 1, &[1, 0], &[]).repeat(65_537)], "over 65,536 interfaces"),
     ] {
         let lines = read(start.concat().as_slice().chain(Stalls));
         assert!(lines[0].contains(cause), "{lines:?}");

@@ -53,6 +53,11 @@ impl<W: Write> Writer<W> {
     }
 
     /// Writes out what is buffered.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.pcap.flush().map_err(io_error)
+    }
+
+    /// Does so for the last time.
     pub fn finish(self) -> io::Result<()> {
         self.pcap.into_inner().flush()
     }

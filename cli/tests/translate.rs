@@ -1,7 +1,8 @@
 //! `ib2roce translate` and `sim --pcap` as a user runs them, with tshark as an independent decoder.
 
 use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
 
 use ib2roce_capture::Reader;
 use ib2roce_core::wire::Frame;
@@ -179,6 +180,30 @@ fn pipes_and_gzip_give_the_same_file() {
         shell.run("gzip <multicast.pcap | ib2roce translate --to ib - - | cat >piped.pcap");
     assert!(status == Some(0) && report.starts_with("18 of 18"), "{report}");
     assert_eq!(shell.read("piped.pcap"), shell.read("plain.pcap"));
+}
+
+#[test]
+fn a_report_that_nobody_reads_to_its_end_costs_no_packet() {
+    let shell = Shell::new();
+    shell.ok("ib2roce sim --pcap . --size 64 --rate 1G --duration 2ms; ib2roce translate --to ib roce.pcap whole.pcap");
+    shell.ok("ib2roce translate --to ib --explain roce.pcap head.pcap | head -1");
+    assert!(shell.read("head.pcap") == shell.read("whole.pcap"));
+}
+
+#[test]
+fn a_live_capture_is_explained_as_it_comes_and_ends_well_on_ctrl_c() {
+    let shell = Shell::new();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ib2roce"));
+    command.args(["translate", "--to", "ib", "--explain", "-", "live.pcap"]).current_dir(&shell.0);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut pipe, mut lines) =
+        (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
+    pipe.write_all(&shell.read("multicast.pcap")).unwrap();
+    assert!(lines.nth(17).unwrap().unwrap().starts_with("18 "));
+    assert_eq!(shell.frames("live.pcap", |_| String::new()).len(), 18);
+    shell.ok(&format!("kill -INT {}", child.id()));
+    assert_eq!(lines.next().unwrap().unwrap(), "18 of 18 packets forwarded");
+    assert!(child.wait().unwrap().success());
 }
 
 #[test]

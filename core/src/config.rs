@@ -85,7 +85,8 @@ impl Default for Config {
             poll: PollMode::Event,
             spin: Duration::from_micros(200),
             budget: 256,
-            batch: 4096 / size_of::<Received>(),
+            // The most that fits in a page, as a power of two.
+            batch: 1 << (4096 / size_of::<Received>()).ilog2(),
             buffers: None,
             cq_entries: None,
             moderation: None,

@@ -34,7 +34,7 @@ pub enum Fate {
     NotMulticast,
     /// It is on the fabric that is being translated to.
     WrongFabric,
-    /// It is multicast over IPv6 or RoCEv1.
+    /// It is multicast over IPv6 or RoCEv1, or its MGID stands for no IPv4 group.
     Unsupported,
     /// Its Q_Key is not the bridge's, so the adapter drops it.
     WrongQkey,
@@ -53,9 +53,7 @@ impl Fate {
             Fate::OtherTraffic => ("other_traffic", "it is not RDMA"),
             Fate::NotMulticast => ("not_multicast", "it is RDMA, but not a UD send to a group"),
             Fate::WrongFabric => ("wrong_fabric", "it is on the fabric that --to names already"),
-            Fate::Unsupported => {
-                ("unsupported", "it is IPv6 or RoCEv1, and groups are IPv4 over RoCEv2")
-            }
+            Fate::Unsupported => ("unsupported", "it is IPv6, RoCEv1 or in no known MGID format"),
             Fate::WrongQkey => {
                 ("wrong_qkey", "its Q_Key is not rdma_cm's 0x01234567, so the adapter drops it")
             }
@@ -153,6 +151,9 @@ impl Translator {
         let prefix = receive(frame, link_layer(from))?;
         if self.finds_groups {
             self.find_group(&prefix);
+            if self.config.groups.is_empty() {
+                return Err(Fate::Unsupported);
+            }
         }
         let id = match self.rules.judge_packet(&self.routes, from, false, &prefix, frame.payload())
         {

@@ -128,7 +128,7 @@ pub fn translate(input: &[u8]) {
             return assert!(original.payload().len() > mtu.into());
         }
         Err(Fate::Dropped(reason)) => {
-            return assert!(to == Side::Roce && reason == DropReason::UnknownGroup, "{reason}");
+            panic!("every group is bridged and every sender local: {reason}")
         }
         Err(_) => return,
     };

@@ -52,6 +52,7 @@ fn a_later_flag_overrides_an_earlier_one() {
 #[test]
 fn cores_decide_the_poll_mode_unless_it_is_given() {
     let threads = |line| (config(line).workers, config(line).lanes, config(line).poll);
+    assert_eq!((config("").budget, config("").batch), (256, 128), "as the help says");
     assert_eq!(threads(""), (1, 1, PollMode::Event));
     assert_eq!(threads("-k 0 --lanes 3"), (1, 3, PollMode::Event));
     assert_eq!(threads("--poll adaptive -k 2"), (2, 2, PollMode::Adaptive));

@@ -1,6 +1,7 @@
 //! `ib2roce translate`: what the bridge would have sent for the frames of a capture.
 
 mod explain;
+mod interrupt;
 mod summary;
 
 use std::fs::File;
@@ -18,6 +19,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use same_file::Handle;
 
 use crate::options::{self, Settings};
+use interrupt::Interruptible;
 use summary::Summary;
 
 /// The bridge's flags that bear on single packets.
@@ -86,22 +88,25 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
 
     let reading = format!("cannot read {}", name(&arguments.input, "standard input"));
     let writing = format!("cannot write {}", name(&arguments.output, "standard output"));
-    let input = open(&arguments.input).context(reading.clone())?;
-    let bar = progress_bar(&input, arguments.explain);
+    let input = Interruptible::new(open(&arguments.input).context(reading.clone())?)?;
+    let (bar, live) =
+        (progress_bar(&input.file, arguments.explain), !input.file.metadata()?.is_file());
     // The header first, so that a mistake such as swapped arguments costs no file.
     let mut reader = Reader::new(bar.wrap_read(&input)).context(reading.clone())?;
-    let output = create(&arguments.output, &input).context(writing.clone())?;
-    let takes_stdout =
-        same(&output, &standard(io::stdout())?)? && !same(&output, &File::open("/dev/null")?)?;
-    let mut report =
-        BufWriter::new(if takes_stdout { standard(io::stderr()) } else { standard(io::stdout()) }?);
+    let output = create(&arguments.output, &input.file).context(writing.clone())?;
+    let mut report = Report::beside(&output)?;
     let mut writer = Writer::new(output, link_layer).context(writing.clone())?;
+    input.catch()?;
 
     let (mut summary, mut bytes) = (Summary::default(), Vec::new());
     let broken = loop {
+        if live && reader.is_drained() {
+            writer.flush().with_context(|| writing.clone())?;
+            report.print(Write::flush)?;
+        }
         let record = match reader.next_record() {
             Ok(Some(record)) => record,
-            end => break end.err(),
+            end => break end.err().filter(|_| !input.interrupted.get()),
         };
         let frame = record.frame();
         let sent = frame.map_err(Fate::from).and_then(|frame| translator.translate(&frame));
@@ -115,17 +120,49 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
             frame.as_ref().is_ok_and(explain::is_marked),
         );
         if arguments.explain {
-            explain::Line::new(number, record.time(), &frame, &sent)
-                .write(&mut report, arguments.json)?;
+            report.print(|out| {
+                explain::Line::new(number, record.time(), &frame, &sent).write(out, arguments.json)
+            })?;
         }
     };
     writer.finish().context(writing)?;
     bar.finish_and_clear();
-    summary.write(&mut report, arguments.json, broken.as_ref())?;
-    report.flush()?;
-    broken.map_or(Ok(()), |error| {
-        Err(error).context(format!("{reading} to its end, and has kept what came before"))
-    })
+    report.print(|out| {
+        summary.write(out, arguments.json, broken.as_ref()).and_then(|()| out.flush())
+    })?;
+    let kept = format!("{reading} to its end, and has kept what came before");
+    ensure!(live || !input.interrupted.get(), "{kept}: interrupted");
+    broken.map_or(Ok(()), |error| Err(error).context(kept))
+}
+
+/// Where the explanations and the summary go.
+struct Report {
+    /// `None` once its reader has gone.
+    out: Option<BufWriter<File>>,
+    /// Whether frames are kept, so that the work goes on without a reader.
+    has_output: bool,
+}
+
+impl Report {
+    fn beside(output: &File) -> io::Result<Report> {
+        let has_output = !same(output, &File::open("/dev/null")?)?;
+        let takes_stdout = has_output && same(output, &standard(io::stdout())?)?;
+        let out = if takes_stdout { standard(io::stderr()) } else { standard(io::stdout()) }?;
+        Ok(Report { out: Some(BufWriter::new(out)), has_output })
+    }
+
+    fn print(
+        &mut self,
+        print: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        match self.out.as_mut().map_or(Ok(()), print) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe && self.has_output => {
+                self.out = None
+            }
+            result => result?,
+        }
+        Ok(())
+    }
 }
 
 fn is_standard(path: &Path) -> bool {
