@@ -3,9 +3,11 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
+use crate::verbs::LinkLayer;
+
 /// One side of the bridge. A direction is named after the side on which its packets arrive.
 ///
-/// The name is a role. Addressing follows the port's [`LinkLayer`](crate::verbs::LinkLayer), so
+/// The name is a role. Addressing follows the port's [`LinkLayer`], so
 /// either side can be a RoCE port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Side {
@@ -18,6 +20,14 @@ pub enum Side {
 impl Side {
     /// Both sides, InfiniBand first.
     pub const BOTH: [Side; 2] = [Side::Ib, Side::Roce];
+
+    /// The link layer that the side is named after.
+    pub const fn usual_link_layer(self) -> LinkLayer {
+        match self {
+            Side::Ib => LinkLayer::InfiniBand,
+            Side::Roce => LinkLayer::Ethernet,
+        }
+    }
 
     /// The opposite side.
     #[inline]

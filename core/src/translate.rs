@@ -130,7 +130,7 @@ impl Translator {
         let subnets = if config.sources.is_empty() { &everywhere[..] } else { &[] };
         let mut rules = Rules::new(config);
         rules.ports = PerSide::from_fn(|side| {
-            PortRules::new(link_layer(side), own_gid(side), options.mtu, subnets)
+            PortRules::new(side.usual_link_layer(), own_gid(side), options.mtu, subnets)
         });
         rules.marker_check = options.filter_marker;
         let source = Source { gid: own_gid(options.to), lid: Lid(1), qpn: Qpn(0x100), psn: 0 };
@@ -148,7 +148,7 @@ impl Translator {
     /// The frame that the bridge sends for `frame`, or why it sends none.
     pub fn translate<'a>(&mut self, frame: &Frame<'a>) -> Result<Frame<'a>, Fate> {
         let (to, from) = (self.options.to, self.options.to.other());
-        let prefix = receive(frame, link_layer(from))?;
+        let prefix = receive(frame, from.usual_link_layer())?;
         if self.finds_groups {
             self.find_group(&prefix);
             if self.config.groups.is_empty() {
@@ -164,15 +164,15 @@ impl Translator {
         // The subnet manager would choose the MLID. This one at least stays with its group.
         let lid = Lid(0xc000 + (group.address().to_bits() % 0x3fff) as u16);
         let granted = Path {
-            gid: group.gid(link_layer(to)),
+            gid: group.gid(to.usual_link_layer()),
             lid,
             qpn: Qpn::MULTICAST,
             qkey: Deth::UDP_QKEY,
             ..Path::default()
         };
-        let path = self.config.sending_path(&group, link_layer(to), granted);
+        let path = self.config.sending_path(&group, to.usual_link_layer(), granted);
         let sent = Frame::multicast(
-            link_layer(to),
+            to.usual_link_layer(),
             &self.source,
             &path,
             frame.immediate(),
@@ -184,7 +184,7 @@ impl Translator {
 
     /// Makes the packet's group the one that is bridged, if its destination is in any known format.
     fn find_group(&mut self, prefix: &[u8; PREFIX_LEN]) {
-        let link_layer = link_layer(self.options.to.other());
+        let link_layer = self.options.to.other().usual_link_layer();
         let found = Prefix::parse(link_layer, prefix).ok().and_then(|prefix| {
             let mut group = Group::new(prefix.group).ok()?;
             (group.format, group.traffic_class) = (self.options.format, self.options.traffic_class);
@@ -199,10 +199,6 @@ impl Translator {
             self.routes = Routes::new((0..).map(GroupId).zip(&self.config.groups));
         }
     }
-}
-
-fn link_layer(side: Side) -> LinkLayer {
-    if side == Side::Ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet }
 }
 
 fn own_gid(side: Side) -> Gid {

@@ -4,15 +4,7 @@ use std::io::Read;
 
 use ib2roce_capture::Reader;
 use ib2roce_core::verbs::LinkLayer;
-use ib2roce_core::wire::{Frame, FrameError};
-
-/// Parses a frame of `link_layer`.
-pub fn parse(link_layer: LinkLayer, bytes: &[u8]) -> Result<Frame<'_>, FrameError> {
-    match link_layer {
-        LinkLayer::InfiniBand => Frame::parse_infiniband(bytes),
-        LinkLayer::Ethernet => Frame::parse_ethernet(bytes),
-    }
-}
+use ib2roce_core::wire::Frame;
 
 /// The bytes of `frame`.
 pub fn emit(frame: &Frame<'_>) -> Vec<u8> {

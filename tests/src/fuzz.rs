@@ -12,7 +12,7 @@ use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::wire::{Envelope, Frame, FrameError, MgidFormat, PREFIX_LEN, Prefix};
 use ib2roce_core::{Config, Side};
 
-use crate::frames::{emit, mend, parse};
+use crate::frames::{emit, mend};
 
 /// What one target asserts of its input.
 pub type Target = fn(&[u8]);
@@ -75,7 +75,7 @@ fn choose(input: &[u8]) -> Option<(u8, LinkLayer, bool, Vec<u8>)> {
 /// second implementation.
 pub fn frame(input: &[u8]) {
     let Some((cut, link_layer, mended, bytes)) = choose(input) else { return };
-    let frame = match parse(link_layer, &bytes) {
+    let frame = match Frame::parse(link_layer, &bytes) {
         Err(FrameError::Checksum(which)) => {
             return assert!(!mended, "the two implementations differ on the {which}");
         }
@@ -90,16 +90,19 @@ pub fn frame(input: &[u8]) {
             || link_layer == LinkLayer::InfiniBand && common + 2 == emitted.len()
     );
     if matches!(frame.envelope(), Envelope::RoceV2 { ip, .. } if *ip != ip.sealed()) {
-        assert_eq!(parse(link_layer, &emitted).map(|again| again.payload()), Ok(frame.payload()));
+        assert_eq!(
+            Frame::parse(link_layer, &emitted).map(|again| again.payload()),
+            Ok(frame.payload())
+        );
     } else {
         assert_eq!(
-            (&emitted[..common], parse(link_layer, &emitted)),
+            (&emitted[..common], Frame::parse(link_layer, &emitted)),
             (&bytes[..common], Ok(frame))
         );
     }
     let cut = (emitted.len() - 2) * usize::from(cut) / 64;
     assert!(
-        matches!(parse(link_layer, &emitted[..cut]), Err(FrameError::Truncated(_))),
+        matches!(Frame::parse(link_layer, &emitted[..cut]), Err(FrameError::Truncated(_))),
         "cut at {cut}"
     );
 }
@@ -108,7 +111,7 @@ pub fn frame(input: &[u8]) {
 /// format. What goes to InfiniBand carries the marker, and a bridge would not take it back.
 pub fn translate(input: &[u8]) {
     let Some((choices, link_layer, _, bytes)) = choose(input) else { return };
-    let Ok(original) = parse(link_layer, &bytes) else { return };
+    let Ok(original) = Frame::parse(link_layer, &bytes) else { return };
     let (to, far) = if link_layer == LinkLayer::Ethernet {
         (Side::Ib, LinkLayer::InfiniBand)
     } else {
@@ -132,12 +135,12 @@ pub fn translate(input: &[u8]) {
         }
         Err(_) => return,
     };
-    let sent = parse(far, &sent).expect("what is sent is valid");
+    let sent = Frame::parse(far, &sent).expect("what is sent is valid");
     assert!(sent.hop_limit_and_class() == Some((1, choices)) && sent.payload().len() <= mtu.into());
     let filtered = translator(to.other(), 4096, true).translate(&sent).err();
     assert_eq!(filtered, (to == Side::Ib).then_some(Fate::Dropped(DropReason::BridgedMarker)));
     let back = emit(&translator(to.other(), 4096, false).translate(&sent).expect("it comes back"));
-    let back = parse(link_layer, &back).expect("what comes back is valid");
+    let back = Frame::parse(link_layer, &back).expect("what comes back is valid");
     assert_eq!(
         [essence(far, &sent), essence(link_layer, &back)],
         [(); 2].map(|()| essence(link_layer, &original))

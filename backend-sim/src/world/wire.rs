@@ -82,12 +82,7 @@ impl World {
 
 /// Of `original`, only the checkers' labels are kept.
 fn decode(link_layer: LinkLayer, bytes: &[u8], original: Frame) -> Option<Decoded> {
-    let parse = if link_layer == LinkLayer::InfiniBand {
-        wire::Frame::parse_infiniband
-    } else {
-        wire::Frame::parse_ethernet
-    };
-    let parsed = parse(bytes).ok()?;
+    let parsed = wire::Frame::parse(link_layer, bytes).ok()?;
     let ((source, destination), (hop_limit, traffic_class)) =
         (parsed.gids()?, parsed.hop_limit_and_class()?);
     let frame = Frame {

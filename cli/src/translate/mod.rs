@@ -14,7 +14,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use ib2roce_capture::{Reader, Writer};
 use ib2roce_core::Side;
 use ib2roce_core::translate::{Fate, Options, Translator};
-use ib2roce_core::verbs::LinkLayer;
+
 use indicatif::{ProgressBar, ProgressStyle};
 use same_file::Handle;
 
@@ -76,11 +76,7 @@ Examples:
 pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     let (arguments, settings) =
         (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
-    let (to, link_layer) = if arguments.to == Fabric::Ib {
-        (Side::Ib, LinkLayer::InfiniBand)
-    } else {
-        (Side::Roce, LinkLayer::Ethernet)
-    };
+    let to = if arguments.to == Fabric::Ib { Side::Ib } else { Side::Roce };
     let mut options = Options::new(to);
     (options.mtu, options.filter_marker) = (arguments.mtu.parse()?, arguments.filter_bridged);
     (options.format, options.traffic_class) = (settings.format, settings.traffic_class);
@@ -95,7 +91,7 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     let mut reader = Reader::new(bar.wrap_read(&input)).context(reading.clone())?;
     let output = create(&arguments.output, &input.file).context(writing.clone())?;
     let mut report = Report::beside(&output)?;
-    let mut writer = Writer::new(output, link_layer).context(writing.clone())?;
+    let mut writer = Writer::new(output, to.usual_link_layer()).context(writing.clone())?;
     input.catch()?;
 
     let (mut summary, mut bytes) = (Summary::default(), Vec::new());

@@ -66,14 +66,10 @@ impl<V: Verbs> Control<V> {
         }
         let mut due = if more_events { now } else { self.next_audit };
         for side in Side::BOTH {
-            // From the bottom up and down again, so that one step goes as far as it can.
-            let times = [
-                self.tend_queues(side),
-                self.tend_port(side),
-                self.tend_queues(side),
-                self.tend_joins(side),
-            ];
-            due = times.into_iter().skip(1).flatten().fold(due, Time::min);
+            // Queues go before their port can close, and come after it has opened.
+            self.tend_queues(side);
+            let times = [self.tend_port(side), self.tend_queues(side), self.tend_joins(side)];
+            due = times.into_iter().flatten().fold(due, Time::min);
         }
         self.advance_phase();
         if !self.deliver_commands() {

@@ -92,7 +92,7 @@ pub(super) fn choose<'a>(
     choice: &PortChoice,
     taken: Option<&PortName>,
 ) -> Result<&'a PortInfo, ChoiceError> {
-    let usual = if side == Side::Ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
+    let usual = side.usual_link_layer();
     let allowed = |port: &&PortInfo| {
         choice.device.as_ref().map_or(port.link_layer == usual, |name| *name == port.name.device)
             && choice.number.is_none_or(|number| number == port.name.number)

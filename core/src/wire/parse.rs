@@ -3,9 +3,17 @@
 use super::FrameError::{Checksum, Malformed, Other, Truncated};
 use super::header::take;
 use super::{Bth, Deth, Envelope, Ethernet, Frame, FrameError, Grh, Ipv4, Lrh, Udp, crc};
-use crate::verbs::Immediate;
+use crate::verbs::{Immediate, LinkLayer};
 
 impl<'a> Frame<'a> {
+    /// Parses a frame of `link_layer`.
+    pub fn parse(link_layer: LinkLayer, bytes: &'a [u8]) -> Result<Frame<'a>, FrameError> {
+        match link_layer {
+            LinkLayer::InfiniBand => Frame::parse_infiniband(bytes),
+            LinkLayer::Ethernet => Frame::parse_ethernet(bytes),
+        }
+    }
+
     /// Parses a packet that begins with its LRH. Not every capture has the VCRC, so one that is
     /// missing altogether is no error.
     pub fn parse_infiniband(bytes: &'a [u8]) -> Result<Frame<'a>, FrameError> {

@@ -48,14 +48,6 @@ fn built(link_layer: LinkLayer, immediate: Option<Immediate>, payload: &[u8]) ->
     Frame::multicast(link_layer, &source, &path, immediate, payload).unwrap()
 }
 
-fn parse(link_layer: LinkLayer, bytes: &[u8]) -> Result<Frame<'_>, FrameError> {
-    if link_layer == LinkLayer::Ethernet {
-        Frame::parse_ethernet(bytes)
-    } else {
-        Frame::parse_infiniband(bytes)
-    }
-}
-
 #[test]
 fn the_vcrc_of_the_check_string() {
     assert_eq!(crc::variant(b"123456789"), [0x3d, 0x0a]);
@@ -140,7 +132,7 @@ fn the_icrc_covers_every_bit_but_those_that_may_change_on_the_way() {
             (0..8).any(|bit| {
                 let mut wire = wire.to_vec();
                 wire[*at] ^= 1 << bit;
-                parse(link_layer, &wire).is_ok()
+                Frame::parse(link_layer, &wire).is_ok()
             })
         };
         (0..wire.len()).filter(flips_pass).collect()
@@ -192,10 +184,10 @@ proptest! {
         let link_layer = if roce { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
         let frame = built(link_layer, immediate.map(Immediate), &payload);
         let wire = emitted(&frame);
-        prop_assert_eq!(parse(link_layer, &wire), Ok(frame));
+        prop_assert_eq!(Frame::parse(link_layer, &wire), Ok(frame));
         let prefix = Prefix::parse(link_layer, &frame.receive_prefix().unwrap()).unwrap();
         prop_assert_eq!((Some((prefix.source, prefix.destination)), prefix.hop_limit), (frame.gids(), 1));
         let cut = cut.index(wire.len());
-        prop_assert!(!roce && cut == wire.len() - 2 || matches!(parse(link_layer, &wire[..cut]), Err(Truncated(_))));
+        prop_assert!(!roce && cut == wire.len() - 2 || matches!(Frame::parse(link_layer, &wire[..cut]), Err(Truncated(_))));
     }
 }

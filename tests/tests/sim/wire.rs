@@ -1,8 +1,7 @@
 //! Real frames on the simulated fabric.
 
 use ib2roce_backend_sim::Hazard;
-use ib2roce_core::wire::FrameError;
-use ib2roce_tests::frames;
+use ib2roce_core::wire::{Frame, FrameError};
 use proptest::prelude::*;
 
 use super::*;
@@ -15,7 +14,7 @@ fn a_corrupted_frame_is_on_the_wire_and_never_reaches_the_bridge() {
     let (mut good, mut bad_crcs, mut bad) = (0, 0, 0);
     let outcome = scenario.run_observed(&mut |observation| {
         if let Observation::Frame(_, side, bytes) = observation {
-            let parsed = frames::parse(scenario.networks[side].link_layer, bytes);
+            let parsed = Frame::parse(scenario.networks[side].link_layer, bytes);
             *(if parsed.is_ok() { &mut good } else { &mut bad }) += 1;
             bad_crcs += u64::from(matches!(parsed, Err(FrameError::Checksum(_))));
         }
