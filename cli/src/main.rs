@@ -2,36 +2,73 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
+mod ctl;
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only real adapters run on it"))]
 mod daemon;
-mod options;
+mod devices;
 mod sim;
+mod tools;
 mod translate;
-mod units;
 
+use std::ffi::OsString;
 use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 
-use options::Settings;
+use anyhow::Result;
+use clap::{ArgMatches, Command};
+use ib2roce_settings::{self as options, Settings, units};
+
+/// A subcommand's definition, and what runs it.
+type Subcommand = (fn() -> Command, fn(&ArgMatches) -> Result<ExitCode>);
+
+const SUBCOMMANDS: &[Subcommand] = &[
+    (check::command, check::run),
+    (devices::command, devices::run),
+    (ctl::command, ctl::run),
+    (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),
+    (translate::command, |matches| translate::run(matches).map(|()| ExitCode::SUCCESS)),
+    (tools::sender_command, tools::run_sender),
+    (tools::listener_command, tools::run_listener),
+    (ctl::bcom_command, ctl::run_bcom),
+];
+
+/// The subcommands that are also programs of the C tool, and start under their own names.
+const TOOLS: [&str; 3] = ["bcom", "mcsender", "mclisten"];
+
+fn command() -> Command {
+    options::command().subcommands(SUBCOMMANDS.iter().map(|(command, _)| command()))
+}
+
+/// The program's arguments, with the subcommand that its name stands for.
+fn arguments() -> Vec<OsString> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let name = arguments.first().and_then(|path| Path::new(path).file_name()?.to_str());
+    if let Some(tool) = TOOLS.iter().find(|tool| name.is_some_and(|name| name.starts_with(**tool)))
+    {
+        arguments.splice(..1, ["ib2roce".into(), tool.into()]);
+    }
+    arguments
+}
 
 fn main() -> ExitCode {
-    let matches = match options::command()
-        .subcommands([sim::command(), translate::command()])
-        .try_get_matches()
-    {
+    let matches = match command().try_get_matches_from(arguments()) {
         Ok(matches) => matches,
         Err(error) => {
             _ = error.print();
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    let outcome = match matches.subcommand() {
-        Some(("sim", matches)) => sim::run(matches),
-        Some((_, matches)) => translate::run(matches),
+    let chosen = SUBCOMMANDS
+        .iter()
+        .find_map(|(command, run)| Some((run, matches.subcommand_matches(command().get_name())?)));
+    let outcome = match chosen {
+        Some((run, matches)) => run(matches),
         None => Settings::from_matches(&matches).and_then(bridge),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // The reader has seen all that it wants, as in `ib2roce sim | head`.
         Err(error)
             if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
@@ -46,13 +83,19 @@ fn main() -> ExitCode {
 }
 
 #[cfg(feature = "verbs")]
-fn bridge(settings: Settings) -> anyhow::Result<()> {
-    daemon::run(&settings, ib2roce_backend_verbs::Rdma::new)
+fn bridge(settings: Settings) -> Result<ExitCode> {
+    daemon::run(&settings, ib2roce_backend_verbs::Rdma::new).map(|()| ExitCode::SUCCESS)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn bridge(_: Settings) -> anyhow::Result<()> {
-    anyhow::bail!(
+fn bridge(_: Settings) -> Result<ExitCode> {
+    Err(no_verbs())
+}
+
+/// What a binary that cannot use adapters says when it is asked to.
+#[cfg(not(feature = "verbs"))]
+fn no_verbs() -> anyhow::Error {
+    anyhow::anyhow!(
         "this binary was built without support for RDMA adapters. Install the headers of rdma-core, \
          pkg-config and libclang, then run `cargo build --release --features verbs`. \
          `ib2roce sim` works without them"

@@ -25,6 +25,43 @@ pub enum PollMode {
     Busy,
 }
 
+/// What a program does with its groups.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It forwards them.
+    #[default]
+    Bridge,
+    /// It hands what arrives on its one side to an [`Application`](crate::Application), bridged
+    /// packets included.
+    Listener,
+    /// It sends what an [`Application`](crate::Application) writes, without a bridge's marker.
+    Sender,
+}
+
+/// What is done with PGM, which is looked for in the groups whose format is `PORT`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PgmConfig {
+    /// Streams are tracked. Without it, the other switches here do nothing.
+    pub track: bool,
+    /// Drops what the C tool drops: all but the valid, fresh PGM of this side's senders.
+    pub strict: bool,
+    /// SPMs name the bridge, which relays the NAKs that it is then sent.
+    pub relay_naks: bool,
+    /// The rdma_cm port that NAKs are sent to, at the bridge and at the source.
+    pub nak_port: u16,
+    /// The most streams that one lane tracks.
+    pub streams: usize,
+}
+
+impl Default for PgmConfig {
+    fn default() -> PgmConfig {
+        let nak_port = Group::DEFAULT_PORT;
+        PgmConfig { track: true, strict: false, relay_naks: false, nak_port, streams: 16_384 }
+    }
+}
+
 /// The settings of a bridge. Start from the default and change fields.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -73,6 +110,12 @@ pub struct Config {
     pub drop_one_in: Option<NonZeroU32>,
     /// Seeds the jitter of back-offs, which keeps hosts from retrying in step.
     pub seed: u64,
+    /// What is done with the groups. All but a bridge have one side and one lane.
+    pub role: Role,
+    /// What is done with PGM.
+    pub pgm: PgmConfig,
+    /// The most groups at any one time. Room for them is made at the start.
+    pub max_groups: usize,
 }
 
 impl Default for Config {
@@ -101,6 +144,9 @@ impl Default for Config {
             bridging: true,
             drop_one_in: None,
             seed: 0,
+            role: Role::Bridge,
+            pgm: PgmConfig::default(),
+            max_groups: Config::MAX_GROUPS,
         }
     }
 }

@@ -12,7 +12,7 @@ mod cq;
 mod forward;
 mod group;
 mod membership;
-mod pgm;
+pub mod pgm;
 mod side;
 pub mod stats;
 mod time;
@@ -20,9 +20,9 @@ pub mod translate;
 pub mod verbs;
 pub mod wire;
 
-pub use config::{Config, ConfigError, PollMode};
+pub use config::{Config, ConfigError, PgmConfig, PollMode, Role};
 pub use cq::Ring;
-pub use forward::{Next, Worker};
+pub use forward::{Application, Next, Offer, Worker};
 pub use group::{Flow, Group, NotMulticast};
 pub use membership::{
     Bridge, ChoiceError, Control, Notice, PortChoice, PortSyntaxError, Severity, StartError, start,

@@ -171,6 +171,7 @@ impl<V: Verbs> Control<V> {
                     self.log.info("port event", side, change.to_string());
                     self.next_audit = self.now;
                 }
+                Event::Resolved(..) | Event::Unreachable(..) => {}
                 Event::Unknown(code) => self.log.warn(
                     "unknown event",
                     side,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::Ipv4Addr;
 
-use super::{Errno, GroupId, Qpn};
+use super::{EndpointId, Errno, GroupId, Qpn};
 use crate::wire::Gid;
 
 /// An InfiniBand local identifier. Multicast ones run from 0xC000 to 0xFFFE; RoCE has none.
@@ -74,6 +74,10 @@ pub enum Event {
     DeviceLost,
     /// An event that this program does not know, by its number.
     Unknown(u32),
+    /// A lookup found the endpoint's queue, which has this number.
+    Resolved(EndpointId, Qpn),
+    /// A lookup failed. Forget the endpoint before trying again.
+    Unreachable(EndpointId, Errno),
 }
 
 /// Why a queue is unusable.

@@ -21,8 +21,9 @@ mod event;
 mod inventory;
 mod ledger;
 mod queue;
+mod unicast;
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 pub use buffer::{Buffer, Pool, PoolId};
 pub use error::{Errno, QueueError, VerbsError};
@@ -36,7 +37,11 @@ pub use queue::{
     QueueState, Received, Remains, Sent, Status, Withdrawal,
 };
 
+pub use unicast::{EndpointId, UNICAST_DEPTH};
+
 use crate::Side;
+
+const NO_UNICAST: VerbsError = VerbsError::Misuse("this backend has no unicast");
 
 /// The control path of a backend: at most one open port for each [`Side`].
 ///
@@ -125,6 +130,57 @@ pub trait Verbs {
 
     /// The next event of an open side, already acknowledged, or `None` when there is none.
     fn poll_event(&mut self) -> Option<(Side, Event)>;
+
+    /// Gives `side` a small UD queue for unicast, until [`close_unicast`](Self::close_unicast) or
+    /// [`close`](Self::close). With a `port`, it answers the rdma_cm lookups (SIDR) that are sent
+    /// there with that queue's number, by itself and keeping nothing of them.
+    ///
+    /// Calls on this queue copy their payload, and are not meant for the packet path.
+    fn open_unicast(&mut self, _side: Side, _port: Option<u16>) -> Result<(), VerbsError> {
+        Err(NO_UNICAST)
+    }
+
+    /// Forgets every endpoint of `side`, with its unread events, and destroys the unicast queue.
+    fn close_unicast(&mut self, _side: Side) {}
+
+    /// Starts to look up the queue at `address`: its address, its route, then SIDR. That ends in
+    /// [`Event::Resolved`] or [`Event::Unreachable`], which can take a minute.
+    ///
+    /// After `Ok`, `endpoint` stays taken on this side until [`forget`](Self::forget).
+    fn resolve(
+        &mut self,
+        _side: Side,
+        _endpoint: EndpointId,
+        _address: SocketAddrV4,
+    ) -> Result<(), VerbsError> {
+        Err(NO_UNICAST)
+    }
+
+    /// Ends or cancels a lookup and discards its unread events. Sends already posted still go out.
+    fn forget(&mut self, _side: Side, _endpoint: EndpointId) {}
+
+    /// Sends `payload`, of at most the port's MTU, to a resolved endpoint. With [`UNICAST_DEPTH`]
+    /// sends unfinished it fails with [`Errno::NO_MEMORY`]. Nothing says whether it arrives.
+    fn send_datagram(
+        &mut self,
+        _side: Side,
+        _endpoint: EndpointId,
+        _payload: &[u8],
+    ) -> Result<(), VerbsError> {
+        Err(NO_UNICAST)
+    }
+
+    /// Replaces `payload` with the next datagram that `side` has received, if there is one.
+    ///
+    /// After `Ok(false)`, the next to arrive wakes whoever waits for this backend's events. An
+    /// error means that the unicast queue has failed, and must be closed and opened again.
+    fn receive_datagram(
+        &mut self,
+        _side: Side,
+        _payload: &mut Vec<u8>,
+    ) -> Result<bool, VerbsError> {
+        Err(NO_UNICAST)
+    }
 }
 
 /// The halves of a queue that [`Verbs::destroy_queue`] could not destroy.

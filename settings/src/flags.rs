@@ -10,19 +10,19 @@ use crate::units::{cpu_list, duration, number};
 
 /// A flag's argument, with its name in the help. One that is left out is the empty string.
 #[derive(Clone, Copy)]
-pub(super) enum Takes {
+pub(crate) enum Takes {
     Nothing,
     Optional(&'static str),
     Value(&'static str),
 }
 
-pub(super) struct Flag {
-    pub(super) long: &'static str,
-    pub(super) short: Option<char>,
-    pub(super) takes: Takes,
-    pub(super) heading: &'static str,
-    pub(super) help: &'static str,
-    pub(super) apply: fn(&mut Settings, &str) -> Result<()>,
+pub(crate) struct Flag {
+    pub(crate) long: &'static str,
+    pub(crate) short: Option<char>,
+    pub(crate) takes: Takes,
+    pub(crate) heading: &'static str,
+    pub(crate) help: &'static str,
+    pub(crate) apply: fn(&mut Settings, &str) -> Result<()>,
 }
 
 const GROUPS: &str = "Groups";
@@ -31,7 +31,7 @@ const FILTERS: &str = "Filters";
 const THREADS: &str = "Threads and polling";
 const PROCESS: &str = "Process";
 
-pub(super) const FLAGS: &[Flag] = &[
+pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         long: "multicast",
         short: Some('m'),
@@ -264,7 +264,7 @@ fn port(settings: &mut Settings, side: Side, text: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn poll_mode(text: &str) -> Result<PollMode> {
+pub fn poll_mode(text: &str) -> Result<PollMode> {
     Ok(match text.to_ascii_lowercase().as_str() {
         "event" => PollMode::Event,
         "adaptive" => PollMode::Adaptive,
@@ -273,7 +273,7 @@ pub(crate) fn poll_mode(text: &str) -> Result<PollMode> {
     })
 }
 
-pub(crate) fn moderation(text: &str) -> Result<Option<Moderation>> {
+pub fn moderation(text: &str) -> Result<Option<Moderation>> {
     if text == "off" {
         return Ok(None);
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sched::CpuSet;
 
 /// A decimal number within `allowed`.
-pub(crate) fn number<T: FromStr + PartialOrd + Display>(
+pub fn number<T: FromStr + PartialOrd + Display>(
     text: &str,
     allowed: RangeInclusive<T>,
 ) -> Result<T> {
@@ -21,14 +21,14 @@ pub(crate) fn number<T: FromStr + PartialOrd + Display>(
 }
 
 /// Such as `50ms`, `1.5s` or `0`.
-pub(crate) fn duration(text: &str) -> Result<Duration> {
+pub fn duration(text: &str) -> Result<Duration> {
     humantime::parse_duration(text).ok().with_context(|| {
         format!("'{text}' is not a duration with a unit, such as 200us, 10ms or 2s")
     })
 }
 
 /// CPUs as the kernel lists them, such as `2,4-6`, in the order given.
-pub(crate) fn cpu_list(text: &str) -> Result<Vec<usize>> {
+pub fn cpu_list(text: &str) -> Result<Vec<usize>> {
     let (mut cpus, mut seen) = (Vec::new(), HashSet::new());
     for part in text.split(',').map(str::trim) {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -47,12 +47,12 @@ pub(crate) fn cpu_list(text: &str) -> Result<Vec<usize>> {
 }
 
 /// Such as `1,234,567`.
-pub(crate) fn count(value: impl Into<u64>) -> String {
+pub fn count(value: impl Into<u64>) -> String {
     indicatif::HumanCount(value.into()).to_string()
 }
 
 /// Three digits and a unit, such as `10.9 ms`.
-pub(crate) fn span(span: Duration) -> String {
+pub fn span(span: Duration) -> String {
     let units = [("s", 1e9), ("ms", 1e6), ("µs", 1e3)];
     let nanos = span.as_nanos() as f64;
     let (unit, scale) =
@@ -61,7 +61,7 @@ pub(crate) fn span(span: Duration) -> String {
 }
 
 /// Such as `2.99 M`.
-pub(crate) fn metric(value: f64) -> String {
+pub fn metric(value: f64) -> String {
     let units = [(" G", 1e9), (" M", 1e6), (" k", 1e3)];
     let (unit, scale) =
         units.into_iter().find(|(_, scale)| value >= scale * 0.9995).unwrap_or(("", 1.0));

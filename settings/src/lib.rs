@@ -1,8 +1,12 @@
 //! The bridge's command line. Flags take effect from left to right, as in the C tool.
 
+#![forbid(unsafe_code)]
+#![allow(missing_docs)]
+
 mod features;
 mod flags;
 mod groups;
+pub mod units;
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +17,7 @@ use ib2roce_core::wire::MgidFormat;
 use ib2roce_core::{Config, Flow, PollMode};
 
 use flags::{FLAGS, Takes};
-pub(crate) use flags::{moderation, poll_mode};
+pub use flags::{moderation, poll_mode};
 
 const GROUP_HELP: &str = "\
 A group is ADDRESS[:PORT][/FORMAT][#TOS], such as 239.1.2.3, 239.1.2.3:5000/IPv4 or 239.1.2.3#106.
@@ -25,17 +29,17 @@ Examples:
 
 /// Everything that the command line says.
 #[derive(Debug)]
-pub(crate) struct Settings {
-    pub(crate) config: Config,
+pub struct Settings {
+    pub config: Config,
     /// The CPU of each worker, if the operator has chosen them.
-    pub(crate) cpus: Vec<usize>,
+    pub cpus: Vec<usize>,
     /// A syslog threshold: 6 is informational, 7 is everything.
-    pub(crate) log_level: u8,
+    pub log_level: u8,
     /// Settings that were accepted and do nothing.
-    pub(crate) ineffective: Vec<&'static str>,
+    pub ineffective: Vec<&'static str>,
     /// For later groups.
-    pub(crate) format: MgidFormat,
-    pub(crate) traffic_class: u8,
+    pub format: MgidFormat,
+    pub traffic_class: u8,
     /// These depend on each other, and are settled when all flags have been read.
     cores: usize,
     lanes: Option<usize>,
@@ -45,7 +49,7 @@ pub(crate) struct Settings {
 }
 
 /// The definition of the command line, without its subcommands.
-pub(crate) fn command() -> Command {
+pub fn command() -> Command {
     Command::new("ib2roce")
         .version(env!("CARGO_PKG_VERSION"))
         .about("Forwards UD multicast between InfiniBand and RoCEv2")
@@ -57,7 +61,7 @@ pub(crate) fn command() -> Command {
 }
 
 /// The positional groups, and the flags that are `wanted`, by their long names.
-pub(crate) fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
+pub fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
     let flags = FLAGS.iter().filter(move |flag| wanted(flag.long)).map(|flag| {
         let arg = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.help);
         let arg = arg.help_heading(flag.heading).action(ArgAction::Append);
@@ -72,12 +76,12 @@ pub(crate) fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = A
 }
 
 /// What `--cores` means when there is no `--poll`.
-pub(crate) fn default_poll_mode(cores: usize) -> PollMode {
+pub fn default_poll_mode(cores: usize) -> PollMode {
     if cores == 0 { PollMode::Event } else { PollMode::Busy }
 }
 
 impl Settings {
-    pub(crate) fn from_matches(matches: &ArgMatches) -> Result<Settings> {
+    pub fn from_matches(matches: &ArgMatches) -> Result<Settings> {
         let mut settings = Settings {
             config: Config::default(),
             cpus: Vec::new(),

@@ -105,7 +105,7 @@ const FEATURES: &[Feature] = &[
 ];
 
 /// `--enable`, which lists the features if it has no argument.
-pub(super) fn enable(settings: &mut Settings, text: &str) -> Result<()> {
+pub(crate) fn enable(settings: &mut Settings, text: &str) -> Result<()> {
     if text.starts_with(|c: char| !c.is_ascii_digit()) {
         return change(settings, text, true);
     }
@@ -121,7 +121,7 @@ pub(super) fn enable(settings: &mut Settings, text: &str) -> Result<()> {
 }
 
 /// Applies `NAME[=VALUE]`. With a value, it makes no difference whether it was `enabled`.
-pub(super) fn change(settings: &mut Settings, text: &str, enabled: bool) -> Result<()> {
+pub(crate) fn change(settings: &mut Settings, text: &str, enabled: bool) -> Result<()> {
     let text = text.to_ascii_lowercase();
     let (name, value) =
         text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));

@@ -10,7 +10,7 @@ use ib2roce_core::wire::MgidFormat;
 use crate::units::number;
 
 /// Reads a two-way group. `format` and `traffic_class` apply unless the text has its own.
-pub(super) fn parse(text: &str, format: MgidFormat, traffic_class: u8) -> Result<Group> {
+pub(crate) fn parse(text: &str, format: MgidFormat, traffic_class: u8) -> Result<Group> {
     let (text, own_class) = suffix(text, '#');
     let (text, own_format) = suffix(text, '/');
     ensure!(
@@ -28,7 +28,7 @@ pub(super) fn parse(text: &str, format: MgidFormat, traffic_class: u8) -> Result
 }
 
 /// Reads the argument of `--mgid`. Without one, the error is the list of formats.
-pub(super) fn format(text: &str) -> Result<MgidFormat> {
+pub(crate) fn format(text: &str) -> Result<MgidFormat> {
     if !text.is_empty() {
         return Ok(text.parse()?);
     }

@@ -1,0 +1,1 @@
+//! The console commands of ib2roce.

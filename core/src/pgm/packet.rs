@@ -1,0 +1,413 @@
+//! Reading PGM packets, and the two edits that a bridge makes to them.
+//!
+//! The reader takes what the C `mcsender` sends: no checksum, a TSDU length that counts headers,
+//! padding, an option of three bytes, and an `OPT_LENGTH` that is itself the last option.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+/// Offsets from the packet's start (RFC 3208, sections 8.1 to 8.3).
+mod field {
+    pub(super) const KIND: usize = 4;
+    pub(super) const FLAGS: usize = 5;
+    pub(super) const CHECKSUM: usize = 6;
+    pub(super) const GSI: usize = 8;
+    pub(super) const SEQUENCE: usize = 16;
+    pub(super) const TRAIL: usize = 20;
+    pub(super) const SPM_LEAD: usize = 24;
+    pub(super) const SPM_FAMILY: usize = 28;
+    pub(super) const SPM_PATH: usize = 32;
+    pub(super) const NAK_SOURCE_FAMILY: usize = 20;
+}
+
+/// Option types, and the bits around them.
+pub mod option {
+    /// The first option, which holds the length of all.
+    pub const LENGTH: u8 = 0x00;
+    /// More sequence numbers for a NAK or NCF.
+    pub const NAK_LIST: u8 = 0x02;
+    /// A stream starts.
+    pub const SYN: u8 = 0x0d;
+    /// A stream ends.
+    pub const FIN: u8 = 0x0e;
+    /// A stream is aborted.
+    pub const RST: u8 = 0x0f;
+    /// The C tool's private option: a name for the stream.
+    pub const LABEL: u8 = 0x22;
+    /// What a network element makes of an option that it must invalidate.
+    pub const INVALID: u8 = 0x7f;
+    /// Set in the type of the last option.
+    pub const END: u8 = 0x80;
+    /// Set in the header's flags if there are options.
+    pub const PRESENT: u8 = 0x01;
+}
+
+const HEADER: usize = 16;
+/// The common header and the shortest body of any downstream packet.
+const SHORTEST_DOWNSTREAM: usize = 24;
+/// Besides `OPT_LENGTH`.
+const MOST_OPTIONS: usize = 16;
+/// The highest type that the C tool knows.
+const LAST_KNOWN_OPTION: u8 = 0x10;
+const IPV4: u16 = 1;
+const IPV6: u16 = 2;
+
+/// A packet's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A source path message.
+    Spm = 0,
+    /// A poll.
+    Poll = 1,
+    /// The answer to a poll.
+    PollResponse = 2,
+    /// Original data.
+    Odata = 4,
+    /// Repair data.
+    Rdata = 5,
+    /// A request for repair.
+    Nak = 8,
+    /// A null NAK.
+    NullNak = 9,
+    /// The confirmation of a NAK.
+    Ncf = 10,
+    /// A request for an SPM.
+    SpmRequest = 12,
+    /// PGMCC's acknowledgement.
+    Ack = 13,
+}
+
+impl Kind {
+    #[inline]
+    fn of(byte: u8) -> Option<Kind> {
+        use Kind::*;
+        Some(match byte {
+            0 => Spm,
+            1 => Poll,
+            2 => PollResponse,
+            4 => Odata,
+            5 => Rdata,
+            8 => Nak,
+            9 => NullNak,
+            10 => Ncf,
+            12 => SpmRequest,
+            13 => Ack,
+            _ => return None,
+        })
+    }
+
+    /// Whether it travels away from the source.
+    #[inline]
+    pub fn is_downstream(self) -> bool {
+        matches!(self, Kind::Spm | Kind::Poll | Kind::Odata | Kind::Rdata | Kind::Ncf)
+    }
+}
+
+/// A transport session identifier: the six bytes of the GSI, then the source's port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tsi(pub [u8; 8]);
+
+impl Tsi {
+    /// The GSI's first four bytes, where many senders put their address.
+    #[inline]
+    pub fn origin(self) -> Ipv4Addr {
+        let [a, b, c, d, ..] = self.0;
+        Ipv4Addr::new(a, b, c, d)
+    }
+}
+
+impl fmt::Display for Tsi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", u64::from_be_bytes(self.0))
+    }
+}
+
+/// Why a payload is not a PGM packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Malformed {
+    /// It ends inside its header or body.
+    #[error("it is too short for PGM")]
+    Short,
+    /// Its type, or the family of one of its addresses, is not in the RFC.
+    #[error("it has no PGM type")]
+    Kind,
+    /// Its options do not add up to their stated length.
+    #[error("its options do not add up")]
+    Options,
+}
+
+/// The fields between a packet's header and its options. Addresses other than IPv4 are `None`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Body {
+    /// Of an SPM.
+    Spm {
+        /// The SPM's own sequence number.
+        sequence: u32,
+        /// The oldest data that the source can repair.
+        trail: u32,
+        /// The newest that it has sent.
+        lead: u32,
+        /// Where NAKs are to go.
+        path: Option<Ipv4Addr>,
+    },
+    /// Of ODATA and RDATA.
+    Data {
+        /// Its sequence number.
+        sequence: u32,
+        /// The oldest data that the source can repair.
+        trail: u32,
+    },
+    /// Of a NAK, a null NAK and an NCF.
+    Nak {
+        /// What is wanted, besides [`Packet::listed`].
+        sequence: u32,
+        /// The stream's source.
+        source: Option<Ipv4Addr>,
+        /// The stream's group.
+        group: Option<Ipv4Addr>,
+    },
+    /// Of the other types, whose options are not read either.
+    Other,
+}
+
+/// What a packet's options say.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The stream starts with this packet.
+    pub syn: bool,
+    /// The stream has ended.
+    pub fin: bool,
+    /// The stream was aborted.
+    pub rst: bool,
+    /// A bit for each type below 128 that was not understood.
+    pub unknown: u128,
+    /// One of those asks that the packet be discarded.
+    pub discard: bool,
+    /// One of those asks to be invalidated.
+    pub invalidate: bool,
+    label: Range<u16>,
+    list: Range<u16>,
+}
+
+/// A PGM packet whose lengths have been checked. Its checksum has not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Packet<'a> {
+    /// Its type.
+    pub kind: Kind,
+    /// Its stream, in whichever direction it travels.
+    pub tsi: Tsi,
+    /// The fields of its type.
+    pub body: Body,
+    /// Its options.
+    pub options: Options,
+    /// What follows them: the data and any padding.
+    pub data: &'a [u8],
+    bytes: &'a [u8],
+}
+
+#[inline]
+fn array<const N: usize>(bytes: &[u8], at: usize) -> Result<[u8; N], Malformed> {
+    bytes.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(Malformed::Short)
+}
+
+#[inline]
+fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
+    array(bytes, at).map(u32::from_be_bytes)
+}
+
+/// The address whose family is at `at`, and where it ends.
+#[inline]
+fn address(bytes: &[u8], at: usize) -> Result<(Option<Ipv4Addr>, usize), Malformed> {
+    match u16::from_be_bytes(array(bytes, at)?) {
+        IPV4 => Ok((Some(array::<4>(bytes, at + 4)?.into()), at + 8)),
+        IPV6 => array::<16>(bytes, at + 4).map(|_| (None, at + 20)),
+        _ => Err(Malformed::Kind),
+    }
+}
+
+/// The body of a packet of `kind`, and where its options would start.
+#[inline]
+fn body(kind: Kind, bytes: &[u8]) -> Result<(Body, usize), Malformed> {
+    let (sequence, trail) = (number(bytes, field::SEQUENCE), number(bytes, field::TRAIL));
+    Ok(match kind {
+        Kind::Odata | Kind::Rdata => {
+            (Body::Data { sequence: sequence?, trail: trail? }, SHORTEST_DOWNSTREAM)
+        }
+        Kind::Spm => {
+            let (path, end) = address(bytes, field::SPM_FAMILY)?;
+            let lead = number(bytes, field::SPM_LEAD)?;
+            (Body::Spm { sequence: sequence?, trail: trail?, lead, path }, end)
+        }
+        Kind::Nak | Kind::NullNak | Kind::Ncf => {
+            let (source, next) = address(bytes, field::NAK_SOURCE_FAMILY)?;
+            let (group, end) = address(bytes, next)?;
+            (Body::Nak { sequence: sequence?, source, group }, end)
+        }
+        _ => (Body::Other, HEADER),
+    })
+}
+
+/// Calls `visit` with the type and extent of each option after `OPT_LENGTH`. Returns their end.
+#[inline]
+fn walk(
+    bytes: &[u8],
+    start: usize,
+    mut visit: impl FnMut(u8, Range<usize>),
+) -> Result<usize, Malformed> {
+    let [mut kind, length, total @ ..] = array::<4>(bytes, start).or(Err(Malformed::Options))?;
+    let end = start + usize::from(u16::from_be_bytes(total));
+    let bytes = bytes.get(..end).filter(|_| kind & !option::END == option::LENGTH && length == 4);
+    let (bytes, mut at) = (bytes.ok_or(Malformed::Options)?, start + 4);
+    for _ in 0..MOST_OPTIONS {
+        if kind & option::END != 0 {
+            break;
+        }
+        let Ok([next, length @ 3..=u8::MAX]) = array(bytes, at) else { return Err(Malformed::Options) };
+        let extent = at..at + usize::from(length);
+        if extent.end > end {
+            return Err(Malformed::Options);
+        }
+        (kind, at) = (next, extent.end);
+        visit(kind & !option::END, extent);
+    }
+    if at == end && kind & option::END != 0 { Ok(end) } else { Err(Malformed::Options) }
+}
+
+fn is_unknown(kind: u8) -> bool {
+    kind > LAST_KNOWN_OPTION && kind != option::LABEL && kind != option::INVALID
+}
+
+/// What an option wants of those who do not know it: the low bits of its third byte.
+fn extensibility(bytes: &[u8], extent: &Range<usize>) -> u8 {
+    bytes[extent.start + 2] & 3
+}
+
+impl<'a> Packet<'a> {
+    /// Reads the packet at the start of `bytes`, of which there are at most 64 KiB.
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Result<Packet<'a>, Malformed> {
+        let header = array::<HEADER>(bytes, 0)?;
+        let kind = Kind::of(header[field::KIND]).ok_or(Malformed::Kind)?;
+        let (body, mut end) = body(kind, bytes)?;
+        let mut options = Options::default();
+        if header[field::FLAGS] & option::PRESENT != 0 && body != Body::Other {
+            end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
+        }
+        // What travels upstream has the two ports swapped.
+        let port = if kind.is_downstream() { 0 } else { 2 };
+        let mut tsi = array::<8>(&header, field::GSI)?;
+        tsi[6..].copy_from_slice(&header[port..port + 2]);
+        Ok(Packet { kind, tsi: Tsi(tsi), body, options, data: &bytes[end..], bytes })
+    }
+
+    /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
+    pub fn label(&self) -> &'a [u8] {
+        self.part(&self.options.label).split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
+    /// The sequence numbers of its `OPT_NAK_LIST`.
+    pub fn listed(&self) -> impl Iterator<Item = u32> + use<'a> {
+        self.part(&self.options.list).as_chunks().0.iter().map(|&bytes| u32::from_be_bytes(bytes))
+    }
+
+    fn part(&self, range: &Range<u16>) -> &'a [u8] {
+        self.bytes.get(range.start.into()..range.end.into()).unwrap_or_default()
+    }
+}
+
+impl Options {
+    fn note(&mut self, kind: u8, extent: Range<usize>, bytes: &[u8]) {
+        let value = (extent.start + 4) as u16..extent.end as u16;
+        match kind {
+            option::SYN => self.syn = true,
+            option::FIN => self.fin = true,
+            option::RST => self.rst = true,
+            option::LABEL => self.label = value,
+            option::NAK_LIST => self.list = value,
+            _ if is_unknown(kind) => {
+                self.unknown |= 1 << kind;
+                self.invalidate |= extensibility(bytes, &extent) == 1;
+                self.discard |= extensibility(bytes, &extent) == 2;
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The first four bytes of the GSI, where senders put their address, if the packet travels away
+/// from its source. Upstream packets carry the far source's GSI by design, so they have no origin.
+#[inline]
+pub(crate) fn downstream_origin(payload: &[u8]) -> Option<Ipv4Addr> {
+    let header = payload.first_chunk::<SHORTEST_DOWNSTREAM>()?;
+    let origin = array::<4>(header, field::GSI).ok()?.into();
+    Kind::of(header[field::KIND])?.is_downstream().then_some(origin)
+}
+
+/// The ones' complement sum of 16-bit words (RFC 1071), taken 32 bits at a time.
+fn sum(bytes: &[u8]) -> u16 {
+    let (words, rest) = bytes.as_chunks::<4>();
+    let mut last = [0; 4];
+    last[..rest.len()].copy_from_slice(rest);
+    let word = |bytes: &[u8; 4]| u64::from(u32::from_le_bytes(*bytes));
+    let mut sum = words.iter().map(word).sum::<u64>() + word(&last);
+    while sum > 0xffff {
+        sum = (sum & 0xffff) + (sum >> 16);
+    }
+    sum as u16
+}
+
+/// Whether the checksum of the packet `bytes` is right, or is zero, which means that it has none.
+pub fn checksum_is_right(bytes: &[u8]) -> bool {
+    array(bytes, field::CHECKSUM).is_ok_and(|field| field == [0, 0] || sum(bytes) == 0xffff)
+}
+
+/// Gives the packet `bytes` its checksum. One that is too short for a header is left alone.
+pub fn set_checksum(bytes: &mut [u8]) {
+    if bytes.len() >= HEADER {
+        bytes[field::CHECKSUM..][..2].fill(0);
+        let checksum = match !sum(bytes) {
+            0 => 0xffff,
+            checksum => checksum,
+        };
+        bytes[field::CHECKSUM..][..2].copy_from_slice(&checksum.to_le_bytes());
+    }
+}
+
+/// The changes that a bridge makes to one packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Edit {
+    /// The new path of an IPv4 SPM.
+    pub(crate) path: Option<Ipv4Addr>,
+    /// Whether to invalidate the unknown options that ask for it.
+    pub(crate) invalidate: bool,
+}
+
+impl Edit {
+    /// Changes a packet that has been parsed. A damaged one stays as it is, since a new checksum
+    /// would hide the damage from its receivers.
+    #[cold]
+    pub(crate) fn apply(self, bytes: &mut [u8]) {
+        let kind = bytes.get(field::KIND).copied().and_then(Kind::of);
+        let found = kind.and_then(|kind| body(kind, bytes).ok());
+        let Some((body, start)) = found.filter(|_| checksum_is_right(bytes)) else { return };
+        if let (Some(path), Body::Spm { path: Some(_), .. }) = (self.path, body) {
+            bytes[field::SPM_PATH..][..4].copy_from_slice(&path.octets());
+        }
+        if self.invalidate {
+            let (mut places, mut count) = ([0; MOST_OPTIONS], 0);
+            _ = walk(bytes, start, |kind, extent| {
+                if is_unknown(kind) && extensibility(bytes, &extent) == 1 {
+                    (places[count], count) = (extent.start, count + 1);
+                }
+            });
+            places[..count].iter().for_each(|&at| bytes[at] |= option::INVALID);
+        }
+        set_checksum(bytes);
+    }
+}

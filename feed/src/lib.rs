@@ -1,0 +1,1 @@
+//! A PGM sender and listener that test an ib2roce bridge.
