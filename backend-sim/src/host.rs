@@ -1,10 +1,10 @@
 //! The control path of a simulated host.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ib2roce_core::verbs::{
-    Buffer, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path, PortName,
-    QueueSpec, QueueState, Remains, Verbs, VerbsError,
+    Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
+    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
 use ib2roce_core::{PerSide, Side};
 
@@ -66,6 +66,16 @@ impl Host {
     /// Limits the bytes that it may register.
     pub fn set_memlock(&self, bytes: Option<u64>) {
         self.fabric.world().hosts[self.id].memlock = bytes;
+    }
+
+    /// Whether an event or a datagram has come, which on an adapter makes a descriptor readable.
+    pub fn has_event(&self) -> bool {
+        self.fabric.world().signals(self.id).2
+    }
+
+    /// How many unicast endpoints `side` holds, resolved or not. `None` without a unicast queue.
+    pub fn endpoints(&self, side: Side) -> Option<usize> {
+        self.fabric.world().endpoints(self.open[side]?)
     }
 
     fn adapter(&self, side: Side) -> Result<AdapterId, VerbsError> {
@@ -194,5 +204,43 @@ impl Verbs for Host {
     fn poll_event(&mut self) -> Option<(Side, Event)> {
         let mut world = self.fabric.world();
         Side::BOTH.into_iter().find_map(|side| Some((side, world.poll_event(self.open[side]?)?)))
+    }
+
+    fn open_unicast(&mut self, side: Side, port: Option<u16>) -> Result<(), VerbsError> {
+        self.fabric.world().open_unicast(self.adapter(side)?, port)
+    }
+
+    fn close_unicast(&mut self, side: Side) {
+        if let Some(adapter) = self.open[side] {
+            self.fabric.world().close_unicast(adapter);
+        }
+    }
+
+    fn resolve(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        address: SocketAddrV4,
+    ) -> Result<(), VerbsError> {
+        self.fabric.world().resolve(self.adapter(side)?, endpoint, address)
+    }
+
+    fn forget(&mut self, side: Side, endpoint: EndpointId) {
+        if let Some(adapter) = self.open[side] {
+            self.fabric.world().forget_endpoint(adapter, endpoint);
+        }
+    }
+
+    fn send_datagram(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        payload: &[u8],
+    ) -> Result<(), VerbsError> {
+        self.fabric.world().send_datagram(self.adapter(side)?, endpoint, payload)
+    }
+
+    fn receive_datagram(&mut self, side: Side, payload: &mut Vec<u8>) -> Result<bool, VerbsError> {
+        self.fabric.world().receive_datagram(self.adapter(side)?, payload)
     }
 }

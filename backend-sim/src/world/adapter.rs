@@ -10,6 +10,7 @@ use ib2roce_core::wire::Gid;
 use rustc_hash::FxHashMap;
 
 use super::pair::Pair;
+use super::unicast::Unicast;
 use super::{Books, Instant, Journal};
 use crate::{Network, Profile};
 
@@ -104,6 +105,7 @@ pub(super) struct Opening {
     pub(super) events: VecDeque<Event>,
     /// The pools that are registered.
     pub(super) pools: Vec<usize>,
+    pub(super) unicast: Option<Unicast>,
 }
 
 /// A posting fault: how many more calls it affects, and whether with `ENOMEM`.
@@ -129,6 +131,8 @@ pub(super) struct Adapter {
     pub(super) gid: Gid,
     pub(super) gid_index: u8,
     pub(super) partition: u16,
+    /// Others' address handles for this port go stale with each.
+    pub(super) lid_changes: u32,
     pub(super) mtu: u16,
     /// While it is removed: the earliest that it comes back.
     pub(super) removed: Option<Instant>,
@@ -163,6 +167,7 @@ impl Adapter {
             gid: gid_of(network.link_layer, id.address()),
             gid_index: if network.link_layer == LinkLayer::Ethernet { 3 } else { 0 },
             partition: 0,
+            lid_changes: 0,
             mtu: network.mtu,
             removed: None,
             down: None,

@@ -373,8 +373,10 @@ impl World {
                 let (open, queues, joins) =
                     (adapter.opening.is_some(), adapter.pairs.len(), adapter.books.abandoned_joins);
                 let left = format!(
-                    "open: {open}, queues: {queues}, addresses: {}, joins: {joins}",
-                    adapter.live_addresses
+                    "open: {open}, queues: {queues}, addresses: {}, joins: {joins}, \
+                     unicast endpoints: {:?}",
+                    adapter.live_addresses,
+                    self.endpoints(adapter.id)
                 );
                 self.journal.violation(format!("something is left on {side} at shutdown ({left})"));
             }
@@ -386,6 +388,7 @@ impl World {
         let [ib, roce] = Side::BOTH.map(|side| &self.adapters[AdapterId::new(host, side)]);
         let events = [ib, roce].iter().any(|adapter| {
             adapter.opening.as_ref().is_some_and(|opening| !opening.events.is_empty())
+                || adapter.unicast().is_some_and(|unicast| unicast.raised)
         });
         (ib.completions + roce.completions, ib.interrupts + roce.interrupts, events)
     }

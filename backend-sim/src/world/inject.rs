@@ -24,6 +24,7 @@ impl World {
             Fault::ManagerFailover => self.replace_manager(until, Hazard::ManagerFailover),
             Fault::PortFlap(side, span) => self.take_link_down(on(side), span, Hazard::PortFlap),
             Fault::LidChange if self.is_infiniband(on(Side::Ib)) => {
+                self.adapters[on(Side::Ib)].lid_changes += 1;
                 self.forget_all(on(Side::Ib));
                 self.announce(on(Side::Ib), Event::Port(PortChange::Lid), Hazard::LidChange);
             }
@@ -82,6 +83,7 @@ impl World {
             Fault::DeviceRemoval(side, _) => {
                 extend(self.adapters[on(side)].removed.get_or_insert(until));
                 self.adapters[on(side)].interrupts += 1;
+                self.adapters[on(side)].fail_unicast(&mut self.journal);
                 self.announce(on(side), Event::DeviceLost, Hazard::DeviceRemoval);
             }
             Fault::Pause(side, _) => {
@@ -138,6 +140,9 @@ impl World {
     pub(crate) fn take_link_down(&mut self, id: AdapterId, span: Duration, hazard: Hazard) {
         let (until, adapter) = (self.now + span, &mut self.adapters[id]);
         adapter.down = adapter.down.max(Some(until));
+        if adapter.profile.link_loss_fails_queues {
+            adapter.fail_unicast(&mut self.journal);
+        }
         let doomed = adapter.pairs.iter().filter(|_| adapter.profile.link_loss_fails_queues);
         for number in doomed.map(|pair| pair.number).collect::<Vec<_>>() {
             self.fail_queue(QueueId { adapter: id, number }, false);

@@ -15,11 +15,12 @@ mod memory;
 mod packets;
 mod pair;
 mod traffic;
+mod unicast;
 mod wire;
 
 use std::collections::BTreeMap;
 
-use ib2roce_core::verbs::{Cq, GroupId, Lid};
+use ib2roce_core::verbs::{Cq, EndpointId, GroupId, Lid, Qpn};
 use ib2roce_core::wire::Gid;
 use ib2roce_core::{PerSide, Side, Time};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -114,6 +115,10 @@ enum Timer {
     /// The answer to the join with this serial number.
     Join(AdapterId, GroupId, u64),
     JoinTimeout(AdapterId, GroupId, u64),
+    /// The next step of the lookup with this serial number.
+    Lookup(AdapterId, EndpointId, u64),
+    /// The next send of this unicast queue.
+    Datagram(AdapterId, Qpn),
     /// A port's flap or pause may be over.
     Recover(AdapterId),
     Moderation(QueueId, Cq),
@@ -286,6 +291,10 @@ impl World {
             Timer::JoinTimeout(adapter, group, serial) => {
                 self.time_out_join(adapter, group, serial)
             }
+            Timer::Lookup(adapter, endpoint, serial) => {
+                self.answer_lookup(adapter, endpoint, serial)
+            }
+            Timer::Datagram(adapter, queue) => self.transmit_datagram(adapter, queue),
             Timer::Recover(adapter) => self.recover(adapter),
             Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
             Timer::Delayed(side, frame) => self.broadcast(side, frame, None, None),
