@@ -1,12 +1,12 @@
-//! Every flag of the bridge, and what it does to the settings.
+//! Every flag of the bridge, and what it does to the settings. An entry in [`FLAGS`] makes both
+//! the flag and the config line.
 
-use anyhow::{Context, Result, bail};
-use ib2roce_core::verbs::Moderation;
-use ib2roce_core::{Config, Flow, PollMode, Side};
-use ipnet::Ipv4Net;
+use anyhow::Result;
+use ib2roce_core::{Config, Flow, Side};
 
-use super::{Settings, features};
+use crate::draft::Draft;
 use crate::units::{cpu_list, duration, number};
+use crate::values::{self, moderation, poll_mode};
 
 /// A flag's argument, with its name in the help. One that is left out is the empty string.
 #[derive(Clone, Copy)]
@@ -22,23 +22,46 @@ pub(crate) struct Flag {
     pub(crate) takes: Takes,
     pub(crate) heading: &'static str,
     pub(crate) help: &'static str,
-    pub(crate) apply: fn(&mut Settings, &str) -> Result<()>,
+    pub(crate) apply: fn(&mut Draft, &str) -> Result<()>,
 }
+
+/// The C tool's flags, whose abbreviations and config lines must keep their meaning.
+pub(crate) const C_FLAGS: [&str; 17] = [
+    "config",
+    "cores",
+    "debug",
+    "device",
+    "disable",
+    "enable",
+    "help",
+    "inbound",
+    "mgid",
+    "multicast",
+    "outbound",
+    "port",
+    "roce",
+    "systemd",
+    "test",
+    "tos",
+    "verbose",
+];
 
 const GROUPS: &str = "Groups";
 const PORTS: &str = "Ports";
 const FILTERS: &str = "Filters";
+const PGM: &str = "PGM";
+const SETTINGS: &str = "Config files and features";
 const THREADS: &str = "Threads and polling";
 const PROCESS: &str = "Process";
 
-pub(crate) const FLAGS: &[Flag] = &[
+pub(crate) static FLAGS: &[Flag] = &[
     Flag {
         long: "multicast",
         short: Some('m'),
         takes: Takes::Value("GROUP"),
         heading: GROUPS,
         help: "Forward a group both ways",
-        apply: |settings, text| settings.add_group(text, Flow::Both),
+        apply: |it, text| it.group(text, Flow::Both),
     },
     Flag {
         long: "inbound",
@@ -46,7 +69,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("GROUP"),
         heading: GROUPS,
         help: "Forward a group from InfiniBand to RoCE only",
-        apply: |settings, text| settings.add_group(text, Flow::From(Side::Ib)),
+        apply: |it, text| it.group(text, Flow::From(Side::Ib)),
     },
     Flag {
         long: "outbound",
@@ -54,7 +77,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("GROUP"),
         heading: GROUPS,
         help: "Forward a group from RoCE to InfiniBand only",
-        apply: |settings, text| settings.add_group(text, Flow::From(Side::Roce)),
+        apply: |it, text| it.group(text, Flow::From(Side::Roce)),
     },
     Flag {
         long: "mgid",
@@ -62,7 +85,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Optional("FORMAT"),
         heading: GROUPS,
         help: "The MGID format of later groups: RDMA, IPv4, IPv6, PORT or IB [default: PORT]",
-        apply: |settings, text| set(&mut settings.format, super::groups::format(text)),
+        apply: |it, text| set(&mut it.settings.format, crate::groups::format(text)),
     },
     Flag {
         long: "tos",
@@ -70,7 +93,15 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("BYTE"),
         heading: GROUPS,
         help: "The traffic class of later groups; 0 keeps the fabric's [default: 0]",
-        apply: |settings, text| set(&mut settings.traffic_class, number(text, 0..=255)),
+        apply: |it, text| set(&mut it.settings.traffic_class, number(text, 0..=255)),
+    },
+    Flag {
+        long: "max-groups",
+        short: None,
+        takes: Takes::Value("N"),
+        heading: GROUPS,
+        help: "The most groups at one time, those added later included [default: 16384]",
+        apply: |it, text| set(&mut it.config().max_groups, number(text, 1..=Config::MAX_GROUPS)),
     },
     Flag {
         long: "device",
@@ -78,7 +109,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("DEVICE[:PORT][/INTERFACE]"),
         heading: PORTS,
         help: "The InfiniBand port, or - for none [default: the first usable one]",
-        apply: |settings, text| port(settings, Side::Ib, text),
+        apply: |it, text| it.device(Side::Ib, text),
     },
     Flag {
         long: "roce",
@@ -86,7 +117,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("DEVICE[:PORT][/INTERFACE]"),
         heading: PORTS,
         help: "The RoCE port, or - for none [default: the first usable one]",
-        apply: |settings, text| port(settings, Side::Roce, text),
+        apply: |it, text| it.device(Side::Roce, text),
     },
     Flag {
         long: "ttl",
@@ -94,7 +125,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("HOPS"),
         heading: PORTS,
         help: "The TTL of what is sent on RoCE; 1 stops at the first router [default: 1]",
-        apply: |settings, text| set(&mut settings.config.ttl, number(text, 1..=255)),
+        apply: |it, text| set(&mut it.config().ttl, number(text, 1..=255)),
     },
     Flag {
         long: "peer",
@@ -102,14 +133,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("ADDRESS"),
         heading: FILTERS,
         help: "Another bridge's IPv4 address or GID, whose packets are not forwarded; repeatable",
-        apply: |settings, text| {
-            let peer = text
-                .parse()
-                .ok()
-                .with_context(|| format!("'{text}' is not an IPv4 address or a GID"))?;
-            settings.config.peers.push(peer);
-            Ok(())
-        },
+        apply: |it, text| push(&mut it.config().peers, values::peer(text)),
     },
     Flag {
         long: "source",
@@ -117,16 +141,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("PREFIX"),
         heading: FILTERS,
         help: "Where RoCE senders may be besides the interface's subnets; repeatable",
-        apply: |settings, text| {
-            let prefix = text
-                .parse()
-                .or_else(|_| text.parse::<std::net::Ipv4Addr>().map(Ipv4Net::from))
-                .ok();
-            let prefix = prefix
-                .with_context(|| format!("'{text}' is not a prefix such as 203.0.113.0/24"))?;
-            settings.config.sources.push(prefix);
-            Ok(())
-        },
+        apply: |it, text| push(&mut it.config().sources, values::prefix(text)),
     },
     Flag {
         long: "max-age",
@@ -134,12 +149,23 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("DURATION"),
         heading: FILTERS,
         help: "Shed a backlog that is older than this; 0 never does [default: 0]",
-        apply: |settings, text| {
-            set(
-                &mut settings.config.max_age,
-                duration(text).map(|age| (!age.is_zero()).then_some(age)),
-            )
-        },
+        apply: |it, text| set(&mut it.config().max_age, values::age(text)),
+    },
+    Flag {
+        long: "port",
+        short: Some('p'),
+        takes: Takes::Value("PORT"),
+        heading: PGM,
+        help: "The port for NAKs, which also names the pid file. Never a group's [default: 4711]",
+        apply: |it, text| set(&mut it.settings.port, values::port(text)),
+    },
+    Flag {
+        long: "streams",
+        short: None,
+        takes: Takes::Value("N"),
+        heading: PGM,
+        help: "The most streams that one lane tracks [default: 16384]",
+        apply: |it, text| set(&mut it.config().pgm.streams, number(text, 1..=1 << 20)),
     },
     Flag {
         long: "cores",
@@ -147,7 +173,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("N"),
         heading: THREADS,
         help: "Spinning threads; 0 is one thread that sleeps when idle [default: 0]",
-        apply: |settings, text| set(&mut settings.cores, number(text, 0..=Config::MAX_LANES)),
+        apply: |it, text| set(&mut it.cores, number(text, 0..=Config::MAX_LANES)),
     },
     Flag {
         long: "cpus",
@@ -155,7 +181,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("LIST"),
         heading: THREADS,
         help: "The threads' CPUs, such as 2,4-6 [default: near the adapters]",
-        apply: |settings, text| set(&mut settings.cpus, cpu_list(text)),
+        apply: |it, text| set(&mut it.settings.cpus, cpu_list(text)),
     },
     Flag {
         long: "lanes",
@@ -163,9 +189,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("N"),
         heading: THREADS,
         help: "Pairs of queues, among which the groups are dealt [default: one for each thread]",
-        apply: |settings, text| {
-            set(&mut settings.lanes, number(text, 1..=Config::MAX_LANES).map(Some))
-        },
+        apply: |it, text| set(&mut it.lanes, number(text, 1..=Config::MAX_LANES).map(Some)),
     },
     Flag {
         long: "poll",
@@ -173,7 +197,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("MODE"),
         heading: THREADS,
         help: "What an idle thread does: event, adaptive or busy [default: event with -k 0, else busy]",
-        apply: |settings, text| set(&mut settings.poll, poll_mode(text).map(Some)),
+        apply: |it, text| set(&mut it.poll, poll_mode(text).map(Some)),
     },
     Flag {
         long: "spin",
@@ -181,7 +205,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("DURATION"),
         heading: THREADS,
         help: "How long adaptive polling spins after the last packet [default: 200us]",
-        apply: |settings, text| set(&mut settings.config.spin, duration(text)),
+        apply: |it, text| set(&mut it.config().spin, duration(text)),
     },
     Flag {
         long: "budget",
@@ -189,7 +213,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("PACKETS"),
         heading: THREADS,
         help: "The most that one direction takes in a turn [default: 256]",
-        apply: |settings, text| set(&mut settings.config.budget, number(text, 1..=65_536)),
+        apply: |it, text| set(&mut it.config().budget, number(text, 1..=65_536)),
     },
     Flag {
         long: "batch",
@@ -197,7 +221,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("PACKETS"),
         heading: THREADS,
         help: "The size of the poll array, and so of a chain of sends [default: 128]",
-        apply: |settings, text| set(&mut settings.config.batch, number(text, 1..=4096)),
+        apply: |it, text| set(&mut it.config().batch, number(text, 1..=4096)),
     },
     Flag {
         long: "moderation",
@@ -205,7 +229,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("COUNT,PERIOD"),
         heading: THREADS,
         help: "Hold an interrupt back for this many packets or this long, such as 16,50us [default: off]",
-        apply: |settings, text| set(&mut settings.config.moderation, moderation(text)),
+        apply: |it, text| set(&mut it.config().moderation, moderation(text)),
     },
     Flag {
         long: "cq-entries",
@@ -213,33 +237,69 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Value("N"),
         heading: THREADS,
         help: "The size of each receive CQ [default, and least: one entry for each buffer of the ring]",
-        apply: |settings, text| {
-            set(&mut settings.config.cq_entries, number(text, 1..=u32::MAX).map(Some))
-        },
+        apply: |it, text| set(&mut it.config().cq_entries, number(text, 1..=u32::MAX).map(Some)),
+    },
+    Flag {
+        long: "config",
+        short: Some('c'),
+        takes: Takes::Value("FILE"),
+        heading: SETTINGS,
+        help: "Apply the lines of a file here: each is a long flag without its dashes",
+        apply: Draft::include,
     },
     Flag {
         long: "enable",
         short: Some('e'),
         takes: Takes::Optional("FEATURE[=VALUE]"),
-        heading: PROCESS,
+        heading: SETTINGS,
         help: "Switch a feature on or give it a value; alone, list the features",
-        apply: features::enable,
+        apply: Draft::enable,
     },
     Flag {
         long: "disable",
         short: Some('y'),
         takes: Takes::Value("FEATURE[=VALUE]"),
-        heading: PROCESS,
+        heading: SETTINGS,
         help: "Switch a feature off",
-        apply: |settings, text| features::change(settings, text, false),
+        apply: |it, text| it.feature(text, false),
     },
     Flag {
         long: "debug",
         short: Some('x'),
         takes: Takes::Nothing,
         heading: PROCESS,
-        help: "Stay in the foreground and log to standard output, as the bridge always does",
-        apply: |_, _| Ok(()),
+        help: "Stay in the foreground with a console, and log to standard output",
+        apply: |it, _| set(&mut it.debug, Ok(true)),
+    },
+    Flag {
+        long: "systemd",
+        short: Some('s'),
+        takes: Takes::Nothing,
+        heading: PROCESS,
+        help: "Run as a systemd service of Type=notify, and log to the journal",
+        apply: |it, _| set(&mut it.systemd, Ok(true)),
+    },
+    Flag {
+        long: "socket",
+        short: None,
+        takes: Takes::Value("PATH"),
+        heading: PROCESS,
+        help: "The control socket [default: /run/ib2roce.sock and /run/ib2roce-unix.sock]",
+        apply: |it, text| {
+            it.settings.socket = Some(it.path(text)?);
+            Ok(())
+        },
+    },
+    Flag {
+        long: "state-dir",
+        short: None,
+        takes: Takes::Value("DIR"),
+        heading: PROCESS,
+        help: "A daemon's working directory, with its pid file [default: /var/lib/ib2roce]",
+        apply: |it, text| {
+            it.settings.state_dir = it.path(text)?;
+            Ok(())
+        },
     },
     Flag {
         long: "verbose",
@@ -247,8 +307,19 @@ pub(crate) const FLAGS: &[Flag] = &[
         takes: Takes::Nothing,
         heading: PROCESS,
         help: "Log more, such as each join",
-        apply: |settings, _| {
-            settings.log_level = settings.log_level.saturating_add(1);
+        apply: |it, _| {
+            it.settings.log_level = (it.settings.log_level + 1).min(7);
+            Ok(())
+        },
+    },
+    Flag {
+        long: "test",
+        short: Some('q'),
+        takes: Takes::Nothing,
+        heading: PROCESS,
+        help: "Accepted, and has no effect: `ib2roce sim --soak 100` is the self-test",
+        apply: |it, _| {
+            it.warn("--test has no effect: `ib2roce sim --soak 100` is the self-test");
             Ok(())
         },
     },
@@ -259,32 +330,7 @@ fn set<T>(field: &mut T, value: Result<T>) -> Result<()> {
     Ok(())
 }
 
-fn port(settings: &mut Settings, side: Side, text: &str) -> Result<()> {
-    settings.config.ports[side] = if text == "-" { None } else { Some(text.parse()?) };
+fn push<T>(list: &mut Vec<T>, value: Result<T>) -> Result<()> {
+    list.push(value?);
     Ok(())
-}
-
-pub fn poll_mode(text: &str) -> Result<PollMode> {
-    Ok(match text.to_ascii_lowercase().as_str() {
-        "event" => PollMode::Event,
-        "adaptive" => PollMode::Adaptive,
-        "busy" => PollMode::Busy,
-        _ => bail!("'{text}' is not a mode: use event, adaptive or busy"),
-    })
-}
-
-pub fn moderation(text: &str) -> Result<Option<Moderation>> {
-    if text == "off" {
-        return Ok(None);
-    }
-    let (count, period) = text
-        .split_once(',')
-        .with_context(|| format!("'{text}' is not COUNT,PERIOD such as 16,50us, or off"))?;
-    // The longest that mlx5 takes.
-    let micros = u16::try_from(duration(period)?.as_micros())
-        .ok()
-        .filter(|micros| (1..=4095).contains(micros));
-    let micros =
-        micros.with_context(|| format!("the period '{period}' is not from 1us to 4095us"))?;
-    Ok(Some(Moderation { count: number(count, 1..=u16::MAX)?, micros }))
 }

@@ -1,36 +1,125 @@
 //! Groups as they are typed: `ADDRESS[:PORT][/FORMAT][#TOS]`.
 
 use std::fmt::Write;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use ib2roce_core::Group;
 use ib2roce_core::wire::MgidFormat;
+use ib2roce_core::{ConfigError, Flow, Group};
 
+use crate::Settings;
 use crate::units::number;
 
-/// Reads a two-way group. `format` and `traffic_class` apply unless the text has its own.
-pub(crate) fn parse(text: &str, format: MgidFormat, traffic_class: u8) -> Result<Group> {
-    let (text, own_class) = suffix(text, '#');
-    let (text, own_format) = suffix(text, '/');
-    ensure!(
-        text.matches(':').count() <= 1,
-        "groups are IPv4, written ADDRESS[:PORT][/FORMAT][#TOS]"
-    );
-    let (host, own_port) = suffix(text, ':');
+impl Settings {
+    /// Adds a group, under the last `--mgid` and `--tos`. An error changes nothing.
+    pub fn add_group(&mut self, text: &str, flow: Flow) -> Result<Group> {
+        self.add_group_within(text.trim(), flow, self.config.max_groups)
+    }
 
-    let mut group = Group::new(address(host)?)?;
-    group.port = own_port.map_or(Ok(group.port), port)?;
-    group.format = own_format.map_or(Ok(format), str::parse)?;
-    group.traffic_class =
-        own_class.map_or(Ok(traffic_class), |text| number(text, 1..=255).context("its TOS"))?;
-    Ok(group)
+    pub(crate) fn add_group_within(
+        &mut self,
+        text: &str,
+        flow: Flow,
+        most: usize,
+    ) -> Result<Group> {
+        let mut group = self.read_group(text)?;
+        group.flow = flow;
+        ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
+        ensure!(
+            self.config.groups.len() < most,
+            "there is no room for group '{text}': the limit is {most} groups (see --max-groups)"
+        );
+        self.config.groups.push(group);
+        self.typed.insert(group.address(), text.to_owned());
+        Ok(group)
+    }
+
+    /// Removes the group with the address that `text` names. An error changes nothing.
+    pub fn remove_group(&mut self, text: &str) -> Result<Group> {
+        let (text, groups) = (text.trim(), &self.config.groups);
+        // A host name may no longer stand for the address that it had when the group was added.
+        let same_name = |group: &Group| {
+            let typed = self.typed(group.address());
+            typed.is_some_and(|typed| Parts::of(typed).host == Parts::of(text).host)
+        };
+        let index = match groups.iter().position(same_name) {
+            Some(index) => index,
+            None => {
+                let address = self.read_group(text)?.address();
+                let index = groups.iter().position(|group| group.address() == address);
+                index.with_context(|| format!("there is no group {address}"))?
+            }
+        };
+        let group = self.config.groups.remove(index);
+        self.typed.remove(&group.address());
+        Ok(group)
+    }
+
+    /// The group with this address, as it was typed.
+    pub fn typed(&self, address: Ipv4Addr) -> Option<&str> {
+        self.typed.get(&address).map(String::as_str)
+    }
+
+    fn read_group(&self, text: &str) -> Result<Group> {
+        let read = || {
+            let parts = Parts::of(text);
+            ensure!(
+                text.matches(':').count() <= 1,
+                "groups are IPv4, written ADDRESS[:PORT][/FORMAT][#TOS]"
+            );
+            let mut group = Group::new(self.address(parts.host)?)?;
+            group.port = parts.port.map_or(Ok(group.port), |service| self.service(service))?;
+            group.format = parts.format.map_or(Ok(self.format), format)?;
+            let class = |text| number(text, 1..=255).context("its TOS");
+            group.traffic_class = parts.class.map_or(Ok(self.traffic_class), class)?;
+            Ok(group)
+        };
+        read().with_context(|| format!("bad group '{text}'"))
+    }
+
+    fn address(&self, name: &str) -> Result<Ipv4Addr> {
+        // The resolver would read 239.1.2 as 239.1.0.2, and 239.010.0.1 as octal.
+        if is_numeric(name) {
+            let address = name.parse().ok();
+            return address
+                .with_context(|| format!("'{name}' is not an IPv4 address such as 239.1.2.3"));
+        }
+        let address = self.input.host.address(name);
+        address.with_context(|| format!("'{name}' is no IPv4 address, and no known host name"))
+    }
+
+    fn service(&self, name: &str) -> Result<u16> {
+        if is_numeric(name) {
+            return number(name, 0..=u16::MAX).context("its port");
+        }
+        let port = self.input.host.port(name);
+        port.with_context(|| format!("'{name}' is no port number, and no known service name"))
+    }
 }
 
-/// Reads the argument of `--mgid`. Without one, the error is the list of formats.
+/// A group's text, cut up.
+pub(crate) struct Parts<'a> {
+    host: &'a str,
+    pub(crate) port: Option<&'a str>,
+    pub(crate) format: Option<&'a str>,
+    pub(crate) class: Option<&'a str>,
+}
+
+impl Parts<'_> {
+    pub(crate) fn of(text: &str) -> Parts<'_> {
+        let (text, class) = suffix(text, '#');
+        let (text, format) = suffix(text, '/');
+        let (host, port) = suffix(text, ':');
+        Parts { host, port, format, class }
+    }
+}
+
+/// Reads the name of a format. Without one, the error is the list of formats.
 pub(crate) fn format(text: &str) -> Result<MgidFormat> {
     if !text.is_empty() {
-        return Ok(text.parse()?);
+        let names: Vec<_> = MgidFormat::ALL.iter().map(MgidFormat::to_string).collect();
+        let hint = || crate::spelling::hint(text, names.iter().map(String::as_str));
+        return text.parse().map_err(|error| anyhow::anyhow!("{error}{}", hint()));
     }
     let mut list = "name a format. For 239.1.2.3:4711 they give".to_owned();
     for format in MgidFormat::ALL {
@@ -49,32 +138,4 @@ fn suffix(text: &str, separator: char) -> (&str, Option<&str>) {
 
 fn is_numeric(text: &str) -> bool {
     text.chars().all(|c| c.is_ascii_digit() || c == '.')
-}
-
-fn address(host: &str) -> Result<Ipv4Addr> {
-    // The resolver would read 239.1.2 as 239.1.0.2, and 239.010.0.1 as octal.
-    if is_numeric(host) {
-        return host
-            .parse()
-            .ok()
-            .with_context(|| format!("'{host}' is not an IPv4 address such as 239.1.2.3"));
-    }
-    let mut found = dns_lookup::lookup_host(host)
-        .with_context(|| format!("'{host}' is no IPv4 address, and no known host name"))?;
-    let found = found
-        .find_map(|address| if let IpAddr::V4(address) = address { Some(address) } else { None });
-    found.with_context(|| format!("the host name '{host}' has no IPv4 address"))
-}
-
-fn port(service: &str) -> Result<u16> {
-    if is_numeric(service) {
-        return number(service, 0..=u16::MAX).context("its port");
-    }
-    let found = dns_lookup::getaddrinfo(None, Some(service), None)
-        .ok()
-        .and_then(|mut all| all.next()?.ok());
-    Ok(found
-        .with_context(|| format!("'{service}' is no port number, and no known service name"))?
-        .sockaddr
-        .port())
 }

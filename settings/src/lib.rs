@@ -1,138 +1,170 @@
-//! The bridge's command line. Flags take effect from left to right, as in the C tool.
+//! The bridge's command line and config files. Both take effect from left to right, as in the C
+//! tool, and end as one [`Settings`].
 
 #![forbid(unsafe_code)]
-#![allow(missing_docs)]
 
+mod command;
+mod draft;
 mod features;
+mod file;
 mod flags;
 mod groups;
+mod host;
+mod line;
+mod spelling;
 pub mod units;
+mod values;
 
 #[cfg(test)]
 mod tests;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::ArgMatches;
 use ib2roce_core::wire::MgidFormat;
-use ib2roce_core::{Config, Flow, PollMode};
+use ib2roce_core::{Config, Role};
 
-use flags::{FLAGS, Takes};
-pub use flags::{moderation, poll_mode};
+pub use command::{arguments, bridge_arguments, command, tool_arguments};
+use draft::{Draft, Input};
+pub use features::{FeatureValue, Value};
+pub use host::Host;
+pub use spelling::nearest;
+pub use values::{default_poll_mode, moderation, poll_mode};
 
-const GROUP_HELP: &str = "\
-A group is ADDRESS[:PORT][/FORMAT][#TOS], such as 239.1.2.3, 239.1.2.3:5000/IPv4 or 239.1.2.3#106.
+/// How the process runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// It forks, keeps a pid file and logs to syslog.
+    #[default]
+    Daemon,
+    /// It has a console and logs to standard output: `-x`, bridging off, or a tool.
+    Foreground,
+    /// It notifies systemd and logs to the journal: `-s`, unless it is in the foreground.
+    Systemd,
+}
 
-Examples:
-  ib2roce sim                                     try it without hardware
-  ib2roce 239.1.2.3                               bridge one group, on the first ports found
-  ib2roce -d mlx5_0 -r mlx5_1 -k 1 -i 239.1.2.3   InfiniBand to RoCE only, on a spinning core";
-
-/// Everything that the command line says.
-#[derive(Debug)]
+/// Everything that the command line and its config files say.
+#[derive(Clone, Debug)]
 pub struct Settings {
+    /// What the core is asked to do. Groups change through [`add_group`](Settings::add_group) and
+    /// [`remove_group`](Settings::remove_group).
     pub config: Config,
     /// The CPU of each worker, if the operator has chosen them.
     pub cpus: Vec<usize>,
     /// A syslog threshold: 6 is informational, 7 is everything.
     pub log_level: u8,
-    /// Settings that were accepted and do nothing.
-    pub ineffective: Vec<&'static str>,
-    /// For later groups.
+    /// How the process runs.
+    pub mode: Mode,
+    /// `-p`, which names the pid file. It is also the port for NAKs, and never a group's.
+    pub port: Option<u16>,
+    /// The control socket, as an absolute path, if it is not the C tool's.
+    pub socket: Option<PathBuf>,
+    /// A daemon's working directory, as an absolute path.
+    pub state_dir: PathBuf,
+    /// What was ignored or is likely a mistake, for the log.
+    pub warnings: Vec<String>,
+    /// The flags and lines that the C tool would have refused or read differently.
+    pub departures: Vec<String>,
+    /// Whether packet rates are logged.
+    pub pps_display: bool,
+    /// The period over which rates are sampled. Never zero.
+    pub stat_interval: Duration,
+    /// Whether the workers' stalls are measured.
+    pub latency: bool,
+    /// Whether buffers are to lie in huge pages.
+    pub huge: bool,
+    /// mcsender's packets a second for each group. 0 sends no data.
+    pub send_rate: u32,
+    /// The size to which mcsender pads its packets.
+    pub send_length: u16,
+    /// The format of later groups that name none.
     pub format: MgidFormat,
+    /// The traffic class of later groups that name none.
     pub traffic_class: u8,
-    /// These depend on each other, and are settled when all flags have been read.
-    cores: usize,
-    lanes: Option<usize>,
-    poll: Option<PollMode>,
-    pgm: bool,
-    positional: Vec<String>,
+    /// As it was asked for: the config's is off while `pgm` is.
+    origin_check: bool,
+    groups_per_qp: u32,
+    typed: HashMap<Ipv4Addr, String>,
+    input: Arc<Input>,
 }
 
-/// The definition of the command line, without its subcommands.
-pub fn command() -> Command {
-    Command::new("ib2roce")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about("Forwards UD multicast between InfiniBand and RoCEv2")
-        .after_help(GROUP_HELP)
-        .infer_long_args(true)
-        .args_conflicts_with_subcommands(true)
-        .disable_help_subcommand(true)
-        .args(arguments(|_| true))
-}
-
-/// The positional groups, and the flags that are `wanted`, by their long names.
-pub fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
-    let flags = FLAGS.iter().filter(move |flag| wanted(flag.long)).map(|flag| {
-        let arg = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.help);
-        let arg = arg.help_heading(flag.heading).action(ArgAction::Append);
-        match flag.takes {
-            Takes::Nothing => arg.num_args(0).default_missing_value(""),
-            Takes::Optional(name) => arg.value_name(name).num_args(0..=1).default_missing_value(""),
-            Takes::Value(name) => arg.value_name(name),
-        }
-    });
-    let groups = Arg::new("group").value_name("GROUP").action(ArgAction::Append);
-    flags.chain([groups.help("Groups to forward both ways; the last -l and -t apply")])
-}
-
-/// What `--cores` means when there is no `--poll`.
-pub fn default_poll_mode(cores: usize) -> PollMode {
-    if cores == 0 { PollMode::Event } else { PollMode::Busy }
-}
-
-impl Settings {
-    pub fn from_matches(matches: &ArgMatches) -> Result<Settings> {
-        let mut settings = Settings {
+impl Default for Settings {
+    /// What an empty command line says.
+    fn default() -> Settings {
+        Settings {
             config: Config::default(),
             cpus: Vec::new(),
             log_level: 6,
-            ineffective: Vec::new(),
+            mode: Mode::default(),
+            port: None,
+            socket: None,
+            state_dir: "/var/lib/ib2roce".into(),
+            warnings: Vec::new(),
+            departures: Vec::new(),
+            pps_display: false,
+            stat_interval: Duration::from_secs(10),
+            latency: true,
+            huge: false,
+            send_rate: 5,
+            send_length: 32,
             format: MgidFormat::default(),
             traffic_class: 0,
-            cores: 0,
-            lanes: None,
-            poll: None,
-            pgm: true,
-            positional: Vec::new(),
-        };
-        let values = |id| matches.get_many::<String>(id).into_iter().flatten();
-        let given = FLAGS.iter().filter(|flag| matches.try_contains_id(flag.long).unwrap_or(false));
-        let uses = given.flat_map(|flag| {
-            let positions = matches.indices_of(flag.long).into_iter().flatten();
-            positions.zip(values(flag.long)).map(move |(position, value)| (position, flag, value))
-        });
-        let mut uses: Vec<_> = uses.collect();
-        uses.sort_by_key(|&(position, ..)| position);
-        for (_, flag, value) in uses {
-            (flag.apply)(&mut settings, value).with_context(|| format!("--{}", flag.long))?;
+            origin_check: true,
+            groups_per_qp: 0,
+            typed: HashMap::new(),
+            input: Arc::default(),
         }
-        settings.positional.extend(values("group").cloned());
-        settings.finish()
+    }
+}
+
+impl Settings {
+    /// A bridge's settings, from [`command`] or any command with some of its [`arguments`]. A bare
+    /// `--enable` prints the features.
+    pub fn from_matches(matches: &ArgMatches) -> Result<Settings> {
+        Settings::for_tool(matches, Role::Bridge)
     }
 
-    fn add_group(&mut self, text: &str, flow: Flow) -> Result<()> {
-        let group = groups::parse(text, self.format, self.traffic_class);
-        let mut group = group.with_context(|| format!("bad group '{text}'"))?;
-        group.flow = flow;
-        self.config.groups.push(group);
-        Ok(())
+    /// The settings of mcsender or mclisten, from a command with the [`tool_arguments`]. A tool
+    /// stays in the foreground, with one lane and the side that `-d` or `-r` names. If neither
+    /// does, both stay set for the core to choose from.
+    pub fn for_tool(matches: &ArgMatches, role: Role) -> Result<Settings> {
+        let draft = Draft::new(Arc::new(command::input(matches, role))).read()?;
+        let list = draft.list_features;
+        let settings = draft.finish()?;
+        if list {
+            io::stdout().write_all(features::table(&settings.features()).as_bytes())?;
+        }
+        Ok(settings)
     }
 
-    fn finish(mut self) -> Result<Settings> {
-        for text in std::mem::take(&mut self.positional) {
-            self.add_group(&text, Flow::Both)?;
-        }
-        let config = &mut self.config;
-        config.workers = self.cores.max(1);
-        config.lanes = self.lanes.unwrap_or(config.workers);
-        config.poll = self.poll.unwrap_or(default_poll_mode(self.cores));
-        config.origin_check &= self.pgm;
-        config.validate()?;
-        let (cpus, threads) = (self.cpus.len(), config.workers);
+    /// What `ib2roce --config PATH` says. Nothing is printed.
+    pub fn from_file(path: &str) -> Result<Settings> {
+        Settings::from_file_on(path, host::System)
+    }
+
+    /// The same, with the files and names of `host`.
+    pub fn from_file_on(path: &str, host: impl Host + 'static) -> Result<Settings> {
+        let uses = vec![(command::config_flag(), path.to_owned())];
+        let input = Input { uses, host: Box::new(host), ..Input::default() };
+        Draft::new(Arc::new(input)).read()?.finish()
+    }
+
+    /// Evaluates the same command line again, with the config files as they are now. What was
+    /// changed at run time is not carried over, and nothing is printed.
+    pub fn reload(&self) -> Result<Settings> {
         ensure!(
-            cpus == 0 || cpus >= threads,
-            "--cpus lists {cpus} for {threads} threads: give one CPU for each"
+            self.input.uses.iter().any(|(flag, _)| flag.long == "config"),
+            "there is no config file to reload: start with --config FILE"
         );
-        Ok(self)
+        let mut draft = Draft::new(self.input.clone());
+        draft.files.again = true;
+        draft.read()?.finish()
     }
 }

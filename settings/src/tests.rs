@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use ib2roce_core::Side;
 use ib2roce_core::verbs::Moderation;
+use ib2roce_core::{PollMode, Side};
 
 use super::*;
 
@@ -86,7 +86,7 @@ fn features_keep_the_abbreviations_of_the_c_tool() {
     assert!(!config("-y pg").origin_check);
     assert!(!config("--dis origin").origin_check);
     assert!(config("--enable=ignore_overrun").ignore_overrun);
-    assert_eq!(parse("-ep -y mcqp").unwrap().ineffective, ["ppsdisplay", "mcqp"]);
+    assert!(parse("-ep").unwrap().pps_display);
     assert_eq!(config("-ybu").buffers, Some(10_000));
     assert_eq!(config("-y buffers=500").buffers, Some(500));
     assert_eq!(
@@ -113,7 +113,7 @@ fn a_mistake_is_refused_with_its_cause() {
         ("-k 2 --lanes 1", "2 threads cannot share 1 lanes"),
         ("-k 2 --cpus 1", "give one CPU for each"),
         ("-d - -r -", "both sides are switched off"),
-        ("-e pgn", "there is no feature 'pgn'. The features are bridging, drop"),
+        ("-e pgn", "there is no feature 'pgn'. Did you mean 'pgm'?"),
         ("-e pgm=maybe", "pgm is on or off"),
         ("--ttl 0", "from 1 to 255"),
         ("--peer bridge2", "not an IPv4 address or a GID"),

@@ -22,7 +22,10 @@ pub fn number<T: FromStr + PartialOrd + Display>(
 
 /// Such as `50ms`, `1.5s` or `0`.
 pub fn duration(text: &str) -> Result<Duration> {
-    humantime::parse_duration(text).ok().with_context(|| {
+    // `1M` would be a month, so only the units that cannot be mistaken may have any case.
+    let lower = text.to_ascii_lowercase();
+    let text_read = if lower.ends_with('s') { &lower } else { text };
+    humantime::parse_duration(text_read).ok().with_context(|| {
         format!("'{text}' is not a duration with a unit, such as 200us, 10ms or 2s")
     })
 }

@@ -151,8 +151,8 @@ fn start_logging(settings: &Settings) {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    for name in &settings.ineffective {
-        warn!("the feature {name} has no effect");
+    for warning in &settings.warnings {
+        warn!("{warning}");
     }
     if settings.config.groups.is_empty() {
         warn!("there are no groups to bridge: give some, such as -m 239.1.2.3");

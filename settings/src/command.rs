@@ -1,0 +1,93 @@
+//! The flags as clap knows them.
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use ib2roce_core::Role;
+
+use crate::draft::Input;
+use crate::flags::{C_FLAGS, FLAGS, Flag, Takes};
+
+const AFTER_HELP: &str = "\
+A group is ADDRESS[:PORT][/FORMAT][#TOS], such as 239.1.2.3, 239.1.2.3:5000/IPv4 or 239.1.2.3#106.
+
+Examples:
+  ib2roce sim                                     try it without hardware
+  ib2roce devices                                 list the ports, and which would be chosen
+  ib2roce -x 239.1.2.3                            bridge one group in the foreground
+  ib2roce -d mlx5_0 -r mlx5_1 -k 1 -i 239.1.2.3   InfiniBand to RoCE only, on a spinning core
+  ib2roce check -c /etc/rdma/ib2roce.cfg          see what a config file would run
+  ib2roce ctl status                              ask the running bridge";
+
+/// The definition of the command line, without its subcommands.
+pub fn command() -> Command {
+    Command::new("ib2roce")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("Forwards UD multicast between InfiniBand and RoCEv2")
+        .after_help(AFTER_HELP)
+        .infer_long_args(true)
+        .args_conflicts_with_subcommands(true)
+        .disable_help_subcommand(true)
+        .args(bridge_arguments())
+}
+
+/// The positional groups, and the flags that are `wanted`, by their long names.
+pub fn arguments(wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Arg> {
+    let flags = FLAGS.iter().filter(move |flag| wanted(flag.long)).map(|flag| {
+        let arg = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.help);
+        let arg = arg.help_heading(flag.heading).action(ArgAction::Append);
+        match flag.takes {
+            Takes::Nothing => arg.num_args(0).default_missing_value(""),
+            Takes::Optional(name) => arg.value_name(name).num_args(0..=1).default_missing_value(""),
+            Takes::Value(name) => arg.value_name(name),
+        }
+    });
+    let groups = Arg::new("group").value_name("GROUP").action(ArgAction::Append);
+    flags.chain([groups.help("Groups to forward both ways; the last -l and -t apply")])
+}
+
+/// All [`arguments`]. What abbreviated a flag of the C tool still does, whichever flags join them.
+pub fn bridge_arguments() -> impl Iterator<Item = Arg> {
+    arguments(|_| true).map(|arg| {
+        let long = C_FLAGS.into_iter().find(|&long| arg.get_long() == Some(long)).unwrap_or("");
+        let is_unique =
+            |start: &&str| C_FLAGS.iter().filter(|it| it.starts_with(start)).count() == 1;
+        // Longer ones are inferred. As aliases, they would be suggested in place of the flag.
+        arg.aliases((1..long.len().min(5)).map(|length| &long[..length]).filter(is_unique))
+    })
+}
+
+/// The [`bridge_arguments`] for mcsender and mclisten, whose help leaves out what only a bridge
+/// uses.
+pub fn tool_arguments() -> impl Iterator<Item = Arg> {
+    let hidden =
+        ["inbound", "outbound", "lanes", "debug", "systemd", "socket", "state-dir", "test"];
+    bridge_arguments().map(move |arg| match arg.get_id().as_str() {
+        "group" => arg.help("Groups to join; the last -l and -t apply"),
+        "multicast" => arg.help("Join a group"),
+        "device" => arg.help("Use this InfiniBand port [default: the first usable port]"),
+        "roce" => arg.help("Use this RoCE port"),
+        id if hidden.contains(&id) => arg.hide(true),
+        _ => arg,
+    })
+}
+
+pub(crate) fn config_flag() -> &'static Flag {
+    FLAGS.iter().find(|flag| flag.long == "config").expect("--config is in the table")
+}
+
+/// The flags in the order in which they were given.
+pub(crate) fn input(matches: &ArgMatches, role: Role) -> Input {
+    let values = |id| matches.try_get_many::<String>(id).ok().flatten();
+    let given = FLAGS.iter().filter_map(|flag| Some((flag, values(flag.long)?)));
+    let uses = given.flat_map(|(flag, values)| {
+        let positions = matches.indices_of(flag.long).into_iter().flatten();
+        positions.zip(values).map(move |(position, value)| (position, (flag, value.clone())))
+    });
+    let mut uses: Vec<_> = uses.collect();
+    uses.sort_by_key(|&(position, _)| position);
+    Input {
+        uses: uses.into_iter().map(|(_, it)| it).collect(),
+        groups: values("group").into_iter().flatten().cloned().collect(),
+        role,
+        ..Input::default()
+    }
+}

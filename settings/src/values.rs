@@ -1,0 +1,61 @@
+//! The arguments of single flags.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use ib2roce_core::PollMode;
+use ib2roce_core::verbs::Moderation;
+use ib2roce_core::wire::Gid;
+use ipnet::Ipv4Net;
+
+use crate::units::{duration, number};
+
+/// What `--cores` means when there is no `--poll`.
+pub fn default_poll_mode(cores: usize) -> PollMode {
+    if cores == 0 { PollMode::Event } else { PollMode::Busy }
+}
+
+/// Reads the argument of `--poll`.
+pub fn poll_mode(text: &str) -> Result<PollMode> {
+    Ok(match text.to_ascii_lowercase().as_str() {
+        "event" => PollMode::Event,
+        "adaptive" => PollMode::Adaptive,
+        "busy" => PollMode::Busy,
+        _ => bail!("'{text}' is not a mode: use event, adaptive or busy"),
+    })
+}
+
+/// Reads the argument of `--moderation`.
+pub fn moderation(text: &str) -> Result<Option<Moderation>> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(None);
+    }
+    let (count, period) = text
+        .split_once(',')
+        .with_context(|| format!("'{text}' is not COUNT,PERIOD such as 16,50us, or off"))?;
+    // The longest that mlx5 takes.
+    let micros = u16::try_from(duration(period)?.as_micros())
+        .ok()
+        .filter(|micros| (1..=4095).contains(micros));
+    let micros =
+        micros.with_context(|| format!("the period '{period}' is not from 1us to 4095us"))?;
+    Ok(Some(Moderation { count: number(count, 1..=u16::MAX)?, micros }))
+}
+
+pub(crate) fn peer(text: &str) -> Result<Gid> {
+    text.parse().ok().with_context(|| format!("'{text}' is not an IPv4 address or a GID"))
+}
+
+pub(crate) fn prefix(text: &str) -> Result<Ipv4Net> {
+    let prefix = text.parse().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from)).ok();
+    prefix.with_context(|| format!("'{text}' is not a prefix such as 203.0.113.0/24"))
+}
+
+pub(crate) fn age(text: &str) -> Result<Option<Duration>> {
+    duration(text).map(|age| (!age.is_zero()).then_some(age))
+}
+
+pub(crate) fn port(text: &str) -> Result<Option<u16>> {
+    number(text, 0..=u16::MAX).map(|port| (port != 0).then_some(port))
+}
