@@ -214,12 +214,20 @@ impl Config {
     /// The most lanes, and so the most workers.
     pub const MAX_LANES: usize = 256;
 
+    /// The most PGM streams that a lane can be given room for.
+    pub const MAX_STREAMS: usize = 1 << 20;
+
     /// Checks what can be checked without a device.
     pub fn validate(&self) -> Result<(), ConfigError> {
+        let most_lanes = if self.role == Role::Bridge { Self::MAX_LANES } else { 1 };
+        let pinned = self.groups.iter().filter_map(|group| group.lane).max();
         for (setting, value, allowed) in [
-            ("the number of groups", self.groups.len(), 0..=Self::MAX_GROUPS),
+            ("the room for groups", self.max_groups, 1..=Self::MAX_GROUPS),
+            ("the number of groups", self.groups.len(), 0..=self.max_groups),
+            ("the room for PGM streams", self.pgm.streams, 1..=Self::MAX_STREAMS),
             ("the number of threads", self.workers, 1..=Self::MAX_LANES),
-            ("the number of lanes", self.lanes, 1..=Self::MAX_LANES),
+            ("the number of lanes", self.lanes, 1..=most_lanes),
+            ("a group's lane", pinned.unwrap_or(0).into(), 0..=self.lanes.saturating_sub(1)),
             ("the budget", self.budget, 1..=65_536),
             ("the batch", self.batch, 1..=4096),
             ("the TTL", self.ttl.into(), 1..=255),
@@ -250,10 +258,10 @@ impl Config {
     pub(crate) fn sending_path(&self, group: &Group, link_layer: LinkLayer, granted: Path) -> Path {
         let unless_zero = |ours: u8, granted| if ours == 0 { granted } else { ours };
         Path {
-            hop_limit: if link_layer == LinkLayer::InfiniBand {
-                BRIDGED_HOP_LIMIT
-            } else {
-                self.ttl
+            hop_limit: match (link_layer, self.role) {
+                (LinkLayer::InfiniBand, Role::Bridge) => BRIDGED_HOP_LIMIT,
+                (LinkLayer::InfiniBand, _) => 0,
+                (LinkLayer::Ethernet, _) => self.ttl,
             },
             traffic_class: unless_zero(group.traffic_class, granted.traffic_class),
             static_rate: unless_zero(self.static_rate, granted.static_rate),

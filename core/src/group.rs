@@ -38,6 +38,8 @@ pub struct Group {
     pub traffic_class: u8,
     /// Which way it is forwarded.
     pub flow: Flow,
+    /// The lane that carries it. By default, the one with the fewest groups.
+    pub lane: Option<u8>,
 }
 
 /// An address that cannot be a [`Group`].
@@ -52,7 +54,7 @@ impl Group {
     /// A two-way group with the default port and format.
     pub fn new(address: Ipv4Addr) -> Result<Group, NotMulticast> {
         let (port, format) = (Self::DEFAULT_PORT, MgidFormat::default());
-        let group = Group { address, port, format, traffic_class: 0, flow: Flow::Both };
+        let group = Group { address, port, format, traffic_class: 0, flow: Flow::Both, lane: None };
         address.is_multicast().then_some(group).ok_or(NotMulticast(address))
     }
 

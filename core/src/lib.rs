@@ -25,7 +25,8 @@ pub use cq::Ring;
 pub use forward::{Application, Next, Offer, Worker};
 pub use group::{Flow, Group, NotMulticast};
 pub use membership::{
-    Bridge, ChoiceError, Control, Notice, PortChoice, PortSyntaxError, Severity, StartError, start,
+    Bridge, Changes, ChoiceError, Control, Endpoint, GroupView, JoinState, Lookup, Notice, Plan,
+    PortChoice, PortSyntaxError, PortView, Severity, StartError, choose, start,
 };
 pub use side::{PerSide, Side};
 pub use time::Time;

@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::iter::Sum;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use crate::pgm::{self, Streams};
 use crate::verbs::GroupId;
-use crate::{PerSide, Side, Time};
+use crate::{Config, PerSide, Side, Time};
 
 /// A 64-bit count that never falls.
 #[derive(Debug, Default)]
@@ -22,6 +24,11 @@ impl Counter {
     #[inline]
     pub(crate) fn add(&self, amount: u64) {
         self.0.store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+
+    /// For a count that is handed to a new owner.
+    pub(crate) fn clear(&self) {
+        self.0.store(0, Relaxed);
     }
 }
 
@@ -68,6 +75,10 @@ drop_reasons! {
     TooOld, "too_old", "the backlog was older than --max-age";
     BridgingOff, "bridging_off", "bridging is switched off";
     TestDrop, "test_drop", "the drop feature discarded it on purpose";
+    PgmOrigin, "pgm_origin", "pgm_strict: its GSI is not an address of this side's subnets";
+    PgmType, "pgm_type", "pgm_strict: it is not an SPM, ODATA, RDATA, NCF or ACK";
+    PgmOptions, "pgm_options", "pgm_strict: its options do not add up, or ask that it be discarded";
+    PgmDuplicate, "pgm_duplicate", "pgm_strict: its sequence number has come before";
 }
 
 const REASONS: usize = DropReason::ALL.len();
@@ -79,7 +90,13 @@ impl DropReason {
         use DropReason::*;
         matches!(
             self,
-            OwnEcho | BridgedMarker | BridgedPeer | BridgedOrigin | BridgingOff | TestDrop
+            OwnEcho
+                | BridgedMarker
+                | BridgedPeer
+                | BridgedOrigin
+                | BridgingOff
+                | TestDrop
+                | PgmDuplicate
         )
     }
 }
@@ -117,6 +134,16 @@ impl Fates {
     /// The reasons that have a count, with it.
     pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
         DropReason::ALL.iter().copied().zip(self.dropped).filter(|&(_, count)| count > 0)
+    }
+
+    /// What has been counted since `earlier` was read.
+    #[must_use]
+    pub fn since(&self, earlier: &Fates) -> Fates {
+        Fates {
+            forwarded: self.forwarded.saturating_sub(earlier.forwarded),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+            dropped: std::array::from_fn(|at| self.dropped[at].saturating_sub(earlier.dropped[at])),
+        }
     }
 
     /// Packets that have met any fate.
@@ -199,6 +226,25 @@ pub enum BacklogAge {
     AtMost(Duration),
 }
 
+/// The PGM of one direction of one lane.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct PgmStats {
+    pub(crate) odata: Counter,
+    pub(crate) counters: pgm::Counters,
+    /// Packets of the types that belong to no stream here, such as polls and multicast NAKs.
+    pub other: Counter,
+    /// Packets that are not PGM, or whose options do not add up.
+    pub malformed: Counter,
+}
+
+impl PgmStats {
+    /// What all its streams have carried, the forgotten ones too.
+    pub fn counts(&self) -> pgm::Counts {
+        self.counters.read(&self.odata)
+    }
+}
+
 /// One direction of one lane.
 #[derive(Debug, Default)]
 pub struct DirectionStats {
@@ -210,6 +256,9 @@ pub struct DirectionStats {
     /// One more than the nanosecond at which the backlog began, or 0 for no backlog.
     backlog_since: AtomicU64,
     backlog_measured: AtomicBool,
+    pub(crate) held: AtomicU64,
+    pub(crate) largest_turn: AtomicU64,
+    pub(crate) pgm: PgmStats,
 }
 
 impl DirectionStats {
@@ -218,7 +267,22 @@ impl DirectionStats {
         self.received.get()
     }
 
-    /// What became of them.
+    /// Of those, the ones that wait for room in the other side's send queue: a batch at most.
+    pub fn held(&self) -> u64 {
+        self.held.load(Relaxed)
+    }
+
+    /// The most packets that one turn has taken, since the last [`zap`](crate::Control::zap).
+    pub fn largest_turn(&self) -> u64 {
+        self.largest_turn.load(Relaxed)
+    }
+
+    /// Its PGM.
+    pub fn pgm(&self) -> &PgmStats {
+        &self.pgm
+    }
+
+    /// What became of the packets taken.
     pub fn fates(&self) -> Fates {
         self.forwarded.with(&self.dropped)
     }
@@ -246,6 +310,43 @@ pub struct LaneStats {
     pub directions: PerSide<DirectionStats>,
     /// Its polling.
     pub polling: Polling,
+    /// Its PGM streams.
+    pub streams: Streams,
+    /// Its turns, which show that its worker is alive.
+    pub turns: Counter,
+}
+
+/// The unicast of one side: NAKs, as a rule. Each is sent, still waiting, or dropped as named here.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct UnicastStats {
+    /// Datagrams that arrived on this side.
+    pub received: Counter,
+    /// Datagrams that were sent on it.
+    pub sent: Counter,
+    /// Arrivals that were not a NAK for an IPv4 group.
+    pub not_nak: Counter,
+    /// Arrivals for a stream whose source is not known.
+    pub unknown_stream: Counter,
+    /// Datagrams for which there was no endpoint, or no room to wait.
+    pub no_room: Counter,
+    /// Datagrams whose destination did not answer the lookup, or whose port was closed.
+    pub unreachable: Counter,
+    /// Datagrams that the adapter refused.
+    pub send_failed: Counter,
+}
+
+impl UnicastStats {
+    /// The drops, by their names in logs and JSON.
+    pub fn drops(&self) -> [(&'static str, u64); 5] {
+        [
+            ("not_nak", self.not_nak.get()),
+            ("unknown_stream", self.unknown_stream.get()),
+            ("no_room", self.no_room.get()),
+            ("unreachable", self.unreachable.get()),
+            ("send_failed", self.send_failed.get()),
+        ]
+    }
 }
 
 /// What the control plane has seen and done on one side.
@@ -254,6 +355,10 @@ pub struct LaneStats {
 pub struct PortStats {
     /// Joins started.
     pub joins: Counter,
+    /// Joins that succeeded.
+    pub join_successes: Counter,
+    /// Memberships that were ended.
+    pub leaves: Counter,
     /// Joins that failed, or that the fabric forgot.
     pub join_failures: Counter,
     /// Queues replaced after a fault of their own.
@@ -264,6 +369,8 @@ pub struct PortStats {
     pub resets: Counter,
     /// Times that a CQ that ignores overruns was suspected of one.
     pub overrun_alarms: Counter,
+    /// Its unicast.
+    pub unicast: UnicastStats,
     pub(crate) out_of_buffer: Counter,
     pub(crate) has_out_of_buffer: AtomicBool,
 }
@@ -281,12 +388,14 @@ impl PortStats {
 #[derive(Debug)]
 pub struct Stats {
     pub(crate) lanes: Box<[LaneStats]>,
-    pub(crate) group_drops: Box<[PerSide<Dropped>]>,
+    /// By group. The control plane makes each before any lane knows of the group.
+    group_drops: Box<[OnceLock<Box<PerSide<Dropped>>>]>,
     pub(crate) ports: PerSide<PortStats>,
 }
 
 impl Stats {
-    pub(crate) fn new(lanes: usize, groups: usize) -> Stats {
+    pub(crate) fn new(config: &Config) -> Stats {
+        let (lanes, groups) = (config.lanes, config.max_groups);
         let direction = |_| DirectionStats {
             groups: (0..groups).map(|_| Forwarded::default()).collect(),
             ..DirectionStats::default()
@@ -295,12 +404,22 @@ impl Stats {
             lanes: (0..lanes)
                 .map(|_| LaneStats {
                     directions: PerSide::from_fn(direction),
-                    polling: Polling::default(),
+                    streams: Streams::new(config.pgm.streams, config.seed),
+                    ..LaneStats::default()
                 })
                 .collect(),
-            group_drops: (0..groups).map(|_| PerSide::default()).collect(),
+            group_drops: (0..groups).map(|_| OnceLock::new()).collect(),
             ports: PerSide::default(),
         }
+    }
+
+    pub(crate) fn make_room(&self, group: GroupId) {
+        self.group_drops[group.index()].get_or_init(Box::default);
+    }
+
+    #[inline]
+    pub(crate) fn group_drops(&self, group: GroupId, side: Side) -> Option<&Dropped> {
+        Some(&self.group_drops.get(group.index())?.get()?[side])
     }
 
     /// The lanes.
@@ -319,13 +438,21 @@ impl Stats {
     }
 
     /// The packets of one group that arrived on `side`. Groups are numbered as in the `Config`.
+    ///
+    /// A removed group's number goes to a later one, which counts on from here.
+    /// [`Control::groups`](crate::Control::groups) has each group's own counts.
     pub fn group(&self, group: GroupId, side: Side) -> Option<Fates> {
-        let dropped = &self.group_drops.get(group.index())?[side];
+        let dropped = self.group_drops(group, side)?;
         let forwarded = self
             .lanes
             .iter()
             .map(|lane| lane.directions[side].groups[group.index()].with(&Dropped::default()));
         Some(forwarded.chain([Forwarded::default().with(dropped)]).sum())
+    }
+
+    /// The PGM that arrived on `side`, over all lanes.
+    pub fn pgm(&self, side: Side) -> pgm::Counts {
+        self.lanes.iter().map(|lane| lane.directions[side].pgm.counts()).sum()
     }
 
     /// One [`Polling`] counter, over all lanes.

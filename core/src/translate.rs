@@ -155,8 +155,14 @@ impl Translator {
                 return Err(Fate::Unsupported);
             }
         }
-        let id = match self.rules.judge_packet(&self.routes, from, false, &prefix, frame.payload())
-        {
+        let id = match self.rules.judge_packet(
+            &self.routes,
+            from,
+            false,
+            &prefix,
+            frame.payload(),
+            |_| None,
+        ) {
             Verdict::Forward(id, _) => id,
             Verdict::Drop(_, reason) => return Err(Fate::Dropped(reason)),
         };

@@ -53,7 +53,7 @@ impl Ring {
     /// enough. A send queue takes at most a quarter of a ring, whose buffers it borrows.
     pub(crate) fn queue(self, config: &Config, limits: &Limits) -> Result<QueueSpec, ConfigError> {
         let (receives, sends) = (self.0, self.0.div_ceil(4).min(Self::MOST_SENDS));
-        let mut spec = QueueSpec::new(receives, sends, config.groups.len() as u16);
+        let mut spec = QueueSpec::new(receives, sends, config.max_groups as u16);
         spec.receive_entries = config.cq_entries.unwrap_or(receives);
         spec.send_entries = sends;
         spec.features = config.features();

@@ -1,20 +1,23 @@
 //! One direction of a lane: the packet path itself.
 
 use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
 use super::end::End;
-use super::rules::Verdict;
-use super::{Fault, Routes, Rules};
+use super::rules::{Arrival, PgmRules, Verdict};
+use super::{Application, Fault, Offer, Routes, Rules};
+use crate::pgm::{Streams, Tracker};
 use crate::stats::{DirectionStats, DropReason, Polling, Stats};
-use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent, Status};
-use crate::{Config, Side, Time};
+use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Qpn, Queue, Received, Sent, Status};
+use crate::wire::PREFIX_LEN;
+use crate::{Config, Role, Side, Time};
 
 /// What both directions of a lane use.
 pub(super) struct Shared<P> {
     pub(super) pool: P,
     pub(super) rules: Box<Rules>,
-    pub(super) routes: Routes,
+    pub(super) routes: Box<Routes>,
     /// The poll arrays. They are empty between uses.
     pub(super) received: Vec<Received>,
     pub(super) sent: Vec<Sent>,
@@ -26,6 +29,7 @@ pub(super) struct Tally<'a> {
     stats: &'a Stats,
     side: Side,
     direction: &'a DirectionStats,
+    streams: &'a Streams,
     pub(super) polling: &'a Polling,
 }
 
@@ -33,14 +37,20 @@ impl<'a> Tally<'a> {
     #[inline]
     pub(super) fn new(stats: &'a Stats, lane: usize, side: Side) -> Self {
         let lane = &stats.lanes[lane];
-        Tally { stats, side, direction: &lane.directions[side], polling: &lane.polling }
+        Tally {
+            stats,
+            side,
+            direction: &lane.directions[side],
+            streams: &lane.streams,
+            polling: &lane.polling,
+        }
     }
 
     #[inline]
     fn drop_one(self, group: Option<GroupId>, reason: DropReason) {
         self.direction.dropped.add(reason);
-        if let Some(group) = group {
-            self.stats.group_drops[group.index()][self.side].add(reason);
+        if let Some(drops) = group.and_then(|group| self.stats.group_drops(group, self.side)) {
+            drops.add(reason);
         }
     }
 }
@@ -69,8 +79,10 @@ pub(super) struct Direction {
     backlog: Backlog,
     /// Whether the oldest packet has changed since its age was sampled.
     moved_on: bool,
-    drop_one_in: Option<NonZeroU32>,
     since_test_drop: u32,
+    tracker: Tracker,
+    /// Whether an application stands in for its ingress, and when that has more.
+    sender: Option<Option<Time>>,
 }
 
 impl Direction {
@@ -82,10 +94,11 @@ impl Direction {
             backlog: Backlog::new(config.max_age, free.len(), now),
             free,
             pending: Vec::with_capacity(config.batch),
-            reachable: vec![false; config.groups.len()].into(),
+            reachable: vec![false; config.max_groups].into(),
             moved_on: true,
-            drop_one_in: config.drop_one_in,
             since_test_drop: 0,
+            tracker: Tracker::new(side, config.max_groups),
+            sender: (config.role == Role::Sender && config.ports[side].is_none()).then_some(None),
         }
     }
 
@@ -99,6 +112,7 @@ impl Direction {
         mut egress: Option<&mut End<Q>>,
         shared: &mut Shared<P>,
         tally: Tally<'_>,
+        application: &mut impl Application,
     ) -> Turn {
         let mut turn = Turn { worked: false, drained: ingress.is_none() };
         if let Some(egress) = &mut egress {
@@ -110,7 +124,24 @@ impl Direction {
             if let Some(ingress) = &mut ingress {
                 turn.worked |= ingress.repost(&mut self.free);
                 let limit = self.room(ingress).min(budget);
-                found = self.take(now, limit, ingress, egress.is_some(), shared, tally);
+                if self.poll(now, limit, ingress, &mut shared.received, tally) {
+                    found = shared.received.len();
+                    if !self.classify(
+                        now,
+                        ingress.number(),
+                        egress.is_some(),
+                        shared,
+                        tally,
+                        application,
+                    ) {
+                        ingress.fail(Fault::Flushed);
+                    }
+                }
+                turn.drained = found < limit;
+            } else if self.sender.is_some() {
+                let limit = (self.batch - self.pending.len()).min(budget);
+                found = self.generate(now, limit, shared, application);
+                tally.direction.received.add(found as u64);
                 turn.drained = found < limit;
             }
             if !self.pending.is_empty() && self.backlog.must_shed(now) {
@@ -130,6 +161,11 @@ impl Direction {
             }
         }
         self.backlog.settle(now, turn.drained && self.pending.is_empty(), tally.direction);
+        tally.direction.held.store(self.pending.len() as u64, Relaxed);
+        let taken = (self.budget - budget) as u64;
+        if taken > tally.direction.largest_turn() {
+            tally.direction.largest_turn.store(taken, Relaxed);
+        }
         turn
     }
 
@@ -139,37 +175,60 @@ impl Direction {
         if ingress.fault().is_some() { self.batch } else { self.batch - self.pending.len() }
     }
 
-    /// Polls up to `limit` receives and moves each buffer to `pending` or `free`.
+    /// Polls up to `limit` receives into `received`. Returns whether there were any.
     #[inline]
-    fn take<Q: Queue, P: Pool>(
+    fn poll<Q: Queue>(
         &mut self,
         now: Time,
         limit: usize,
         ingress: &mut End<Q>,
-        has_egress: bool,
-        shared: &mut Shared<P>,
+        received: &mut Vec<Received>,
         tally: Tally<'_>,
-    ) -> usize {
+    ) -> bool {
         if limit == 0 {
-            return 0;
+            return false;
         }
-        let Shared { pool, rules, routes, received, .. } = shared;
         ingress.receive(limit, received, tally.polling);
-        let found = received.len();
-        if found == 0 {
-            return 0;
+        if received.is_empty() {
+            return false;
         }
         if (self.moved_on || self.pending.is_empty())
             && self.backlog.sample(now, || ingress.receive_age())
         {
             self.moved_on = false;
         }
-        let (side, own, mut flushed) = (self.side, ingress.number(), 0);
+        true
+    }
+
+    /// Moves each buffer that queue `own` has received to `pending` or `free`. Returns `false` if
+    /// any was flushed.
+    #[inline]
+    fn classify<P: Pool>(
+        &mut self,
+        now: Time,
+        own: Qpn,
+        has_egress: bool,
+        shared: &mut Shared<P>,
+        tally: Tally<'_>,
+        application: &mut impl Application,
+    ) -> bool {
+        let Shared { pool, rules, routes, received, .. } = shared;
+        let (side, found, mut flushed) = (self.side, received.len(), 0);
+        let (books, policy) = ((tally.streams, &tally.direction.pgm), PgmRules(rules, side));
         for packet in received.drain(..) {
-            let verdict = match packet.status {
-                Status::SUCCESS => {
-                    pool.read(&packet.buffer, |slot| rules.judge(routes, side, own, &packet, slot))
+            let inspect = |Arrival { id, group, payload, pgm }: Arrival<'_>| {
+                let objection = pgm
+                    .then(|| self.tracker.observe(now, (id, group), payload, books, &policy))
+                    .flatten();
+                if objection.is_none() {
+                    application.receive(now, id, payload);
                 }
+                objection
+            };
+            let verdict = match packet.status {
+                Status::SUCCESS => pool.read(&packet.buffer, |slot| {
+                    rules.judge(routes, side, own, &packet, slot, inspect)
+                }),
                 Status::FLUSHED => {
                     // No packet: the queue is handing back an empty buffer.
                     flushed += 1;
@@ -178,8 +237,11 @@ impl Direction {
                 }
                 _ => Verdict::Drop(None, DropReason::ReceiveFailed),
             };
-            let Received { buffer, immediate, .. } = packet;
-            match self.admit(verdict, has_egress) {
+            let Received { mut buffer, immediate, length, .. } = packet;
+            if let Some(edit) = self.tracker.take_edit() {
+                pool.write(&mut buffer, |slot| edit.apply(&mut slot[PREFIX_LEN..length as usize]));
+            }
+            match self.admit(verdict, has_egress, rules.drop_one_in) {
                 Verdict::Forward(group, length) => {
                     self.pending.push(Outgoing {
                         buffer,
@@ -196,21 +258,64 @@ impl Direction {
             }
         }
         tally.direction.received.add((found - flushed) as u64);
-        if flushed > 0 {
-            ingress.fail(Fault::Flushed);
+        self.tracker.settle(&tally.direction.pgm);
+        flushed == 0
+    }
+
+    /// Has a sender write up to `limit` packets into `pending`. Returns how many it did.
+    fn generate<P: Pool>(
+        &mut self,
+        now: Time,
+        limit: usize,
+        shared: &Shared<P>,
+        application: &mut impl Application,
+    ) -> usize {
+        let (before, mtu) = (self.pending.len(), shared.rules.mtu(self.side.other()));
+        // Without buffers or room, a send's completion is what it waits for.
+        self.sender = Some(None);
+        for _ in 0..limit.min(self.free.len()) {
+            let group = match application.offer(now) {
+                Offer::Packet(group) => group,
+                Offer::Wait(until) => {
+                    self.sender = Some(until);
+                    break;
+                }
+            };
+            if self.reachable.get(group.index()) != Some(&true) {
+                self.sender = Some(application.unreachable(now).then_some(now));
+                if self.sender == Some(None) {
+                    break;
+                }
+            } else if let Some(mut buffer) = self.free.pop() {
+                let write =
+                    |slot: &mut [u8]| application.write(now, &mut slot[PREFIX_LEN..][..mtu]);
+                let length = shared.pool.write(&mut buffer, write).min(mtu) as u16;
+                self.pending.push(Outgoing {
+                    buffer,
+                    length,
+                    group,
+                    immediate: None,
+                    signaled: false,
+                });
+            }
         }
-        found
+        self.pending.len() - before
     }
 
     /// Adds what depends on the lane's state to a verdict on the packet alone.
     #[inline]
-    fn admit(&mut self, verdict: Verdict, has_egress: bool) -> Verdict {
+    fn admit(
+        &mut self,
+        verdict: Verdict,
+        has_egress: bool,
+        drop_one_in: Option<NonZeroU32>,
+    ) -> Verdict {
         let Verdict::Forward(group, _) = verdict else { return verdict };
         let reason = if !self.reachable[group.index()] {
             if has_egress { DropReason::NotJoined } else { DropReason::QueueDown }
         } else if self.pending.len() == self.batch {
             DropReason::QueueDown
-        } else if self.test_drop() {
+        } else if drop_one_in.is_some_and(|period| self.test_drop(period)) {
             DropReason::TestDrop
         } else {
             return verdict;
@@ -218,9 +323,7 @@ impl Direction {
         Verdict::Drop(Some(group), reason)
     }
 
-    #[inline]
-    fn test_drop(&mut self) -> bool {
-        let Some(period) = self.drop_one_in else { return false };
+    fn test_drop(&mut self, period: NonZeroU32) -> bool {
         self.since_test_drop = (self.since_test_drop + 1) % period;
         self.since_test_drop == 0
     }
@@ -309,6 +412,7 @@ impl Direction {
     /// When it must run again, even if nothing happens.
     pub(super) fn deadline(&self, has_ingress: bool) -> Option<Time> {
         let holding = !self.pending.is_empty();
-        self.backlog.deadline(holding).filter(|_| holding || has_ingress)
+        let shedding = self.backlog.deadline(holding).filter(|_| holding || has_ingress);
+        shedding.into_iter().chain(self.sender.flatten()).min()
     }
 }

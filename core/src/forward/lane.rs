@@ -1,10 +1,11 @@
 //! A lane: two queues, two directions, and the control plane's orders.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::direction::{Direction, Shared, Tally};
 use super::end::End;
-use super::{Command, Fault, Mailbox, Report, Routes, Rules};
+use super::{Application, Command, Fault, Mailbox, Report, Routes, Rules};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Feature, GroupId, Pool, Queue, Withdrawal};
 use crate::{Config, PerSide, Side, Time};
@@ -53,12 +54,12 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 Direction::new(side, config, std::mem::take(&mut buffers[side]), now)
             }),
             credits,
-            withdrawing: PerSide::from_fn(|_| Vec::with_capacity(routes.len())),
+            withdrawing: PerSide::from_fn(|_| Vec::with_capacity(config.max_groups)),
             suspected: PerSide::default(),
             shared: Shared {
                 pool,
                 rules: Box::new(Rules::new(config)),
-                routes,
+                routes: Box::new(routes),
                 received: Vec::with_capacity(config.batch),
                 sent: Vec::with_capacity(credits[Side::Ib].max(credits[Side::Roce])),
             },
@@ -72,7 +73,8 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
 
     /// Obeys the control plane and gives each direction a turn. Returns whether anything happened.
     #[inline]
-    pub(super) fn run(&mut self, now: Time) -> bool {
+    pub(super) fn run(&mut self, now: Time, application: &mut impl Application) -> bool {
+        self.stats.lanes[self.index].turns.add(1);
         let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox(now);
         for side in Side::BOTH {
             let (ingress, egress) = self.ends.split(side);
@@ -83,6 +85,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 egress.as_mut(),
                 &mut self.shared,
                 tally,
+                application,
             );
             worked |= turn.worked;
             if let Some(status) = egress.as_mut().and_then(End::take_send_error) {
@@ -128,6 +131,14 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
                 self.report(Report::Rules(old));
+            }
+            Command::Routes(routes) => {
+                let old = std::mem::replace(&mut self.shared.routes, routes);
+                self.report(Report::Routes(old));
+            }
+            Command::Zap => {
+                let directions = &self.stats.lanes[self.index].directions.0;
+                directions.iter().for_each(|it| it.largest_turn.store(0, Relaxed));
             }
             Command::Queue(side, queue, features) => {
                 self.ends[side] = Some(End::new(queue, self.credits[side]));

@@ -6,7 +6,7 @@ use std::fmt;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::Rules;
+use super::{Routes, Rules};
 use crate::Side;
 use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sent, Status};
 
@@ -14,6 +14,10 @@ use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sen
 pub(crate) enum Command<Q: Queue> {
     /// Use these rules. The old ones come back.
     Rules(Box<Rules>),
+    /// Carry these groups. The old ones come back.
+    Routes(Box<Routes>),
+    /// Forget the peaks.
+    Zap,
     /// Use this queue, which has these features. It comes back as [`Report::Retired`].
     Queue(Side, Box<Q>, Features),
     /// Send a group to this address. It comes back by itself or inside its queue.
@@ -37,6 +41,7 @@ pub(crate) enum Command<Q: Queue> {
 /// From a lane to the control plane.
 pub(crate) enum Report<Q: Queue> {
     Rules(#[expect(dead_code, reason = "it is here to be freed")] Box<Rules>),
+    Routes(#[expect(dead_code, reason = "it is here to be freed")] Box<Routes>),
     Buffers(#[expect(dead_code, reason = "it is here to be freed")] Box<Returned>),
     Address(Side, GroupId, Q::Address),
     /// A send failed, and nothing more is posted until [`Command::Resume`].
@@ -97,14 +102,14 @@ pub(crate) struct Mailbox<In, Out> {
 
 type Pair<Q> = (Mailbox<Report<Q>, Command<Q>>, Mailbox<Command<Q>, Report<Q>>);
 
-/// The control plane's mailbox and the lane's, for a lane of `groups` groups.
+/// The control plane's mailbox and the lane's, for a lane of up to `groups` groups.
 ///
 /// The lane's outbox has a slot for everything that can be on its way back at once: an address
-/// for each group and side, the old rules, a sync, and for each side a queue, a box of buffers and
-/// a send error. The control plane issues no second one of these before it has read the first. So
+/// for each group and side, the old rules and routes, a sync, and for each side a queue, a box of
+/// buffers and a send error. The control plane issues no second one of these before it has read the first. So
 /// a lane never waits to report. The control plane can wait, so commands need no such bound.
 pub(crate) fn mailboxes<Q: Queue>(groups: usize) -> Pair<Q> {
-    let reports = 2 * groups + 2 + 2 * 3;
+    let reports = 2 * groups + 3 + 2 * 3;
     let (to_lane, from_control) = RingBuffer::new(reports.min(1024));
     let (to_control, from_lane) = RingBuffer::new(reports);
     (

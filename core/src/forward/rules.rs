@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 use std::net::Ipv4Addr;
+use std::num::NonZeroU32;
 
 use ipnet::Ipv4Net;
 use rustc_hash::FxHashMap;
 
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Qpn, Received};
-use crate::wire::{BRIDGED_HOP_LIMIT, Gid, PREFIX_LEN, Prefix, Stamp};
-use crate::{Config, Flow, Group, PerSide, Side, pgm};
+use crate::wire::{BRIDGED_HOP_LIMIT, Gid, MgidFormat, PREFIX_LEN, Prefix, Stamp};
+use crate::{Config, Flow, Group, PerSide, PgmConfig, Role, Side, pgm};
 
 /// IPv4 prefixes, as (network, mask).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,11 +34,13 @@ pub(crate) struct PortRules {
     gid: Gid,
     mtu: u16,
     subnets: Subnets,
+    /// Where the port takes NAKs, while it does.
+    pub(crate) nak_address: Option<Ipv4Addr>,
 }
 
 impl PortRules {
     pub(crate) fn new(link_layer: LinkLayer, gid: Gid, mtu: u16, subnets: &[Ipv4Net]) -> PortRules {
-        PortRules { link_layer, gid, mtu, subnets: Subnets::new(subnets) }
+        PortRules { link_layer, gid, mtu, subnets: Subnets::new(subnets), nak_address: None }
     }
 }
 
@@ -46,6 +49,17 @@ struct Route {
     id: GroupId,
     flow: Flow,
     stamp: Stamp,
+    /// Whether PGM is looked for.
+    pgm: bool,
+}
+
+/// A packet that has passed the filters on its sender.
+pub(crate) struct Arrival<'a> {
+    pub(crate) id: GroupId,
+    pub(crate) group: Ipv4Addr,
+    pub(crate) payload: &'a [u8],
+    /// Whether PGM is tracked in its group.
+    pub(crate) pgm: bool,
 }
 
 /// A lane's groups, by address. The operator chooses the keys, so the wire cannot make them collide.
@@ -60,13 +74,12 @@ impl Routes {
     pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
         let route = |(id, group): (GroupId, &Group)| {
             let stamp = Stamp::of(group.gid(LinkLayer::InfiniBand));
-            (group.address().to_bits(), Route { id, flow: group.flow, stamp })
+            (
+                group.address().to_bits(),
+                Route { id, flow: group.flow, stamp, pgm: group.format == MgidFormat::Port },
+            )
         };
         Routes { table: groups.map(route).collect(), last: Cell::new(None) }
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.table.len()
     }
 
     #[inline]
@@ -97,6 +110,30 @@ pub(crate) struct Rules {
     sources: Subnets,
     origin_check: bool,
     bridging: bool,
+    pgm: PgmConfig,
+    role: Role,
+    pub(super) drop_one_in: Option<NonZeroU32>,
+}
+
+/// The rules, as the tracker of one side's arrivals sees them.
+pub(super) struct PgmRules<'a>(pub(super) &'a Rules, pub(super) Side);
+
+impl pgm::Policy for PgmRules<'_> {
+    #[inline]
+    fn is_strict(&self) -> bool {
+        self.0.pgm.strict
+    }
+
+    fn is_local(&self, origin: Ipv4Addr) -> bool {
+        let PgmRules(rules, side) = *self;
+        rules.role != Role::Bridge
+            || rules.ports[side].subnets.contain(origin)
+            || rules.sources.contain(origin)
+    }
+
+    fn path(&self) -> Option<Ipv4Addr> {
+        self.0.ports[self.1.other()].nak_address
+    }
 }
 
 impl Rules {
@@ -104,7 +141,10 @@ impl Rules {
     pub(crate) fn new(config: &Config) -> Rules {
         Rules {
             ports: PerSide::default(),
-            marker_check: true,
+            marker_check: config.role == Role::Bridge,
+            pgm: config.pgm,
+            role: config.role,
+            drop_one_in: config.drop_one_in,
             peers: config.peers.clone(),
             sources: Subnets::new(&config.sources),
             origin_check: config.origin_check,
@@ -121,16 +161,18 @@ impl Rules {
         own: Qpn,
         packet: &Received,
         slot: &[u8],
+        inspect: impl FnOnce(Arrival<'_>) -> Option<DropReason>,
     ) -> Verdict {
         let bytes = slot.get(..packet.length as usize).filter(|_| packet.has_prefix);
         let Some((prefix, payload)) = bytes.and_then(<[u8]>::split_first_chunk::<PREFIX_LEN>)
         else {
             return Verdict::Drop(None, DropReason::Malformed);
         };
-        self.judge_packet(routes, side, packet.source == own, prefix, payload)
+        self.judge_packet(routes, side, packet.source == own, prefix, payload, inspect)
     }
 
     /// Judges a packet that arrived on `side`. `our_qpn`: it has the receiving queue's own number.
+    /// `inspect` sees it once its sender has passed, and may object too.
     #[inline]
     pub(crate) fn judge_packet(
         &self,
@@ -139,6 +181,7 @@ impl Rules {
         our_qpn: bool,
         prefix: &[u8; PREFIX_LEN],
         payload: &[u8],
+        inspect: impl FnOnce(Arrival<'_>) -> Option<DropReason>,
     ) -> Verdict {
         let link_layer = self.ports[side].link_layer;
         let Ok(prefix) = Prefix::parse(link_layer, prefix) else {
@@ -150,7 +193,12 @@ impl Rules {
         let Some(route) = route else {
             return Verdict::Drop(None, DropReason::UnknownGroup);
         };
-        match self.objection(side, our_qpn, route.flow, &prefix, payload) {
+        let pgm = route.pgm && self.pgm.track;
+        let objection = self
+            .objection(side, our_qpn, route.flow, &prefix, payload)
+            .or_else(|| inspect(Arrival { id: route.id, group: prefix.group, payload, pgm }))
+            .or_else(|| self.obstacle(side.other(), payload.len()));
+        match objection {
             None => Verdict::Forward(route.id, payload.len() as u16),
             Some(reason) => Verdict::Drop(Some(route.id), reason),
         }
@@ -184,13 +232,27 @@ impl Rules {
             DropReason::WrongDirection
         } else if self.origin_check && pgm::downstream_origin(payload).is_some_and(from_there) {
             DropReason::BridgedOrigin
-        } else if !self.bridging {
-            DropReason::BridgingOff
-        } else if payload.len() > usize::from(there.mtu) {
-            // A port that has never been up has no MTU yet.
-            if there.mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig }
         } else {
             return None;
         })
+    }
+
+    /// What keeps `length` bytes from being sent on `egress`.
+    #[inline]
+    fn obstacle(&self, egress: Side, length: usize) -> Option<DropReason> {
+        let mtu = self.mtu(egress);
+        if !self.bridging {
+            Some(DropReason::BridgingOff)
+        } else if length > mtu {
+            // A port that has never been up has no MTU yet.
+            Some(if mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    pub(super) fn mtu(&self, side: Side) -> usize {
+        self.ports[side].mtu.into()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Lane;
+use super::{Application, Lane};
 use crate::verbs::{Pool, Queue};
 use crate::{Config, PollMode, Time};
 
@@ -53,12 +53,18 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
     /// empty, and so was the inbox read. A turn that spends its budget has found something.
     #[inline]
     pub fn step(&mut self, now: Time) -> Next {
+        self.step_with(now, &mut ())
+    }
+
+    /// [`step`](Self::step) for a listener or a sender.
+    #[inline]
+    pub fn step_with(&mut self, now: Time, application: &mut impl Application) -> Next {
         if std::mem::take(&mut self.slept) {
             self.lanes.iter_mut().for_each(|lane| lane.woke(now));
         }
         let mut worked = false;
         for lane in &mut self.lanes {
-            worked |= lane.run(now);
+            worked |= lane.run(now, application);
             self.signal |= lane.take_reported();
         }
         if worked {

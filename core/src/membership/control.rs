@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::backoff::Backoff;
+use super::groups::Groups;
 use super::joins::Joins;
 use super::notice::Log;
 use super::ports::Port;
 use super::queues::LaneLink;
+use super::relay::Unicast;
+use super::view::Pulse;
 use super::{Notice, watch};
 use crate::forward::{Command, Fault, Report, Rules};
 use crate::stats::Stats;
@@ -41,7 +44,12 @@ pub struct Control<V: Verbs> {
     pub(super) phase: Phase,
     pub(super) ports: PerSide<Option<Port>>,
     pub(super) lanes: Vec<LaneLink<V>>,
+    pub(super) groups: Groups,
     pub(super) joins: PerSide<Joins>,
+    pub(super) unicast: PerSide<Unicast>,
+    /// By worker.
+    pub(super) pulses: Vec<Pulse>,
+    pub(super) timers: Vec<(Time, Option<Side>, &'static str)>,
     pub(super) rules: Rules,
     pub(super) backoff: Backoff,
     pub(super) log: Log,
@@ -64,13 +72,25 @@ impl<V: Verbs> Control<V> {
             self.next_audit = now + watch::PERIOD;
             self.audit();
         }
-        let mut due = if more_events { now } else { self.next_audit };
+        self.timers.clear();
+        self.timers.push((self.next_audit, None, "check the ports and counters"));
+        if self.phase != Phase::Stopped {
+            self.tend_groups();
+        }
         for side in Side::BOTH {
             // Queues go before their port can close, and come after it has opened.
             self.tend_queues(side);
-            let times = [self.tend_port(side), self.tend_queues(side), self.tend_joins(side)];
-            due = times.into_iter().flatten().fold(due, Time::min);
+            let timers = [
+                (self.tend_port(side), "open the port"),
+                (self.tend_unicast(side), "tend the NAK endpoints"),
+                (self.tend_queues(side), "replace a queue"),
+                (self.tend_joins(side), "start or time out a join"),
+            ];
+            self.timers
+                .extend(timers.iter().filter_map(|&(at, what)| Some((at?, Some(side), what))));
         }
+        let due =
+            self.timers.iter().map(|&(at, ..)| at).min().filter(|_| !more_events).unwrap_or(now);
         self.advance_phase();
         if !self.deliver_commands() {
             return Some(due.min(now + INBOX_RETRY));
@@ -121,24 +141,25 @@ impl<V: Verbs> Control<V> {
         &self.verbs
     }
 
-    pub(super) fn lane_of(&self, group: GroupId) -> usize {
-        group.index() % self.lanes.len()
+    pub(super) fn is_open(&self, side: Side) -> bool {
+        self.ports[side].as_ref().is_some_and(Port::is_open)
     }
 
-    /// The groups of `lane`, in the order in which they were given.
+    /// The groups of `lane` that may be joined, in the order of their numbers.
     pub(super) fn groups_of(
         &self,
         lane: usize,
     ) -> impl DoubleEndedIterator<Item = GroupId> + use<V> {
-        (lane..self.config.groups.len())
-            .step_by(self.lanes.len())
-            .map(|index| GroupId(index as u16))
+        let mut ids = self.groups.present();
+        ids.retain(|&id| self.groups[id].lane == lane);
+        ids.into_iter()
     }
 
     fn read_reports(&mut self, lane: usize) {
         while let Ok(report) = self.lanes[lane].mailbox.inbox.pop() {
             match report {
                 Report::Rules(_) => self.lanes[lane].rules_in_transit = false,
+                Report::Routes(_) => self.lanes[lane].routes_in_transit = false,
                 Report::Buffers(_) => {}
                 Report::Synced => self.lanes[lane].sync_in_transit = false,
                 Report::Address(side, group, address) => {
@@ -171,7 +192,8 @@ impl<V: Verbs> Control<V> {
                     self.log.info("port event", side, change.to_string());
                     self.next_audit = self.now;
                 }
-                Event::Resolved(..) | Event::Unreachable(..) => {}
+                Event::Resolved(endpoint, number) => self.resolved(side, endpoint, number),
+                Event::Unreachable(endpoint, errno) => self.lookup_failed(side, endpoint, errno),
                 Event::Unknown(code) => self.log.warn(
                     "unknown event",
                     side,
@@ -189,6 +211,7 @@ impl<V: Verbs> Control<V> {
             {
                 (self.phase, self.silence_check) = (Phase::Joining, None);
             }
+            Phase::Joining if self.groups.unsettled => {}
             Phase::Joining => {
                 if self.lanes.iter_mut().fold(true, |all, lane| lane.sync() & all) {
                     self.log.info(
@@ -211,7 +234,7 @@ impl<V: Verbs> Control<V> {
 
     fn side_is_ready(&self, side: Side) -> bool {
         self.ports[side].is_none()
-            || self.joins[side].all_in_service()
+            || self.joins[side].in_service() == self.config.groups.len()
                 && self.lanes.iter().all(|lane| lane.queues[side].is_live())
     }
 

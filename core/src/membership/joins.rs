@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::Control;
 use super::control::WORK_PER_STEP;
+use super::{Control, JoinState};
 use crate::forward::Command;
 use crate::verbs::{Errno, GroupId, LinkLayer, Membership, Path, Verbs, VerbsError};
 use crate::wire::BRIDGED_HOP_LIMIT;
@@ -78,20 +78,34 @@ impl Joins {
         }
     }
 
-    pub(super) fn all_in_service(&self) -> bool {
-        self.in_service == self.members.len()
+    pub(super) fn make_room(&mut self, group: GroupId) {
+        self.members.resize(self.members.len().max(group.index() + 1), Member::default());
+    }
+
+    pub(super) fn in_service(&self) -> usize {
+        self.in_service
+    }
+
+    pub(super) fn state(&self, group: GroupId) -> JoinState {
+        match self.members[group.index()] {
+            Member { in_service: true, .. } => JoinState::Joined,
+            Member { failures: 0, .. } => JoinState::Joining,
+            _ => JoinState::Failed,
+        }
+    }
+
+    pub(super) fn has_its_handle(&self, group: GroupId) -> bool {
+        self.members[group.index()].handle == Handle::None
     }
 
     pub(super) fn has_handles_out(&self) -> bool {
         self.members.iter().any(|member| member.handle != Handle::None)
     }
 
-    /// Makes every group due to join.
-    pub(super) fn begin(&mut self, now: Time) {
-        for index in 0..self.members.len() {
-            self.members[index].failures = 0;
-            self.set(GroupId(index as u16), Join::Waiting(now));
-        }
+    /// Makes `group` due to join.
+    pub(super) fn begin(&mut self, group: GroupId, now: Time) {
+        self.members[group.index()].failures = 0;
+        self.set(group, Join::Waiting(now));
     }
 
     /// Has the next step see whether the lane can use `group`.
@@ -168,7 +182,7 @@ impl<V: Verbs> Control<V> {
     }
 
     fn join(&mut self, side: Side, id: GroupId) {
-        let group = self.config.groups[id.index()];
+        let group = self.groups[id].group;
         self.stats.ports[side].joins.add(1);
         match self.verbs.join(
             side,
@@ -189,7 +203,7 @@ impl<V: Verbs> Control<V> {
         else {
             return;
         };
-        let group = self.config.groups[id.index()];
+        let group = self.groups[id].group;
         match self.link_layer(side) {
             LinkLayer::Ethernet if path.gid != group.address().into() => {
                 let remedy =
@@ -210,6 +224,7 @@ impl<V: Verbs> Control<V> {
             _ => {}
         }
         self.log.debug(side, format!("joined {group} as {}", path.gid));
+        self.stats.ports[side].join_successes.add(1);
         self.joins[side].set(id, Join::Joined(path));
         self.joins[side].revisit(id);
     }
@@ -222,7 +237,7 @@ impl<V: Verbs> Control<V> {
     }
 
     fn explain(&self, side: Side, id: GroupId, errno: Errno) -> String {
-        let send_only = self.config.groups[id.index()].membership(side) == Membership::SendOnly;
+        let send_only = self.groups[id].group.membership(side) == Membership::SendOnly;
         let meaning = match errno {
             _ if self.link_layer(side) == LinkLayer::Ethernet => return errno.to_string(),
             Errno::NETWORK_RESET => "the fabric forgot the membership",
@@ -244,7 +259,7 @@ impl<V: Verbs> Control<V> {
         let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
         self.joins[side].set(id, Join::Waiting(self.now + wait));
         self.stats.ports[side].join_failures.add(1);
-        let group = self.config.groups[id.index()];
+        let group = self.groups[id].group;
         self.log.warn(
             "join",
             side,
@@ -255,17 +270,19 @@ impl<V: Verbs> Control<V> {
     /// Ends a membership, in whatever state it is.
     pub(super) fn leave(&mut self, side: Side, id: GroupId) {
         self.take_out_of_service(side, id);
-        if let Join::Pending(_) | Join::Joined(_) = self.joins[side].set(id, Join::Idle)
-            && let Err(error) = self.verbs.leave(side, id)
-        {
+        let (Join::Pending(_) | Join::Joined(_)) = self.joins[side].set(id, Join::Idle) else {
+            return;
+        };
+        self.stats.ports[side].leaves.add(1);
+        if let Err(error) = self.verbs.leave(side, id) {
             // As when the device is gone, and the membership with it.
-            self.log.debug(side, format!("leaving {}: {error}", self.config.groups[id.index()]));
+            self.log.debug(side, format!("leaving {}: {error}", self.groups[id].group));
         }
     }
 
     /// Detaches the group's queue and recalls its address, and keeps the join.
     pub(super) fn take_out_of_service(&mut self, side: Side, id: GroupId) {
-        let lane = self.lane_of(id);
+        let lane = self.groups[id].lane;
         self.joins[side].set_in_service(id, false);
         let member = &mut self.joins[side].members[id.index()];
         if member.handle == Handle::Lent {
@@ -290,7 +307,7 @@ impl<V: Verbs> Control<V> {
             Err(error) => {
                 let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
                 self.joins[side].set_serve_at(id, Some(self.now + wait));
-                let group = self.config.groups[id.index()];
+                let group = self.groups[id].group;
                 self.log.warn(
                     "serve",
                     side,
@@ -304,7 +321,7 @@ impl<V: Verbs> Control<V> {
 
     fn try_to_serve(&mut self, side: Side, id: GroupId) -> Result<bool, VerbsError> {
         let (group, lane, link_layer) =
-            (self.config.groups[id.index()], self.lane_of(id), self.link_layer(side));
+            (self.groups[id].group, self.groups[id].lane, self.link_layer(side));
         let (member, lane) = (&mut self.joins[side].members[id.index()], &mut self.lanes[lane]);
         let (Join::Joined(path), Some(queue)) = (member.join, lane.queues[side].live()) else {
             return Ok(false);

@@ -13,15 +13,24 @@
 
 mod backoff;
 mod control;
+mod groups;
 mod joins;
 mod notice;
+mod plan;
 mod ports;
 mod queues;
+mod reconfigure;
+mod relay;
 mod select;
 mod start;
+mod view;
 mod watch;
 
 pub use control::Control;
 pub use notice::{Notice, Severity};
+pub use plan::{Plan, choose};
+pub use reconfigure::Changes;
+pub use relay::{Endpoint, Lookup};
 pub use select::{ChoiceError, PortChoice, PortSyntaxError};
 pub use start::{Bridge, StartError, start};
+pub use view::{GroupView, JoinState, PortView};

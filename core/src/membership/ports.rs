@@ -8,7 +8,7 @@ use super::select::{self, Binding};
 use super::watch::Watch;
 use super::{Control, PortChoice};
 use crate::forward::{Fault, PortRules};
-use crate::verbs::{GroupId, Inventory, PortInfo, QueueSpec, Verbs, VerbsError};
+use crate::verbs::{Inventory, PortInfo, QueueSpec, Verbs, VerbsError};
 use crate::{Ring, Side, Time};
 
 /// A closed port raises no events, so it is looked at this often at least.
@@ -51,6 +51,10 @@ impl Port {
 
     pub(super) fn is_open(&self) -> bool {
         matches!(self.state, State::Open { .. })
+    }
+
+    pub(super) fn binding(&self) -> Option<&Binding> {
+        if let State::Open { binding, .. } = &self.state { Some(binding) } else { None }
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -115,7 +119,7 @@ impl<V: Verbs> Control<V> {
         port.choice.interface = Some(binding.interface.clone());
         port.watch.restart(self.verbs.out_of_buffer(side));
         port.state = State::Open { binding, partition };
-        self.joins[side].begin(self.now);
+        self.groups.present().into_iter().for_each(|id| self.joins[side].begin(id, self.now));
         self.adopt_binding(side);
         Ok(())
     }
@@ -127,7 +131,7 @@ impl<V: Verbs> Control<V> {
         };
         self.rules.ports[side] =
             PortRules::new(info.link_layer, binding.gid, binding.mtu, &binding.subnets);
-        self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
+
         if let Some(Port { state: State::Open { binding: other, .. }, .. }) =
             &self.ports[side.other()]
             && other.mtu != binding.mtu
@@ -139,6 +143,7 @@ impl<V: Verbs> Control<V> {
             };
             self.log.warn("mtu", None, format!("the MTUs differ: packets for {small} of over {mtu} bytes are dropped as too_big"));
         }
+        self.advertise(side);
     }
 
     /// Compares an open port with what the host has now.
@@ -177,11 +182,10 @@ impl<V: Verbs> Control<V> {
         self.read_out_of_buffer(side);
         let Some(port) = self.ports[side].as_mut().filter(|port| port.is_open()) else { return };
         port.state = State::Closing;
+        self.close_unicast(side);
         // Queues first, so that each lane stops sending before it is asked for every address.
         (0..self.lanes.len()).for_each(|lane| self.retire(lane, side, Fault::PortClosed));
         // librdmacm finds the latest join first.
-        (0..self.config.groups.len())
-            .rev()
-            .for_each(|index| self.leave(side, GroupId(index as u16)));
+        self.groups.present().into_iter().rev().for_each(|id| self.leave(side, id));
     }
 }

@@ -35,6 +35,10 @@ impl<V: Verbs> QueueSlot<V> {
         matches!(self.state, State::Lent { recalled: None, .. })
     }
 
+    pub(super) fn number(&self) -> Option<Qpn> {
+        if let State::Lent { number, .. } = self.state { Some(number) } else { None }
+    }
+
     pub(super) fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent(_))
     }
@@ -56,6 +60,8 @@ pub(super) struct LaneLink<V: Verbs> {
     pub(super) queues: PerSide<QueueSlot<V>>,
     pub(super) rules_outdated: bool,
     pub(super) rules_in_transit: bool,
+    pub(super) routes_outdated: bool,
+    pub(super) routes_in_transit: bool,
     pub(super) sync_in_transit: bool,
     /// Whether a command has followed the last sync.
     needs_sync: bool,
@@ -76,6 +82,8 @@ impl<V: Verbs> LaneLink<V> {
             queues,
             rules_outdated: false,
             rules_in_transit: false,
+            routes_outdated: false,
+            routes_in_transit: false,
             sync_in_transit: false,
             needs_sync: false,
             pool,
@@ -85,6 +93,17 @@ impl<V: Verbs> LaneLink<V> {
     pub(super) fn send(&mut self, command: Command<V::Queue>) {
         self.unsent.push_back(command);
         self.needs_sync = true;
+    }
+
+    pub(super) fn has_its_routes(&self) -> bool {
+        !self.routes_outdated && !self.routes_in_transit
+    }
+
+    /// No answer comes to this, so a lane that hangs is not sent more of them than its inbox holds.
+    pub(super) fn zap(&mut self) {
+        if !self.unsent.iter().any(|command| matches!(command, Command::Zap)) {
+            self.unsent.push_back(Command::Zap);
+        }
     }
 
     /// Whether the lane has carried out every command. If not, it is asked to say when it has.
@@ -107,7 +126,7 @@ impl<V: Verbs> LaneLink<V> {
 impl<V: Verbs> Control<V> {
     /// Destroys and builds the queues that are due. Returns when the next one is.
     pub(super) fn tend_queues(&mut self, side: Side) -> Option<Time> {
-        let open = self.ports[side].as_ref().is_some_and(|port| port.is_open());
+        let open = self.is_open(side);
         (0..self.lanes.len()).filter_map(|lane| self.tend_queue(lane, side, open)).min()
     }
 
@@ -202,7 +221,7 @@ impl<V: Verbs> Control<V> {
     }
 
     pub(super) fn retire_numbered(&mut self, side: Side, failed: Qpn, fault: Fault) {
-        let has_it = |lane: &LaneLink<V>| matches!(lane.queues[side].state, State::Lent { number, .. } if number == failed);
+        let has_it = |lane: &LaneLink<V>| lane.queues[side].number() == Some(failed);
         if let Some(lane) = self.lanes.iter().position(has_it) {
             self.retire(lane, side, fault);
         }

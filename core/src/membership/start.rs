@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use super::backoff::Backoff;
 use super::control::Phase;
+use super::groups::Groups;
 use super::joins::Joins;
 use super::notice::Log;
 use super::ports::Port;
 use super::queues::LaneLink;
-use super::{ChoiceError, Control, select};
-use crate::forward::{Lane, LaneParts, Routes, Rules, mailboxes};
+use super::{ChoiceError, Control, plan, reconfigure, select};
+use crate::forward::{Lane, LaneParts, Rules, mailboxes};
 use crate::stats::Stats;
-use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
-use crate::{Config, ConfigError, PerSide, Side, Time, Worker};
+use crate::verbs::{Inventory, Verbs, VerbsError};
+use crate::{Config, ConfigError, PerSide, Role, Side, Time, Worker};
 
 const MIB: u64 = 1 << 20;
 
@@ -47,6 +48,12 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     let inventory = verbs
         .inventory()
         .map_err(|error| StartError::Refused(format!("cannot list the RDMA devices: {error}")))?;
+    let mut config = config.clone();
+    if config.role != Role::Bridge {
+        let side = only_side(&inventory, &config);
+        reconfigure::confine(&mut config, side);
+    }
+    let (config, stats) = (&config, Arc::new(Stats::new(&config)));
     let mut control = Control {
         config: config.clone(),
         now,
@@ -57,7 +64,11 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         rules: Rules::new(config),
         backoff: Backoff::new(config.seed),
         log: Log::default(),
-        stats: Arc::new(Stats::new(config.lanes, config.groups.len())),
+        groups: Groups::new(&config.groups, config.lanes, &stats),
+        unicast: PerSide::default(),
+        pulses: vec![Default::default(); config.workers],
+        timers: Vec::new(),
+        stats,
         next_audit: now,
         silence_check: None,
         to_wake: VecDeque::new(),
@@ -75,7 +86,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     for lane in 0..config.lanes {
         control.update_rules(lane);
         for side in Side::BOTH {
-            if control.ports[side].as_ref().is_some_and(Port::is_open) {
+            if control.is_open(side) {
                 let built = control.build_queue(lane, side);
                 built.map_err(|error| {
                     control.refused(format!("{side} side: cannot create a queue"), error)
@@ -86,16 +97,24 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     Ok(Bridge { control, workers })
 }
 
+/// The side of a listener or a sender: of those that are on, the first that has a usable port.
+fn only_side(inventory: &Inventory, config: &Config) -> Side {
+    let flaws = |&side: &Side| {
+        let Some(choice) = &config.ports[side] else { return 3 };
+        let port = select::choose(inventory, side, choice, None);
+        port.map_or(2, |port| u8::from(select::bind(inventory, &port.name, choice).is_err()))
+    };
+    Side::BOTH.into_iter().min_by_key(flaws).unwrap_or(Side::Ib)
+}
+
 fn choose_ports(
     inventory: &Inventory,
     config: &Config,
 ) -> Result<PerSide<Option<Port>>, StartError> {
     let mut ports: PerSide<Option<Port>> = PerSide::default();
-    for side in Side::BOTH {
-        let Some(choice) = &config.ports[side] else { continue };
-        let taken = ports[side.other()].as_ref().map(|port| &port.info.name);
-        let info = select::choose(inventory, side, choice, taken)
-            .map_err(|error| StartError::Port(side, error))?;
+    for (side, info) in Side::BOTH.into_iter().zip(plan::choose_ports(inventory, config).0) {
+        let Some((choice, info)) = config.ports[side].as_ref().zip(info) else { continue };
+        let info = info.map_err(|error| StartError::Port(side, error))?;
         let ring = crate::Ring::fit(config, &info.limits)?;
         ports[side] =
             Some(Port::new(info.clone(), choice.clone(), ring, ring.queue(config, &info.limits)?));
@@ -105,7 +124,14 @@ fn choose_ports(
 
 impl<V: Verbs> Control<V> {
     fn ring_sizes(&self) -> PerSide<u32> {
-        PerSide::from_fn(|side| self.ring(side).unwrap_or_default().buffers())
+        PerSide::from_fn(|side| match (&self.ports[side], &self.ports[side.other()]) {
+            (Some(port), _) => port.ring.buffers(),
+            // What a sender writes is in the send queue, or is the batch that waits for it.
+            (None, Some(egress)) if self.config.role == Role::Sender => {
+                egress.spec.sends + self.config.batch as u32
+            }
+            (None, _) => 0,
+        })
     }
 
     fn add_lane(&mut self, index: usize) -> Result<Lane<V::Queue, V::Pool>, StartError> {
@@ -115,9 +141,8 @@ impl<V: Verbs> Control<V> {
             self.refused(format!("cannot allocate {} buffers", ib + roce), error)
         })?;
         let roce_buffers = buffers.split_off(ib as usize);
-        let groups = (0..).map(crate::verbs::GroupId).zip(&self.config.groups);
-        let routes = Routes::new(groups.skip(index).step_by(self.config.lanes));
-        let (ours, mailbox) = mailboxes(routes.len());
+        let (routes, (ours, mailbox)) =
+            (self.groups.routes(index), mailboxes(self.config.max_groups));
         self.lanes.push(LaneLink::new(ours, pool.clone()));
         let credits = PerSide::from_fn(|side| {
             self.ports[side].as_ref().map_or(0, |port| port.spec.sends as usize)
@@ -162,8 +187,7 @@ impl<V: Verbs> Control<V> {
         let VerbsError::LockedMemory { limit, .. } = error else { return error.to_string() };
         let buffers = u64::from(self.ring_sizes().0.iter().sum::<u32>()) * self.config.lanes as u64;
         let registrations = self.ports.0.iter().flatten().count() as u64;
-        // Each buffer also has a work request and a CQ entry, which are rounded up.
-        let need = (buffers * (registrations * Buffer::STRIDE as u64 + 256)).div_ceil(MIB) + 1;
+        let need = plan::locked_bytes(buffers, registrations).div_ceil(MIB) + 1;
         let (limit, remedy) = match limit {
             Some(bytes) if bytes < MIB => (format!("{} KiB", bytes / 1024), RAISE),
             Some(bytes) => (format!("{} MiB", bytes / MIB), RAISE),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Control;
 use crate::forward::Command;
 use crate::stats::{BacklogAge, Fates};
-use crate::verbs::{Feature, GroupId, Verbs};
+use crate::verbs::{Feature, Verbs};
 use crate::{Side, Time};
 
 /// The time between audits. A port event brings the next one forward.
@@ -122,11 +122,9 @@ impl<V: Verbs> Control<V> {
 
     /// A join succeeds for any group, so a wrong address or MGID format shows only as silence.
     fn log_silent_groups(&mut self) {
-        let heard = |id, side| self.stats.group(id, side).is_some_and(|fates| fates.total() > 0);
-        let groups = (0..).map(GroupId).zip(&self.config.groups);
-        let silent: Vec<_> =
-            groups.filter(|&(id, _)| !Side::BOTH.into_iter().any(|side| heard(id, side))).collect();
-        if let [(_, first), ..] = silent[..] {
+        let silent = self.groups().filter(|it| it.fates.0.iter().all(|fates| fates.total() == 0));
+        let silent: Vec<_> = silent.map(|it| it.group).collect();
+        if let [first, ..] = silent[..] {
             let text = format!(
                 "{} of {} groups are joined but silent, such as {first}: if they have senders, check the address, port and MGID format",
                 silent.len(),

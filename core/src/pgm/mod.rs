@@ -1,8 +1,21 @@
 //! PGM (RFC 3208), which starts at the first byte of a payload.
+//!
+//! Each lane follows the streams of its groups in a table of fixed size, which any thread can
+//! read. Forwarding never waits for that table, or depends on room in it.
 
 mod packet;
+mod stream;
+mod table;
+mod tracker;
 
-pub(crate) use packet::downstream_origin;
+#[cfg(test)]
+mod tests;
+
 pub use packet::{
     Body, Kind, Malformed, Options, Packet, Tsi, checksum_is_right, option, set_checksum,
 };
+pub(crate) use packet::{Edit, downstream_origin};
+pub(crate) use stream::Counters;
+pub use stream::{Counts, State, Stream, StreamKey};
+pub use table::Streams;
+pub(crate) use tracker::{Policy, Tracker};

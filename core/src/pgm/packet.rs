@@ -221,6 +221,14 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
     array(bytes, at).map(u32::from_be_bytes)
 }
 
+/// The GSI of `header`, and the port at `port`.
+#[inline]
+fn tsi(header: &[u8], port: usize) -> Option<Tsi> {
+    let gsi = u64::from_le_bytes(array(header, field::GSI).ok()?) & (u64::MAX >> 16);
+    let port = u64::from(u16::from_le_bytes(array(header, port).ok()?));
+    Some(Tsi((gsi | port << 48).to_le_bytes()))
+}
+
 /// The address whose family is at `at`, and where it ends.
 #[inline]
 fn address(bytes: &[u8], at: usize) -> Result<(Option<Ipv4Addr>, usize), Malformed> {
@@ -268,7 +276,9 @@ fn walk(
         if kind & option::END != 0 {
             break;
         }
-        let Ok([next, length @ 3..=u8::MAX]) = array(bytes, at) else { return Err(Malformed::Options) };
+        let Ok([next, length @ 3..=u8::MAX]) = array(bytes, at) else {
+            return Err(Malformed::Options);
+        };
         let extent = at..at + usize::from(length);
         if extent.end > end {
             return Err(Malformed::Options);
@@ -300,10 +310,24 @@ impl<'a> Packet<'a> {
             end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
         }
         // What travels upstream has the two ports swapped.
-        let port = if kind.is_downstream() { 0 } else { 2 };
-        let mut tsi = array::<8>(&header, field::GSI)?;
-        tsi[6..].copy_from_slice(&header[port..port + 2]);
-        Ok(Packet { kind, tsi: Tsi(tsi), body, options, data: &bytes[end..], bytes })
+        let tsi = tsi(&header, if kind.is_downstream() { 0 } else { 2 }).ok_or(Malformed::Short)?;
+        Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
+    }
+
+    /// The stream, sequence number and trail of original data whose options, if any, say nothing:
+    /// nearly every packet of a feed, so it is spared the rest of [`parse`](Self::parse).
+    #[inline]
+    pub(super) fn plain_data(bytes: &[u8]) -> Option<(Tsi, u32, u32)> {
+        const LENGTH_ALONE: [u8; 4] = [option::LENGTH | option::END, 4, 0, 4];
+        let header = bytes.first_chunk::<SHORTEST_DOWNSTREAM>()?;
+        let plain = header[field::FLAGS] & option::PRESENT == 0
+            || array(bytes, SHORTEST_DOWNSTREAM) == Ok(LENGTH_ALONE);
+        let [sequence, trail] = [field::SEQUENCE, field::TRAIL].map(|at| number(header, at).ok());
+        (header[field::KIND] == Kind::Odata as u8 && plain).then_some((
+            tsi(header, 0)?,
+            sequence?,
+            trail?,
+        ))
     }
 
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.

@@ -68,6 +68,10 @@ pub struct PortInfo {
     pub limits: Limits,
     /// The CPUs near its device; empty if the system does not say.
     pub local_cpus: Vec<usize>,
+    /// What its device says of itself, by name, for display.
+    pub device_attributes: Vec<(&'static str, String)>,
+    /// The same of the port.
+    pub port_attributes: Vec<(&'static str, String)>,
 }
 
 /// A device's limits.
@@ -117,4 +121,8 @@ pub struct Interface {
     pub addresses: Vec<Ipv4Net>,
     /// On IPoIB, the GID of its port: the last 16 of the hardware address's 20 bytes.
     pub port_gid: Option<Gid>,
+    /// The kernel's number for it.
+    pub index: u32,
+    /// Its hardware address, if the system says.
+    pub hardware_address: Vec<u8>,
 }

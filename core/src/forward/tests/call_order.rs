@@ -335,11 +335,9 @@ fn a_sleep_is_no_part_of_a_backlogs_age() {
 
 #[test]
 fn a_lane_has_a_slot_for_all_that_it_can_report() {
-    let groups = [0, 1, 2].map(|n| Group::new([239, 1, 0, n].into()).unwrap());
-    let routes = Routes::new((0..).map(GroupId).zip(&groups));
-    let (_, lane) = mailboxes::<MockQueue>(routes.len());
-    let (addresses, rules_and_sync, of_each_side) = (2 * 3, 2, 3);
-    assert_eq!(lane.outbox.slots(), addresses + rules_and_sync + 2 * of_each_side);
+    let (_, lane) = mailboxes::<MockQueue>(3);
+    let (addresses, rules_routes_and_sync, of_each_side) = (2 * 3, 3, 3);
+    assert_eq!(lane.outbox.slots(), addresses + rules_routes_and_sync + 2 * of_each_side);
 }
 
 #[test]

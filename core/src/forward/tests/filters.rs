@@ -42,7 +42,14 @@ fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Ver
             &nets(["198.51.100.1/24", "172.16.9.1/24"]),
         ),
     ]);
-    rules.judge(&Routes::new((0..).map(GroupId).zip(&config.groups)), side, OWN, packet, slot)
+    rules.judge(
+        &Routes::new((0..).map(GroupId).zip(&config.groups)),
+        side,
+        OWN,
+        packet,
+        slot,
+        |_| None,
+    )
 }
 
 fn packet(source: Qpn, length: u32) -> Received {

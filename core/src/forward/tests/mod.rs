@@ -55,8 +55,10 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
     /// A lane of two groups whose inbox holds its rules, its queues and the addresses of group 0.
     fn new(mut config: Config, credits: usize, queues: [Q; 2]) -> Rig<Q> {
         config.groups = [0, 1].map(|n| Group::new([239, 1, 0, n].into()).unwrap()).into();
+        (config.max_groups, config.pgm.streams) = (2, 1);
         let (mut control, mailbox) = mailboxes(config.groups.len());
-        let stats = Arc::new(Stats::new(1, config.groups.len()));
+        let stats = Arc::new(Stats::new(&config));
+        [0, 1].into_iter().for_each(|id| stats.make_room(GroupId(id)));
         let parts = LaneParts {
             index: 0,
             pool: SamePacket,

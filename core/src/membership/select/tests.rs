@@ -15,6 +15,8 @@ fn port(
         netdev: (!netdev.is_empty()).then(|| netdev.to_owned()),
     };
     PortInfo {
+        device_attributes: Vec::new(),
+        port_attributes: Vec::new(),
         name: PortName { device: choice.device.unwrap(), number: choice.number.unwrap() },
         link_layer,
         active,
@@ -28,6 +30,8 @@ fn port(
 fn interface(name: &str, addresses: &[&str], port_gid: Option<&str>) -> Interface {
     let addresses = addresses.iter().map(|net| net.parse().unwrap()).collect();
     Interface {
+        index: 0,
+        hardware_address: Vec::new(),
         name: name.to_owned(),
         addresses,
         port_gid: port_gid.map(|gid| gid.parse().unwrap()),

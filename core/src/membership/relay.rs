@@ -1,0 +1,310 @@
+//! Unicast: the NAKs that a bridge relays, a listener sends and a sender answers.
+
+use std::collections::VecDeque;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
+
+use super::Control;
+use super::control::WORK_PER_STEP;
+use crate::pgm::{Body, Kind, Packet, StreamKey};
+use crate::stats::UnicastStats;
+use crate::verbs::{EndpointId, Errno, Qpn, Verbs, VerbsError};
+use crate::{Role, Side, Time};
+
+const MOST_ENDPOINTS: usize = 256;
+/// Datagrams that wait for one lookup.
+const MOST_WAITING: usize = 64;
+/// Datagrams that a sender has yet to read.
+const MOST_UNREAD: usize = 1024;
+/// The kernel would try for a minute. By then, receivers have long asked again.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// Nothing says that a peer has restarted with another queue, so an answer is trusted this long.
+const TRUSTED: Duration = Duration::from_secs(5);
+/// An endpoint that has had nothing to send for this long is forgotten.
+const EXPIRY: Duration = Duration::from_secs(60);
+/// The time between attempts to open the unicast queue, or to find an endpoint that failed.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Where the lookup of an [`Endpoint`] stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Lookup {
+    /// It is under way.
+    Resolving,
+    /// It found this queue.
+    Resolved(Qpn),
+    /// It failed, and is tried again when there is more to send.
+    Unreachable,
+}
+
+/// A host that unicast is sent to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// Its address and rdma_cm port.
+    pub address: SocketAddrV4,
+    /// Where its lookup stands.
+    pub lookup: Lookup,
+    /// Since when.
+    pub since: Time,
+    /// When there was last something for it.
+    pub used_at: Time,
+    /// The datagrams sent to it.
+    pub sent: u64,
+    waiting: VecDeque<Vec<u8>>,
+}
+
+impl Endpoint {
+    /// The datagrams that wait for its lookup.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    fn enter(&mut self, lookup: Lookup, now: Time) {
+        (self.lookup, self.since) = (lookup, now);
+    }
+
+    fn deadline(&self) -> Time {
+        match self.lookup {
+            Lookup::Resolving => self.since + LOOKUP_TIMEOUT,
+            _ => self.used_at + EXPIRY,
+        }
+    }
+}
+
+/// One side's unicast.
+#[derive(Debug, Default)]
+pub(super) struct Unicast {
+    open: bool,
+    retry_at: Time,
+    /// By [`EndpointId`].
+    endpoints: Vec<Option<Endpoint>>,
+    unread: VecDeque<Vec<u8>>,
+}
+
+impl<V: Verbs> Control<V> {
+    /// The hosts that `side` has lately sent unicast to.
+    pub fn endpoints(&self, side: Side) -> impl Iterator<Item = &Endpoint> {
+        self.unicast[side].endpoints.iter().flatten()
+    }
+
+    /// The next datagram that a [`Role::Sender`] has received.
+    pub fn poll_unicast(&mut self) -> Option<Vec<u8>> {
+        self.unicast.0.iter_mut().find_map(|unicast| unicast.unread.pop_front())
+    }
+
+    /// Sends `payload` from `side` to the NAK port of `to`, as soon as that has been looked up.
+    /// What cannot be sent is counted in the side's [`UnicastStats`].
+    pub fn send_unicast(&mut self, side: Side, to: Ipv4Addr, payload: &[u8]) {
+        if !self.unicast[side].open {
+            return self.unicast_stats(side).unreachable.add(1);
+        }
+        let Some(id) = self.endpoint_for(side, SocketAddrV4::new(to, self.config.pgm.nak_port))
+        else {
+            return self.unicast_stats(side).no_room.add(1);
+        };
+        let stats = &self.stats.ports[side].unicast;
+        let Some(endpoint) = &mut self.unicast[side].endpoints[usize::from(id.0)] else { return };
+        endpoint.used_at = self.now;
+        match endpoint.lookup {
+            Lookup::Resolving if endpoint.waiting.len() == MOST_WAITING => stats.no_room.add(1),
+            Lookup::Resolving => endpoint.waiting.push_back(payload.to_vec()),
+            Lookup::Unreachable => stats.unreachable.add(1),
+            Lookup::Resolved(_) => {
+                endpoint.sent += transmit(&mut self.verbs, side, id, payload, stats)
+            }
+        }
+    }
+
+    fn unicast_stats(&self, side: Side) -> &UnicastStats {
+        &self.stats.ports[side].unicast
+    }
+
+    /// Finds or makes the endpoint of `address`, and starts a lookup if it needs one. A full table
+    /// gives up the one that was used longest ago, unless datagrams wait there.
+    fn endpoint_for(&mut self, side: Side, address: SocketAddrV4) -> Option<EndpointId> {
+        let (now, endpoints) = (self.now, &mut self.unicast[side].endpoints);
+        let known =
+            endpoints.iter().position(|it| it.as_ref().is_some_and(|it| it.address == address));
+        let at = known.or_else(|| {
+            if endpoints.len() < MOST_ENDPOINTS && endpoints.iter().all(Option::is_some) {
+                endpoints.push(None);
+            }
+            let spare = (0..endpoints.len())
+                .filter(|&at| endpoints[at].as_ref().is_none_or(|it| it.waiting.is_empty()));
+            spare.min_by_key(|&at| endpoints[at].as_ref().map(|it| it.used_at))
+        })?;
+        let id = EndpointId(at as u16);
+        let old = endpoints[at].as_ref();
+        let current = |it: &Endpoint| match it.lookup {
+            Lookup::Resolving => true,
+            Lookup::Resolved(_) => now < it.since + TRUSTED,
+            Lookup::Unreachable => now < it.since + RETRY,
+        };
+        if known.is_some() && old.is_some_and(current) {
+            return Some(id);
+        }
+        let sent = old.filter(|_| known.is_some()).map_or(0, |it| it.sent);
+        if old.is_some_and(|it| it.lookup != Lookup::Unreachable) {
+            self.verbs.forget(side, id);
+        }
+        let (lookup, waiting) = (Lookup::Resolving, VecDeque::new());
+        let endpoint = Endpoint { address, lookup, since: now, used_at: now, sent, waiting };
+        endpoints[at] = Some(endpoint);
+        if let Err(error) = self.verbs.resolve(side, id, address) {
+            self.give_up(side, id, &error);
+        }
+        Some(id)
+    }
+
+    pub(super) fn resolved(&mut self, side: Side, id: EndpointId, number: Qpn) {
+        let Some(Some(endpoint)) = self.unicast[side].endpoints.get_mut(usize::from(id.0)) else {
+            return;
+        };
+        endpoint.enter(Lookup::Resolved(number), self.now);
+        let stats = &self.stats.ports[side].unicast;
+        for payload in endpoint.waiting.drain(..) {
+            endpoint.sent += transmit(&mut self.verbs, side, id, &payload, stats);
+        }
+    }
+
+    pub(super) fn lookup_failed(&mut self, side: Side, id: EndpointId, errno: Errno) {
+        self.verbs.forget(side, id);
+        self.give_up(side, id, &errno);
+    }
+
+    fn give_up(&mut self, side: Side, id: EndpointId, cause: &dyn std::fmt::Display) {
+        let Some(Some(endpoint)) = self.unicast[side].endpoints.get_mut(usize::from(id.0)) else {
+            return;
+        };
+        endpoint.enter(Lookup::Unreachable, self.now);
+        self.stats.ports[side].unicast.unreachable.add(endpoint.waiting.drain(..).count() as u64);
+        let text = format!(
+            "NAKs cannot be sent to {}: {cause}; check that it listens on that port (-p)",
+            endpoint.address
+        );
+        self.log.warn("endpoint", side, text);
+    }
+
+    /// Opens or closes the queue, reads it and ends what has expired. Returns when there is more.
+    pub(super) fn tend_unicast(&mut self, side: Side) -> Option<Time> {
+        let pgm = self.config.pgm;
+        let wanted = self.config.role != Role::Bridge || pgm.track && pgm.relay_naks;
+        if !wanted || !self.is_open(side) {
+            self.close_unicast(side);
+            return None;
+        }
+        if !self.unicast[side].open && self.now < self.unicast[side].retry_at {
+            return Some(self.unicast[side].retry_at);
+        }
+        match self.open_unicast(side).and_then(|()| self.read_unicast(side)) {
+            Ok(more) => {
+                self.expire_endpoints(side).into_iter().chain(more.then_some(self.now)).min()
+            }
+            Err(error) => {
+                self.close_unicast(side);
+                self.unicast[side].retry_at = self.now + RETRY;
+                let text = format!("NAKs are not served on port {}: {error}", pgm.nak_port);
+                self.log.warn("unicast", side, text);
+                Some(self.now + RETRY)
+            }
+        }
+    }
+
+    fn open_unicast(&mut self, side: Side) -> Result<(), VerbsError> {
+        if !self.unicast[side].open {
+            let port = (self.config.role != Role::Listener).then_some(self.config.pgm.nak_port);
+            self.verbs.open_unicast(side, port)?;
+            self.unicast[side].open = true;
+            self.advertise(side);
+        }
+        Ok(())
+    }
+
+    pub(super) fn close_unicast(&mut self, side: Side) {
+        if std::mem::take(&mut self.unicast[side].open) {
+            self.verbs.close_unicast(side);
+            let endpoints = self.unicast[side].endpoints.drain(..).flatten();
+            let lost = endpoints.map(|it| it.waiting.len() as u64).sum();
+            self.unicast_stats(side).unreachable.add(lost);
+            self.advertise(side);
+        }
+    }
+
+    /// SPMs name the port only while it listens: else receivers keep the way that they had.
+    pub(super) fn advertise(&mut self, side: Side) {
+        let address =
+            self.ports[side].as_ref().and_then(|port| port.binding()).map(|it| it.address);
+        self.rules.ports[side].nak_address = address.filter(|_| self.unicast[side].open);
+        self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
+    }
+
+    /// Returns whether there may be more.
+    fn read_unicast(&mut self, side: Side) -> Result<bool, VerbsError> {
+        let mut payload = Vec::new();
+        for _ in 0..WORK_PER_STEP {
+            if !self.verbs.receive_datagram(side, &mut payload)? {
+                return Ok(false);
+            }
+            self.unicast_stats(side).received.add(1);
+            if self.config.role == Role::Bridge {
+                self.relay(side, &payload);
+            } else if self.unicast[side].unread.len() < MOST_UNREAD {
+                self.unicast[side].unread.push_back(std::mem::take(&mut payload));
+            } else {
+                self.unicast_stats(side).no_room.add(1);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Passes a NAK that arrived on `side` on to its stream's source, unchanged.
+    fn relay(&mut self, side: Side, payload: &[u8]) {
+        let Ok(Packet {
+            kind: Kind::Nak | Kind::NullNak,
+            body: Body::Nak { group: Some(group), .. },
+            tsi,
+            ..
+        }) = Packet::parse(payload)
+        else {
+            return self.unicast_stats(side).not_nak.add(1);
+        };
+        let key = StreamKey { side: side.other(), group, tsi };
+        let lane = self.groups.find(group).map(|slot| &self.stats.lanes[slot.lane]);
+        let path = lane.and_then(|lane| lane.streams.get(key, self.now)?.path);
+        // A path that names this bridge would have the NAK go round for ever.
+        match path.filter(|&path| Some(path) != self.rules.ports[key.side].nak_address) {
+            Some(path) => self.send_unicast(key.side, path, payload),
+            None => self.unicast_stats(side).unknown_stream.add(1),
+        }
+    }
+
+    fn expire_endpoints(&mut self, side: Side) -> Option<Time> {
+        for at in 0..self.unicast[side].endpoints.len() {
+            let (id, slot) = (EndpointId(at as u16), &mut self.unicast[side].endpoints[at]);
+            match slot.as_ref().filter(|it| it.deadline() <= self.now).map(|it| it.lookup) {
+                None => {}
+                Some(Lookup::Resolving) => self.lookup_failed(side, id, Errno::TIMED_OUT),
+                Some(Lookup::Unreachable) => *slot = None,
+                Some(Lookup::Resolved(_)) => {
+                    *slot = None;
+                    self.verbs.forget(side, id);
+                }
+            }
+        }
+        self.endpoints(side).map(Endpoint::deadline).min()
+    }
+}
+
+/// Returns how many datagrams were sent: one or none.
+fn transmit(
+    verbs: &mut impl Verbs,
+    side: Side,
+    id: EndpointId,
+    payload: &[u8],
+    stats: &UnicastStats,
+) -> u64 {
+    let sent = verbs.send_datagram(side, id, payload).is_ok();
+    (if sent { &stats.sent } else { &stats.send_failed }).add(1);
+    sent.into()
+}

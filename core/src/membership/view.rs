@@ -1,0 +1,144 @@
+//! What the control plane shows of itself, for a console.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use super::Control;
+use crate::stats::Fates;
+use crate::verbs::{GroupId, Inventory, LinkLayer, PortName, Qpn, Verbs, VerbsError};
+use crate::wire::Gid;
+use crate::{Group, PerSide, Side, Time};
+
+/// Where a group's membership on one side stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum JoinState {
+    /// It is on its way, or waits for its port.
+    Joining,
+    /// Its lane has all that it needs.
+    Joined,
+    /// The last attempt failed, and another will follow.
+    Failed,
+}
+
+/// One group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupView {
+    /// Its number, which may have been an earlier group's.
+    pub id: GroupId,
+    /// Its settings.
+    pub group: Group,
+    /// Its lane.
+    pub lane: usize,
+    /// Its membership on each side that has a port.
+    pub joins: PerSide<Option<JoinState>>,
+    /// What became of its packets since it was added, by the side on which they arrived.
+    pub fates: PerSide<Fates>,
+}
+
+/// One side's port. What is optional is known only while the port is open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortView {
+    /// Its device and number.
+    pub name: PortName,
+    /// Its link layer.
+    pub link_layer: LinkLayer,
+    /// Its network interface.
+    pub interface: Option<String>,
+    /// Its address there.
+    pub address: Option<Ipv4Addr>,
+    /// The GID that it sends from, and that GID's index.
+    pub gid: Option<(Gid, u32)>,
+    /// Its MTU, or 0 while it is closed.
+    pub mtu: u16,
+    /// The depth of each lane's receive queue.
+    pub receives: u32,
+    /// The depth of each lane's send queue.
+    pub sends: u32,
+}
+
+/// What the last look saw of one worker.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Pulse {
+    turns: u64,
+    /// When it was first asked for a turn that it has not taken.
+    asked_at: Option<Time>,
+}
+
+impl<V: Verbs> Control<V> {
+    /// The groups, in the order of their numbers.
+    pub fn groups(&self) -> impl Iterator<Item = GroupView> {
+        self.groups.iter().map(|(id, slot)| GroupView {
+            id,
+            group: slot.group,
+            lane: slot.lane,
+            joins: PerSide::from_fn(|side| {
+                self.ports[side].as_ref().map(|_| self.joins[side].state(id))
+            }),
+            fates: PerSide::from_fn(|side| slot.fates(id, side, &self.stats)),
+        })
+    }
+
+    /// How many groups are in service on `side`.
+    pub fn joined(&self, side: Side) -> usize {
+        self.joins[side].in_service()
+    }
+
+    /// The port of `side`, unless that side is switched off.
+    pub fn port(&self, side: Side) -> Option<PortView> {
+        let port = self.ports[side].as_ref()?;
+        let binding = port.binding();
+        Some(PortView {
+            name: port.info.name.clone(),
+            link_layer: port.info.link_layer,
+            interface: binding.map(|it| it.interface.clone()),
+            address: binding.map(|it| it.address),
+            gid: binding.map(|it| (it.gid, it.gid_index)),
+            mtu: binding.map_or(0, |it| it.mtu),
+            receives: port.spec.receives,
+            sends: port.spec.sends,
+        })
+    }
+
+    /// The number of the queue pair that `lane` has on `side`, while it has one.
+    pub fn queue_number(&self, lane: usize, side: Side) -> Option<Qpn> {
+        self.lanes.get(lane)?.queues[side].number()
+    }
+
+    /// What the host has now.
+    pub fn inventory(&mut self) -> Result<Inventory, VerbsError> {
+        self.verbs.inventory()
+    }
+
+    /// What the last step left to be done later, and when.
+    pub fn timers(&self) -> impl Iterator<Item = (Time, Option<Side>, &'static str)> {
+        self.timers.iter().copied()
+    }
+
+    /// Has the lanes forget their peaks. Counters never fall, so whoever shows them keeps a baseline.
+    pub fn zap(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.zap());
+    }
+
+    /// The worker that has been silent longest since an earlier call, and for how long.
+    ///
+    /// Each call asks every worker for a turn, through [`poll_wake`](Self::poll_wake). One that is
+    /// busy gives it without noticing.
+    pub fn silent_worker(&mut self, now: Time) -> Option<(usize, Duration)> {
+        let mut worst = None;
+        for (worker, pulse) in self.pulses.iter_mut().enumerate() {
+            let turns = self.stats.lanes[worker].turns.get();
+            if std::mem::replace(&mut pulse.turns, turns) != turns {
+                pulse.asked_at = None;
+            }
+            worst = worst.max(pulse.asked_at.map(|at| (now.since(at), worker)));
+            pulse.asked_at.get_or_insert(now);
+            if !self.to_wake.contains(&worker) {
+                self.to_wake.push_back(worker);
+            }
+        }
+        worst.map(|(silence, worker)| (worker, silence))
+    }
+}

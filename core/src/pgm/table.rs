@@ -1,0 +1,155 @@
+//! A lane's streams: a chained hash table of fixed size, with one writer and any readers.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::stream::{Cold, Entry, Hot};
+use super::{Stream, StreamKey};
+use crate::Time;
+use crate::stats::Counter;
+
+/// The end of a chain, and an index that no table has.
+pub(super) const NONE: u32 = u32::MAX;
+
+/// No chain is followed further. With a secret hash and two chains an entry, none gets this long.
+const LONGEST_CHAIN: usize = 32;
+
+/// The entries among which a full table looks for one to give up.
+const CANDIDATES: usize = 8;
+
+/// The streams of one lane. Reading them neither stops nor slows it.
+#[derive(Debug, Default)]
+pub struct Streams {
+    hot: Box<[Hot]>,
+    cold: Box<[Cold]>,
+    chains: Box<[AtomicU32]>,
+    /// The wire chooses the keys, and must not be able to make them collide.
+    secret: [u64; 2],
+    /// Streams that have ever had an entry. Entries are handed out in turn until all are in use.
+    begun: Counter,
+    serials: Counter,
+    evicted: Counter,
+}
+
+impl Streams {
+    /// A stream that has been silent this long is forgotten.
+    pub const EXPIRY: Duration = Duration::from_secs(600);
+
+    /// The memory that room for one stream takes, at most.
+    pub const BYTES_EACH: usize = size_of::<Hot>() + size_of::<Cold>() + 4 * size_of::<u32>();
+
+    pub(crate) fn new(room: usize, seed: u64) -> Streams {
+        let mix = |constant| fold(seed ^ constant, 0x9e37_79b9_7f4a_7c15);
+        Streams {
+            hot: (0..room).map(|_| Hot::default()).collect(),
+            cold: (0..room).map(|_| Cold::default()).collect(),
+            chains: (0..(2 * room).next_power_of_two()).map(|_| AtomicU32::new(NONE)).collect(),
+            secret: [mix(0x243f_6a88_85a3_08d3), mix(0x1319_8a2e_0370_7344)],
+            ..Streams::default()
+        }
+    }
+
+    /// The most streams that it holds.
+    pub fn room(&self) -> usize {
+        self.hot.len()
+    }
+
+    /// Streams that lost their place to a new one before they had expired.
+    pub fn evictions(&self) -> u64 {
+        self.evicted.get()
+    }
+
+    /// The streams that have not expired at `now`.
+    pub fn iter(&self, now: Time) -> impl Iterator<Item = Stream> {
+        let used = self.begun.get().min(self.room() as u64) as u32;
+        (0..used).filter_map(move |index| self.read(index, now))
+    }
+
+    /// One stream. While the lane is changing the table, it may rarely be overlooked.
+    pub fn get(&self, key: StreamKey, now: Time) -> Option<Stream> {
+        self.read(self.find(key.words())?, now).filter(|stream| stream.key == key)
+    }
+
+    fn read(&self, index: u32, now: Time) -> Option<Stream> {
+        let entry = self.entry(index);
+        (!has_expired(entry, now)).then(|| entry.read())?
+    }
+
+    #[inline]
+    pub(super) fn hot(&self, index: u32) -> Option<&Hot> {
+        self.hot.get(index as usize)
+    }
+
+    pub(super) fn entry(&self, index: u32) -> Entry<'_> {
+        Entry { hot: &self.hot[index as usize], cold: &self.cold[index as usize] }
+    }
+
+    #[inline]
+    fn chain(&self, [one, other]: [u64; 2]) -> &AtomicU32 {
+        let hash = fold(fold(one ^ self.secret[0], other ^ self.secret[1]), 0x9e37_79b9_7f4a_7c15);
+        &self.chains[hash as usize & (self.chains.len() - 1)]
+    }
+
+    /// The links of the chain of `words`, from its head.
+    #[inline]
+    fn links(&self, words: [u64; 2]) -> impl Iterator<Item = &AtomicU32> {
+        let next = |link: &&AtomicU32| self.hot(link.load(Relaxed)).map(|hot| &hot.next);
+        std::iter::successors(Some(self.chain(words)), next)
+    }
+
+    #[inline]
+    pub(super) fn find(&self, words: [u64; 2]) -> Option<u32> {
+        let mut indexes = self.links(words).take(LONGEST_CHAIN).map(|link| link.load(Relaxed));
+        indexes.find(|&index| self.hot(index).is_some_and(|hot| hot.words() == words))
+    }
+
+    /// The entry of `key`, which is a fresh one if the stream is new or had expired.
+    pub(super) fn claim(&self, key: StreamKey, now: Time) -> u32 {
+        let found = self.find(key.words());
+        if let Some(index) = found.filter(|&index| !has_expired(self.entry(index), now)) {
+            return index;
+        }
+        let index = found.unwrap_or_else(|| self.vacate(now));
+        self.serials.add(1);
+        self.entry(index).begin(key, self.serials.get(), now);
+        if found.is_none() {
+            let head = self.chain(key.words());
+            self.hot[index as usize].next.store(head.load(Relaxed), Relaxed);
+            head.store(index, Relaxed);
+            self.begun.add(1);
+        }
+        index
+    }
+
+    /// An entry that is in no chain. A flood of one-packet streams mostly displaces its own kind.
+    fn vacate(&self, now: Time) -> u32 {
+        let (begun, room) = (self.begun.get(), self.room() as u64);
+        if begun < room {
+            return begun as u32;
+        }
+        let first = begun.wrapping_mul(CANDIDATES as u64) % room;
+        let candidates = (first..).take(CANDIDATES).map(|index| (index % room) as u32);
+        let worth = |&index: &u32| {
+            let entry = self.entry(index);
+            (!has_expired(entry, now), entry.hot.odata.get() > 1, entry.seen_at())
+        };
+        let index = candidates.min_by_key(worth).unwrap_or_default();
+        let entry = self.entry(index);
+        self.evicted.add((!has_expired(entry, now)).into());
+        if let Some(link) = self.links(entry.hot.words()).find(|link| link.load(Relaxed) == index) {
+            link.store(entry.hot.next.load(Relaxed), Relaxed);
+        }
+        index
+    }
+}
+
+fn has_expired(entry: Entry<'_>, now: Time) -> bool {
+    now >= entry.seen_at() + Streams::EXPIRY
+}
+
+/// The two halves of a full product, folded together.
+#[inline]
+fn fold(one: u64, other: u64) -> u64 {
+    let product = u128::from(one) * u128::from(other);
+    product as u64 ^ (product >> 64) as u64
+}

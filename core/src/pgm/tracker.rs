@@ -1,0 +1,262 @@
+//! Following the streams of one direction, packet by packet.
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::stream::{Counters, Entry, is_after};
+use super::table::NONE;
+use super::{Body, Edit, Kind, Malformed, Packet, State, StreamKey, Streams, checksum_is_right};
+use crate::stats::{Counter, DropReason, PgmStats};
+use crate::verbs::GroupId;
+use crate::{Side, Time};
+
+/// A stream that has not moved on for this long, and comes back far behind, has been restarted.
+const RESTART: Duration = Duration::from_secs(1);
+
+/// What the tracker is to do besides counting.
+pub(crate) trait Policy {
+    /// Whether what the C tool drops is dropped.
+    fn is_strict(&self) -> bool;
+    /// Whether a stream with this origin belongs on the side where it arrives.
+    fn is_local(&self, origin: Ipv4Addr) -> bool;
+    /// What SPMs are to name as their path, if NAKs are relayed.
+    fn path(&self) -> Option<Ipv4Addr>;
+}
+
+/// One direction's hand on its lane's table.
+#[derive(Debug)]
+pub(crate) struct Tracker {
+    side: Side,
+    /// By group: the entry of its latest packet. Most groups have one sender.
+    latest: Box<[u32]>,
+    /// Original data that is not yet in the direction's total.
+    odata: u64,
+    /// What the packet just observed needs before it is sent.
+    edit: Option<Edit>,
+}
+
+/// One packet's stream, and the totals that count along with it.
+struct Follow<'a> {
+    entry: Entry<'a>,
+    totals: &'a PgmStats,
+    now: Time,
+}
+
+impl Tracker {
+    pub(crate) fn new(side: Side, groups: usize) -> Tracker {
+        Tracker { side, latest: vec![NONE; groups].into(), odata: 0, edit: None }
+    }
+
+    /// Counts a packet of `group`. Returns why to drop it, which only a strict policy ever does.
+    #[inline]
+    pub(crate) fn observe(
+        &mut self,
+        now: Time,
+        (id, group): (GroupId, Ipv4Addr),
+        payload: &[u8],
+        (streams, totals): (&Streams, &PgmStats),
+        policy: &impl Policy,
+    ) -> Option<DropReason> {
+        if !policy.is_strict()
+            && let Some((tsi, sequence, trail)) = Packet::plain_data(payload)
+        {
+            let words = StreamKey { side: self.side, group, tsi }.words();
+            let latest = &mut self.latest[id.index()];
+            let known = streams.hot(*latest).filter(|hot| hot.words() == words).or_else(|| {
+                *latest = streams.find(words)?;
+                streams.hot(*latest)
+            });
+            if let Some(hot) = known
+                && hot.running.load(Relaxed)
+                && hot.missing.load(Relaxed) == 0
+                && sequence == hot.last.load(Relaxed).wrapping_add(1)
+            {
+                hot.last.store(sequence, Relaxed);
+                hot.trail.store(trail, Relaxed);
+                hot.advanced_at.store(now.as_nanos(), Relaxed);
+                hot.odata.add(1);
+                self.odata += 1;
+                return None;
+            }
+        }
+        self.observe_any(now, group, payload, (streams, totals), policy)
+    }
+
+    #[inline(never)]
+    fn observe_any(
+        &mut self,
+        now: Time,
+        group: Ipv4Addr,
+        payload: &[u8],
+        (streams, totals): (&Streams, &PgmStats),
+        policy: &impl Policy,
+    ) -> Option<DropReason> {
+        let strict = policy.is_strict();
+        let packet = match Packet::parse(payload) {
+            Ok(packet) if packet.body != Body::Other && packet.kind.is_downstream() => packet,
+            Ok(packet) if packet.kind == Kind::Ack => packet,
+            Ok(_) => {
+                totals.other.add(1);
+                return strict.then_some(DropReason::PgmType);
+            }
+            Err(error) => {
+                totals.malformed.add(1);
+                let options = error == Malformed::Options;
+                return strict.then_some(if options {
+                    DropReason::PgmOptions
+                } else {
+                    DropReason::PgmType
+                });
+            }
+        };
+        let key = StreamKey { side: self.side, group, tsi: packet.tsi };
+        let follow = Follow { entry: streams.entry(streams.claim(key, now)), totals, now };
+        follow.note(&packet);
+        if strict && !policy.is_local(packet.tsi.origin()) {
+            follow.entry.hot.set_state(State::Ignore);
+            return follow.refuse(DropReason::PgmOrigin);
+        } else if strict && packet.options.discard {
+            return follow.refuse(DropReason::PgmOptions);
+        }
+        let mut edit = Edit { path: None, invalidate: strict && packet.options.invalidate };
+        match (packet.kind, packet.body) {
+            (Kind::Odata, Body::Data { sequence, trail }) => {
+                if follow.original_data(&packet, sequence, trail) {
+                    self.odata += 1;
+                } else if strict {
+                    return Some(DropReason::PgmDuplicate);
+                }
+            }
+            (Kind::Spm, _) => {
+                let heeded = follow.source_path(&packet, payload);
+                edit.path = policy.path().filter(|_| heeded);
+            }
+            (Kind::Rdata, _) => follow.count(|it| &it.rdata, 1),
+            (Kind::Ncf, _) => follow.count(|it| &it.ncf, 1 + packet.listed().count() as u64),
+            _ => follow.count(|it| &it.ack, 1),
+        }
+        self.edit = (edit != Edit::default()).then_some(edit);
+        None
+    }
+
+    /// What the packet just observed needs before it is sent.
+    #[inline]
+    pub(crate) fn take_edit(&mut self) -> Option<Edit> {
+        self.edit.is_some().then(|| self.edit.take())?
+    }
+
+    /// Ends a batch.
+    #[inline]
+    pub(crate) fn settle(&mut self, totals: &PgmStats) {
+        totals.odata.add(std::mem::take(&mut self.odata));
+    }
+}
+
+impl Follow<'_> {
+    fn count(&self, counter: impl Fn(&Counters) -> &Counter, amount: u64) {
+        counter(&self.entry.cold.counters).add(amount);
+        counter(&self.totals.counters).add(amount);
+    }
+
+    fn count_error(&self, counter: impl Fn(&Counters) -> &Counter) {
+        self.count(counter, 1);
+        self.entry.cold.error_at.store(self.now.as_nanos().max(1), Relaxed);
+    }
+
+    fn refuse(&self, reason: DropReason) -> Option<DropReason> {
+        self.count_error(|it| &it.dropped);
+        Some(reason)
+    }
+
+    /// What any packet says of its stream.
+    fn note(&self, packet: &Packet<'_>) {
+        let entry = self.entry;
+        entry.cold.seen_at.store(self.now.as_nanos(), Relaxed);
+        entry.name(packet.label());
+        entry.ignore_options(packet.options.unknown);
+        if entry.hot.state() == State::Ignore {
+            entry.hot.set_state(State::Init);
+        }
+    }
+
+    /// Returns whether the data is new.
+    fn original_data(&self, packet: &Packet<'_>, sequence: u32, trail: u32) -> bool {
+        let Entry { hot, cold } = self.entry;
+        let (last, missing) = (hot.last.load(Relaxed), hot.missing.load(Relaxed));
+        let (ahead, behind) = (sequence.wrapping_sub(last), last.wrapping_sub(sequence));
+        let bit = 1_u64.checked_shl(behind).unwrap_or(0);
+        let idle = self.now >= Time::from_nanos(hot.advanced_at.load(Relaxed)) + RESTART;
+        let restarted = packet.options.syn || !is_after(sequence, last) && bit == 0 && idle;
+
+        if restarted || packet.options.rst || !hot.running.load(Relaxed) {
+            hot.missing.store(0, Relaxed);
+            if restarted {
+                hot.set_state(State::Init);
+            }
+        } else if is_after(sequence, last) {
+            let skipped = ahead - 1;
+            let gap = 1_u64.checked_shl(ahead).unwrap_or(0).wrapping_sub(2);
+            hot.missing.store(missing.checked_shl(ahead).unwrap_or(0) | gap, Relaxed);
+            if skipped > 0 {
+                self.count_error(|it| &it.gaps);
+                self.count(|it| &it.skipped, skipped.into());
+                cold.last_gap[0].store(last.wrapping_add(1), Relaxed);
+                cold.last_gap[1].store(skipped, Relaxed);
+                hot.set_state(State::Repair);
+            }
+        } else if missing & bit != 0 {
+            hot.missing.store(missing & !bit, Relaxed);
+            self.count(|it| &it.reordered, 1);
+            hot.odata.add(1);
+            return true;
+        } else {
+            self.count_error(|it| &it.duplicates);
+            return false;
+        }
+        hot.last.store(sequence, Relaxed);
+        hot.trail.store(trail, Relaxed);
+        hot.advanced_at.store(self.now.as_nanos(), Relaxed);
+        hot.odata.add(1);
+        hot.running.store(!packet.options.fin, Relaxed);
+        if packet.options.fin {
+            hot.set_state(State::Init);
+        }
+        true
+    }
+
+    /// Returns whether the SPM is one that receivers will heed.
+    fn source_path(&self, packet: &Packet<'_>, payload: &[u8]) -> bool {
+        let Entry { hot, cold } = self.entry;
+        let closing = packet.options.fin || packet.options.rst;
+        let is_fresh = |sequence| {
+            closing
+                || hot.state() != State::Sync
+                || is_after(sequence, cold.spm_sequence.load(Relaxed))
+        };
+        match packet.body {
+            Body::Spm { sequence, trail, lead, path: Some(path) } if is_fresh(sequence) => {
+                cold.spm_sequence.store(sequence, Relaxed);
+                cold.lead.store(lead, Relaxed);
+                hot.trail.store(trail, Relaxed);
+                if checksum_is_right(payload) {
+                    cold.path.store(path.to_bits(), Relaxed);
+                }
+            }
+            _ => {
+                self.count_error(|it| &it.spm_errors);
+                return false;
+            }
+        }
+        self.count(|it| &it.spm, 1);
+        if closing {
+            hot.running.store(false, Relaxed);
+        }
+        hot.set_state(match &packet.options {
+            options if options.rst => State::Error,
+            options if options.fin => State::Init,
+            _ => State::Sync,
+        });
+        true
+    }
+}
