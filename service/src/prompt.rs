@@ -1,0 +1,215 @@
+//! The foreground console. A thread reads a line, waits for its answer, prints it and reads on.
+
+use std::fs::File;
+use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
+use nix::unistd::{Pid, dup2_stdin};
+use rustyline::error::ReadlineError;
+use rustyline::history::MemHistory;
+use rustyline::{Config, Editor, ExternalPrinter};
+
+use crate::error::{Result, cannot};
+use crate::log::print_through;
+use crate::{MAX_REQUEST, thread};
+
+const HISTORY_LINES: usize = 1000;
+/// How long the program's end waits for the last answer to be printed.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The terminal and its modes, while a line editor may have changed them.
+static TERMINAL: Mutex<Option<(OwnedFd, Termios)>> = Mutex::new(None);
+
+/// What the operator gave.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// A line without its end. Nothing more is read until [`Prompt::answer`].
+    Line(String),
+    /// The end of the input, or Ctrl-D. It comes once.
+    End,
+}
+
+/// The console on standard input. Its descriptor is readable when [`poll`](Self::poll) has news.
+///
+/// Dropping it, or exiting, gives the terminal its modes back.
+#[derive(Debug)]
+pub struct Prompt {
+    bell: Arc<EventFd>,
+    inputs: Receiver<Input>,
+    answers: Sender<Answer>,
+    /// A line was handed out, and has no answer yet.
+    owed: bool,
+    /// Disconnects when the last answer has been printed.
+    printed: Option<Receiver<()>>,
+}
+
+type Answer = (String, Sender<()>);
+
+impl Prompt {
+    /// Starts the thread that reads standard input.
+    ///
+    /// On a terminal, lines are edited behind `prompt` with a history, the log is printed above
+    /// them, and Ctrl-C sends the process SIGINT. Other input is read as plain lines, unprompted.
+    pub fn start(prompt: &str) -> Result<Prompt> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
+        let bell = Arc::new(bell.map_err(cannot("create an eventfd"))?);
+        let ((tell, inputs), (answers, answered)) = (mpsc::channel(), mpsc::channel::<Answer>());
+        let console = Prompt { bell: bell.clone(), inputs, answers, owed: false, printed: None };
+        let (prompt, mut editor) = (prompt.to_owned(), open_editor());
+        thread::spawn("ib2roce-prompt", move || {
+            loop {
+                let input = match &mut editor {
+                    Some(editor) => read_edited(editor, &prompt),
+                    None => Some(read_plain(&prompt)),
+                };
+                let Some(input) = input else { return };
+                _ = tell.send(input);
+                _ = bell.write(1);
+                let Ok((answer, _printed)) = answered.recv() else { return };
+                print(&answer);
+            }
+        })?;
+        Ok(console)
+    }
+
+    /// The next input, if there is one. It never waits.
+    pub fn poll(&mut self) -> Option<Input> {
+        _ = self.bell.read();
+        let input = self.inputs.try_recv().ok()?;
+        self.owed = input != Input::End;
+        Some(input)
+    }
+
+    /// Prints the answer to the last line, which may be empty, and prompts again. It never waits.
+    pub fn answer(&mut self, text: &str) {
+        if std::mem::take(&mut self.owed) {
+            let end = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+            let (done, printed) = mpsc::channel();
+            _ = self.answers.send((format!("{text}{end}"), done));
+            self.printed = Some(printed);
+        }
+    }
+}
+
+impl AsFd for Prompt {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+impl Drop for Prompt {
+    fn drop(&mut self) {
+        if let Some(printed) = &self.printed {
+            _ = printed.recv_timeout(PATIENCE);
+        }
+        restore_terminal();
+    }
+}
+
+/// `None` unless both input and output are a terminal that can edit.
+fn open_editor() -> Option<Editor<(), MemHistory>> {
+    let modes = tcgetattr(io::stdin()).ok()?;
+    // Bracketed paste is one more mode to restore, and would make pasted commands one line.
+    let config = Config::builder().auto_add_history(true).bracketed_paste(false);
+    let config = config.max_history_size(HISTORY_LINES).ok()?.build();
+    let history = MemHistory::with_config(&config);
+    let mut editor = Editor::with_history(config, history).ok()?;
+    let printer = Mutex::new(editor.create_external_printer().ok()?);
+    let terminal = io::stdin().as_fd().try_clone_to_owned().ok()?;
+    *TERMINAL.lock().unwrap_or_else(PoisonError::into_inner) = Some((terminal, modes));
+    thread::at_exit(restore_terminal);
+    print_through(Some(Arc::new(move |text| {
+        let mut printer = printer.lock().unwrap_or_else(PoisonError::into_inner);
+        printer.print(text).map_err(io::Error::other)
+    })));
+    Some(editor)
+}
+
+extern "C" fn restore_terminal() {
+    let saved = TERMINAL.lock().unwrap_or_else(PoisonError::into_inner).take();
+    let Some((terminal, modes)) = saved else { return };
+    // The editor prints what is on its way to it; later lines must not depend on its thread.
+    crate::log::flush();
+    print_through(None);
+    // The editor may be about to prompt again. Without the terminal it cannot undo what follows.
+    if let Ok(null) = File::open("/dev/null") {
+        _ = dup2_stdin(null);
+    }
+    let editing = tcgetattr(&terminal).is_ok_and(|now| now.local_flags != modes.local_flags);
+    _ = tcsetattr(&terminal, SetArg::TCSANOW, &modes);
+    if editing {
+        // Wipes the prompt, which the shell's would otherwise follow.
+        _ = nix::unistd::write(&terminal, b"\r\x1b[K");
+    }
+}
+
+/// `None` after Ctrl-C.
+fn read_edited(editor: &mut Editor<(), MemHistory>, prompt: &str) -> Option<Input> {
+    match editor.readline(prompt) {
+        Ok(line) => Some(Input::Line(line)),
+        Err(ReadlineError::Interrupted) => {
+            _ = kill(Pid::this(), Signal::SIGINT);
+            None
+        }
+        // A stray byte, as from a terminal in Latin-1, costs the line and not the bridge.
+        Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            print("That is not UTF-8: the line is ignored.\n");
+            Some(Input::Line(String::new()))
+        }
+        Err(_) => Some(Input::End),
+    }
+}
+
+fn read_plain(prompt: &str) -> Input {
+    loop {
+        if io::stdin().is_terminal() {
+            print(prompt);
+        }
+        match bounded_line(&mut io::stdin().lock()) {
+            Ok(Some(input)) => return input,
+            Ok(None) => print(&format!("A line of over {MAX_REQUEST} bytes is ignored.\n")),
+            Err(_) => return Input::End,
+        }
+    }
+}
+
+/// `None` for a line that is too long. All of it is skipped, so that no part runs as a command.
+fn bounded_line(input: &mut impl BufRead) -> io::Result<Option<Input>> {
+    let mut line = Vec::new();
+    if input.take(MAX_REQUEST as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+        return Ok(Some(Input::End));
+    }
+    if line.len() > MAX_REQUEST && !line.ends_with(b"\n") {
+        return input.skip_until(b'\n').map(|_| None);
+    }
+    Ok(Some(Input::Line(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).to_owned())))
+}
+
+fn print(text: &str) {
+    let mut stdout = io::stdout().lock();
+    _ = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_lines_are_bounded() {
+        let longest = "x".repeat(MAX_REQUEST);
+        let text = format!("one\r\n{longest}\n{longest}xquit\n\nlast");
+        let mut input = text.as_bytes();
+        let line = |text: &str| Some(Input::Line(text.to_owned()));
+        for expected in
+            [line("one"), line(&longest), None, line(""), line("last"), Some(Input::End)]
+        {
+            assert_eq!(bounded_line(&mut input).unwrap(), expected);
+        }
+    }
+}
