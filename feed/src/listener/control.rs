@@ -1,0 +1,93 @@
+//! The half of a listener that sends NAKs, and says when a run is over.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use ib2roce_core::Time;
+
+use super::record::Record;
+use super::repair::Repair;
+use super::{Listener, ListenerConfig, ListenerReport, Nak, Shared};
+
+/// How often it reads the records, with NAKs to send and without. The worker never wakes it.
+const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(20));
+const LINGER: Duration = Duration::from_secs(5);
+/// What a packet that is only out of order is given at the end.
+const STRAGGLERS: Duration = Duration::from_millis(200);
+/// The longest linger after [`ListenerControl::stop`].
+const SHORT_LINGER: Duration = Duration::from_secs(1);
+
+/// The half of a listener for the control thread. Made by [`listener`](super::listener).
+///
+/// After each [`step`](Self::step), drain [`poll_nak`](Self::poll_nak).
+pub struct ListenerControl {
+    config: ListenerConfig,
+    shared: Arc<Shared>,
+    repair: Repair,
+    started: Option<Time>,
+    stopped: Option<Time>,
+    ending: Option<Time>,
+}
+
+impl ListenerControl {
+    pub(super) fn new(config: &ListenerConfig, shared: Arc<Shared>) -> ListenerControl {
+        let (config, repair) = (config.clone(), Repair::default());
+        ListenerControl { config, shared, repair, started: None, stopped: None, ending: None }
+    }
+
+    /// Starts [`ListenerConfig::duration`]. Only once.
+    pub fn start(&mut self, now: Time) {
+        self.started.get_or_insert(now);
+    }
+
+    /// Says how long after 1970 [`Time::ZERO`] was, for latencies.
+    pub fn set_epoch(&mut self, epoch: Duration) {
+        self.shared.epoch.store(epoch.as_nanos() as u64, Relaxed);
+    }
+
+    /// Ends the run now, and lingers for a second at most.
+    pub fn stop(&mut self, now: Time) {
+        self.stopped.get_or_insert(now);
+    }
+
+    /// Returns when to call it again at the latest, or `None` once the run is over.
+    pub fn step(&mut self, now: Time) -> Option<Time> {
+        let ListenerControl { config, shared, .. } = self;
+        let complete = shared.complete.load(Acquire) == config.groups.len();
+        let records = &shared.records[..shared.used.load(Acquire)];
+        if config.naks {
+            self.repair.step(now, records, &config.groups);
+        }
+        let again = Some(now + if config.naks { LOOK.0 } else { LOOK.1 });
+        let Some(ending) = self.ending else {
+            let closed = || !records.is_empty() && records.iter().all(Record::is_closed);
+            if complete
+                || self.stopped.is_some()
+                || self.started.zip(config.duration).is_some_and(|(at, span)| now >= at + span)
+                || config.until_closed && closed()
+            {
+                // The worker has until the next step to notice.
+                shared.ending.store(true, Relaxed);
+                self.ending = Some(now);
+            }
+            return again;
+        };
+        let linger = config.linger.unwrap_or(if config.naks { LINGER } else { STRAGGLERS });
+        let over = records.iter().all(|record| record.missing() == 0)
+            || now >= ending + linger
+            || self.stopped.is_some_and(|at| now >= at + SHORT_LINGER)
+            || config.naks && self.repair.is_idle() && now >= ending + STRAGGLERS;
+        again.filter(|_| !over)
+    }
+
+    /// The next NAK to send.
+    pub fn poll_nak(&mut self) -> Option<Nak> {
+        self.repair.outbox.pop_front()
+    }
+
+    /// What it and its other half have seen.
+    pub fn report(&self, listener: &Listener) -> ListenerReport {
+        ListenerReport::new(&self.config, listener, self.repair.naks)
+    }
+}

@@ -1,0 +1,150 @@
+//! The half of a sender that takes NAKs, and says when a run is over.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ib2roce_core::Time;
+use ib2roce_core::pgm::{Body, Kind, Packet, Tsi, checksum_is_right};
+
+use super::worker::OPENING;
+use super::{Request, Sender, SenderConfig, SenderReport, Shared};
+use crate::emit::MOST_SEQUENCES;
+
+/// How often it looks whether the worker has closed.
+const LOOK: Duration = Duration::from_millis(20);
+/// How long it waits for a worker that cannot send, as while the port is down.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// The longest linger after [`SenderControl::stop`].
+const SHORT_LINGER: Duration = Duration::from_secs(1);
+/// NAKs cannot keep it for more than this many lingers.
+const MOST_LINGERS: u32 = 30;
+
+/// The half of a sender for the control thread. Made by [`sender`](super::sender).
+///
+/// After each round of calls, wake the worker if [`take_wake`](Self::take_wake) says so.
+pub struct SenderControl {
+    config: SenderConfig,
+    shared: Arc<Shared>,
+    requests: rtrb::Producer<Request>,
+    groups: HashMap<Ipv4Addr, usize>,
+    wake: bool,
+    stopped: Option<Time>,
+    closed: Option<Time>,
+    last_nak: Time,
+    counts: SenderReport,
+}
+
+impl SenderControl {
+    pub(super) fn new(
+        config: &SenderConfig,
+        shared: Arc<Shared>,
+        requests: rtrb::Producer<Request>,
+    ) -> SenderControl {
+        let groups = config.groups.iter().zip(0..).map(|(group, at)| (group.address(), at));
+        let mut control = SenderControl {
+            config: config.clone(),
+            shared,
+            requests,
+            groups: groups.collect(),
+            wake: false,
+            stopped: None,
+            closed: None,
+            last_nak: Time::ZERO,
+            counts: SenderReport::default(),
+        };
+        control.set_load(config.rate, config.length);
+        control
+    }
+
+    /// Starts the streams, from the interface that has the address `source`. Only once.
+    pub fn start(&mut self, now: Time, source: Ipv4Addr) {
+        self.wake |= self.shared.start.set((now, source)).is_ok();
+    }
+
+    /// The streams' TSI, once they have started.
+    pub fn tsi(&self) -> Option<Tsi> {
+        self.shared.start.get().map(|&(_, source)| self.config.tsi(source))
+    }
+
+    /// Says how long after 1970 [`Time::ZERO`] was, for the stamps in the payload.
+    pub fn set_epoch(&mut self, epoch: Duration) {
+        self.shared.epoch.store(epoch.as_nanos() as u64, Relaxed);
+    }
+
+    /// Changes [`SenderConfig::rate`] and [`SenderConfig::length`]. The streams go on.
+    pub fn set_load(&mut self, rate: u32, length: u16) {
+        self.wake |= self.shared.rate.swap(rate, Relaxed) != rate;
+        self.shared.length.store(length.into(), Relaxed);
+    }
+
+    /// Takes what has come by unicast.
+    pub fn handle_unicast(&mut self, now: Time, bytes: &[u8]) {
+        let Some(request) = self.request(bytes) else {
+            self.counts.naks_foreign += 1;
+            return;
+        };
+        self.counts.naks += 1;
+        self.counts.naks_dropped += u64::from(self.requests.push(request).is_err());
+        (self.wake, self.last_nak) = (true, now);
+    }
+
+    fn request(&self, bytes: &[u8]) -> Option<Request> {
+        let packet = Packet::parse(bytes).ok().filter(|_| checksum_is_right(bytes))?;
+        let Body::Nak { sequence, group, .. } = packet.body else { return None };
+        if packet.kind != Kind::Nak || Some(packet.tsi) != self.tsi() {
+            return None;
+        }
+        let group = *self.groups.get(&group?)?;
+        let mut request = Request { group, count: 1, sequences: [sequence; MOST_SEQUENCES] };
+        for (slot, listed) in request.sequences[1..].iter_mut().zip(packet.listed()) {
+            (*slot, request.count) = (listed, request.count + 1);
+        }
+        Some(request)
+    }
+
+    /// Closes the streams now, and lingers for a second at most.
+    pub fn stop(&mut self, now: Time) {
+        self.stopped.get_or_insert(now);
+        self.close();
+    }
+
+    fn close(&mut self) {
+        self.wake |= !self.shared.close.swap(true, Relaxed);
+    }
+
+    /// Returns when to call it again at the latest, or `None` once the run is over.
+    pub fn step(&mut self, now: Time) -> Option<Time> {
+        let Some(&(started, _)) = self.shared.start.get() else {
+            return self.stopped.is_none().then_some(now + LOOK);
+        };
+        let planned = self.config.duration.map(|duration| started + OPENING + duration);
+        let overdue = [planned, self.stopped].into_iter().flatten().any(|at| now >= at + PATIENCE);
+        if overdue || self.shared.closed.load(Relaxed) {
+            self.close();
+            self.closed.get_or_insert(now);
+        }
+        let Some(closed) = self.closed else { return Some(now + LOOK) };
+        let linger = self.config.linger;
+        let limits = [
+            Some(closed.max(self.last_nak) + linger),
+            Some(closed + linger.saturating_mul(MOST_LINGERS)),
+            self.stopped.map(|at| at + SHORT_LINGER),
+        ];
+        limits.into_iter().flatten().min().filter(|&end| now < end)
+    }
+
+    /// Whether the worker has something new to do.
+    pub fn take_wake(&mut self) -> bool {
+        std::mem::take(&mut self.wake)
+    }
+
+    /// What it and its other half have done.
+    pub fn report(&self, sender: &Sender) -> SenderReport {
+        let SenderReport { naks, naks_dropped, naks_foreign, .. } = self.counts;
+        let tsi = self.tsi().map(|tsi| tsi.to_string());
+        SenderReport { tsi, naks, naks_dropped, naks_foreign, ..sender.report() }
+    }
+}
