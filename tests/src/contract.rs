@@ -10,6 +10,7 @@ mod lifetime;
 mod notification;
 mod packets;
 mod ports;
+mod unicast;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;

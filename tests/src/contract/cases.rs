@@ -3,7 +3,7 @@
 use ib2roce_core::Side;
 use ib2roce_core::verbs::Verbs;
 
-use super::{Bench, Rig, groups, lifetime, notification, packets, ports};
+use super::{Bench, Rig, groups, lifetime, notification, packets, ports, unicast};
 
 /// Hands every case to another macro of this crate. A case that is missing here is dead code.
 #[doc(hidden)]
@@ -59,6 +59,15 @@ macro_rules! contract_cases {
             lifetime::the_backend_can_be_dropped_first
             lifetime::the_data_half_can_be_dropped_first
             lifetime::the_control_half_can_be_dropped_first
+            unicast::datagrams_arrive_intact_and_in_order
+            unicast::a_full_ring_drops_datagrams_and_recovers
+            unicast::a_listener_can_look_up_and_send_too
+            unicast::a_lookup_is_refused_where_nobody_listens
+            unicast::a_listener_answers_more_lookups_than_it_could_keep
+            unicast::forgetting_cancels_a_lookup_and_no_send
+            unicast::a_reopened_queue_must_be_looked_up_again
+            unicast::unicast_calls_need_the_one_unicast_queue
+            unicast::closing_frees_the_port_and_drops_the_lookups
         }
     };
 }
