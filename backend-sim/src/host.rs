@@ -28,7 +28,7 @@ pub struct SimQueueControl {
 /// A simulated address handle.
 pub struct SimAddress {
     pub(crate) fabric: Fabric,
-    pub(crate) id: usize,
+    pub(crate) id: u64,
     pub(crate) opening: u64,
 }
 

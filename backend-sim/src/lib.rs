@@ -71,6 +71,7 @@
 mod fabric;
 mod fault;
 mod host;
+pub mod live;
 mod network;
 mod pool;
 mod profile;

@@ -75,7 +75,6 @@ pub(crate) struct QueueId {
 pub(super) struct AddressRecord {
     pub(super) adapter: AdapterId,
     pub(super) path: Path,
-    pub(super) alive: bool,
 }
 
 /// A join, from its request until it is left.

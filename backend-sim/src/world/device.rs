@@ -330,7 +330,7 @@ impl World {
         &mut self,
         id: AdapterId,
         path: &Path,
-    ) -> Result<(usize, u64), VerbsError> {
+    ) -> Result<(u64, u64), VerbsError> {
         const CALL: &str = "ibv_create_ah";
         self.attempt_on(id, CALL)?;
         let adapter = &mut self.adapters[id];
@@ -339,13 +339,14 @@ impl World {
         }
         let opening = adapter.opening.as_ref().ok_or(CLOSED)?.serial;
         adapter.live_addresses += 1;
-        self.addresses.push(AddressRecord { adapter: id, path: *path, alive: true });
-        Ok((self.addresses.len() - 1, opening))
+        let address = self.next_serial();
+        self.addresses.insert(address, AddressRecord { adapter: id, path: *path });
+        Ok((address, opening))
     }
 
-    pub(crate) fn destroy_address(&mut self, address: usize) {
-        let record = &mut self.addresses[address];
-        record.alive = false;
-        self.adapters[record.adapter].live_addresses -= 1;
+    pub(crate) fn destroy_address(&mut self, address: u64) {
+        if let Some(record) = self.addresses.remove(&address) {
+            self.adapters[record.adapter].live_addresses -= 1;
+        }
     }
 }

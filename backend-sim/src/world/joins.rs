@@ -142,6 +142,18 @@ impl World {
         if adapter.removed.is_some() { Err(os("rdma_leave_multicast", Errno::IO)) } else { Ok(()) }
     }
 
+    /// Forgets the groups that nobody uses any more, as a fabric that runs for days must.
+    pub(crate) fn tidy(&mut self) {
+        for adapter in &mut self.adapters {
+            adapter.groups.retain(|_, group| group.members > 0 || !group.attached.is_empty());
+        }
+        let used = |gid: &Gid| self.adapters.iter().any(|it| it.groups.contains_key(gid));
+        for weather in &mut self.weather.0 {
+            weather.mlids.retain(|gid, _| used(gid));
+            weather.refused.retain(|&(_, until)| self.now < until);
+        }
+    }
+
     /// Voids one membership and says so. Returns its GID.
     pub(super) fn forget(&mut self, id: AdapterId, group: GroupId) -> Option<Gid> {
         let gid = self.adapters[id].void(group)?;

@@ -8,6 +8,7 @@ mod audit;
 mod clock;
 mod cq;
 mod device;
+mod feed;
 mod frame;
 mod inject;
 mod joins;
@@ -31,6 +32,7 @@ use adapter::{Adapter, AddressRecord};
 pub(crate) use adapter::{AdapterId, QueueId};
 pub(crate) use audit::{Audit, Books};
 pub(crate) use clock::{Instant, Span};
+pub(crate) use feed::Feed;
 use frame::Frame;
 use memory::Slot;
 pub(crate) use pair::{ReceiveRequest, SendRequest};
@@ -141,13 +143,14 @@ pub(crate) struct World {
     weather: PerSide<Weather>,
     adapters: Vec<Adapter>,
     pools: Vec<Vec<Slot>>,
-    addresses: Vec<AddressRecord>,
+    /// Those that are alive, by a number that is never used again.
+    addresses: FxHashMap<u64, AddressRecord>,
     senders: PerSide<Option<Sender>>,
     /// By time, and then in the order of scheduling.
     agenda: BTreeMap<(Instant, u64), Timer>,
     serial: u64,
     /// Nothing is due before this.
-    quiet_until: Instant,
+    pub(crate) quiet_until: Instant,
 }
 
 /// Where the next thing comes from.
@@ -173,7 +176,7 @@ impl World {
             weather: PerSide::default(),
             adapters: Vec::new(),
             pools: Vec::new(),
-            addresses: Vec::new(),
+            addresses: FxHashMap::default(),
             senders: PerSide::default(),
             agenda: BTreeMap::new(),
             serial: 0,

@@ -94,13 +94,12 @@ impl World {
     }
 
     fn transmit(&mut self, queue: QueueId, request: SendRequest) -> Status {
-        let (adapter, address) =
-            (&mut self.adapters[queue.adapter], &self.addresses[request.address]);
-        if !address.alive {
+        let adapter = &mut self.adapters[queue.adapter];
+        let Some(address) = self.addresses.get(&request.address) else {
             self.journal
                 .violation("a send used an address handle that had been destroyed".to_owned());
             return Status::OPERATION_ERROR;
-        }
+        };
         if adapter.traps.failing_sends > 0 {
             adapter.traps.failing_sends -= 1;
             self.journal.hazards.note(Hazard::SendError);

@@ -21,7 +21,7 @@ pub(crate) struct ReceiveRequest {
 pub(crate) struct SendRequest {
     pub(super) id: u64,
     pub(super) slot: usize,
-    pub(super) address: usize,
+    pub(super) address: u64,
     pub(super) length: u16,
     pub(super) immediate: Option<Immediate>,
     pub(super) posted_at: Instant,
@@ -29,7 +29,7 @@ pub(crate) struct SendRequest {
 }
 
 impl SendRequest {
-    pub(crate) fn new(id: u64, send: &Outgoing, address: usize, posted_at: Instant) -> SendRequest {
+    pub(crate) fn new(id: u64, send: &Outgoing, address: u64, posted_at: Instant) -> SendRequest {
         let &Outgoing { length, immediate, signaled, .. } = send;
         SendRequest {
             id,
@@ -162,7 +162,7 @@ impl World {
         {
             pair.done.pop_front();
             self.pools[pair.pool][request.slot].posted = false;
-            if !self.addresses[request.address].alive {
+            if !self.addresses.contains_key(&request.address) {
                 self.journal.violation(
                     "an address handle was destroyed before its send had been polled".to_owned(),
                 );

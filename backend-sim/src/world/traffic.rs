@@ -14,7 +14,7 @@ use super::frame::{Frame, Origin};
 use super::{AdapterId, Instant, Span, Timer, World};
 use crate::{Hazard, Load, Network, Pattern};
 
-const STATION: u8 = 50;
+pub(super) const STATION: u8 = 50;
 const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
 /// Payloads are cut from blocks of this size, to spare an allocation for each.
 const ARENA: usize = 16 << 10;
@@ -171,6 +171,11 @@ impl World {
         if sender.due >= sender.stops {
             self.senders[side] = None;
         }
+        self.offer(side, frame);
+    }
+
+    /// Hands a sender's packet to the network of `side`, in whatever weather that has.
+    pub(super) fn offer(&mut self, side: Side, frame: Frame) {
         let weather = &self.weather[side];
         let mut strikes = |until: Instant, hazard| {
             let struck = self.now < until && self.rng.random_ratio(1, 10);

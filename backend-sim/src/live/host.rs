@@ -1,0 +1,184 @@
+//! The control path of the host on a live fabric.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use ib2roce_core::Side;
+use ib2roce_core::verbs::{
+    Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
+    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
+};
+
+use super::{Bell, LiveQueue, Shared};
+use crate::{Host, SimAddress, SimPool, SimQueueControl};
+
+/// A [`Host`] whose descriptor is readable while it has an event.
+pub struct LiveHost {
+    pub(super) host: Host,
+    pub(super) shared: Arc<Shared>,
+    pub(super) bell: Arc<Bell>,
+    pub(super) pacer: Option<JoinHandle<()>>,
+}
+
+impl AsFd for LiveHost {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+impl Drop for LiveHost {
+    fn drop(&mut self) {
+        self.shared.state().stopped = true;
+        self.shared.changed.notify_one();
+        _ = self.pacer.take().map(JoinHandle::join);
+    }
+}
+
+impl LiveHost {
+    /// Makes a call at the wall clock's time, and wakes whoever then has cause.
+    fn call<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
+        self.shared.catch_up();
+        let result = call(&mut self.host);
+        self.shared.catch_up();
+        result
+    }
+
+    /// The same, for a call that may change which groups the host receives.
+    fn regroup<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
+        let result = self.call(call);
+        self.shared.sync(|state, _| state.stale = true);
+        result
+    }
+}
+
+impl Verbs for LiveHost {
+    type Pool = SimPool;
+    type Queue = LiveQueue;
+    type QueueControl = SimQueueControl;
+    type Address = SimAddress;
+
+    fn inventory(&mut self) -> Result<Inventory, VerbsError> {
+        self.call(Host::inventory)
+    }
+
+    fn open(&mut self, side: Side, port: &PortName, address: Ipv4Addr) -> Result<(), VerbsError> {
+        self.call(|host| host.open(side, port, address))
+    }
+
+    fn close(&mut self, side: Side) {
+        self.regroup(|host| host.close(side));
+    }
+
+    fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
+        self.call(|host| host.partition_index(side))
+    }
+
+    fn out_of_buffer(&mut self, side: Side) -> Option<u64> {
+        self.host.out_of_buffer(side)
+    }
+
+    fn allocate(&mut self, count: u32) -> Result<(SimPool, Vec<Buffer>), VerbsError> {
+        self.host.allocate(count)
+    }
+
+    fn create_queue(
+        &mut self,
+        side: Side,
+        pool: &SimPool,
+        spec: &QueueSpec,
+    ) -> Result<(LiveQueue, SimQueueControl), VerbsError> {
+        let bell = Bell::new()?;
+        let (queue, control) = self.call(|host| host.create_queue(side, pool, spec))?;
+        let bells = &mut self.shared.state().queue_bells;
+        bells.retain(|(_, bell)| bell.strong_count() > 0);
+        bells.push((queue.id, Arc::downgrade(&bell)));
+        Ok((LiveQueue { queue, shared: self.shared.clone(), bell }, control))
+    }
+
+    fn attach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
+        self.regroup(|host| host.attach(queue, path))
+    }
+
+    fn detach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
+        self.regroup(|host| host.detach(queue, path))
+    }
+
+    fn queue_state(&mut self, queue: &SimQueueControl) -> Result<QueueState, VerbsError> {
+        self.call(|host| host.queue_state(queue))
+    }
+
+    fn resume_sends(&mut self, queue: &mut SimQueueControl) -> Result<(), VerbsError> {
+        self.call(|host| host.resume_sends(queue))
+    }
+
+    fn destroy_queue(
+        &mut self,
+        LiveQueue { queue, shared, bell }: LiveQueue,
+        control: SimQueueControl,
+    ) -> Result<Remains<SimAddress>, NotDestroyed<Self>> {
+        let destroyed = self.regroup(|host| host.destroy_queue(queue, control));
+        destroyed.map_err(|NotDestroyed { queue, control, error }| NotDestroyed {
+            queue: Box::new(LiveQueue { queue: *queue, shared, bell }),
+            control,
+            error,
+        })
+    }
+
+    fn join(
+        &mut self,
+        side: Side,
+        group: GroupId,
+        target: JoinTarget,
+        membership: Membership,
+    ) -> Result<(), VerbsError> {
+        self.regroup(|host| host.join(side, group, target, membership))
+    }
+
+    fn leave(&mut self, side: Side, group: GroupId) -> Result<(), VerbsError> {
+        self.regroup(|host| host.leave(side, group))
+    }
+
+    fn create_address(&mut self, side: Side, path: &Path) -> Result<SimAddress, VerbsError> {
+        self.call(|host| host.create_address(side, path))
+    }
+
+    fn poll_event(&mut self) -> Option<(Side, Event)> {
+        self.call(Host::poll_event)
+    }
+
+    fn open_unicast(&mut self, side: Side, port: Option<u16>) -> Result<(), VerbsError> {
+        self.call(|host| host.open_unicast(side, port))
+    }
+
+    fn close_unicast(&mut self, side: Side) {
+        self.call(|host| host.close_unicast(side));
+    }
+
+    fn resolve(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        address: SocketAddrV4,
+    ) -> Result<(), VerbsError> {
+        self.call(|host| host.resolve(side, endpoint, address))
+    }
+
+    fn forget(&mut self, side: Side, endpoint: EndpointId) {
+        self.call(|host| host.forget(side, endpoint));
+    }
+
+    fn send_datagram(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        payload: &[u8],
+    ) -> Result<(), VerbsError> {
+        self.call(|host| host.send_datagram(side, endpoint, payload))
+    }
+
+    fn receive_datagram(&mut self, side: Side, payload: &mut Vec<u8>) -> Result<bool, VerbsError> {
+        self.call(|host| host.receive_datagram(side, payload))
+    }
+}
