@@ -5,13 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use ib2roce_core::Side;
 use ib2roce_core::verbs::{
     Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
     PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
+use ib2roce_core::{PortChoice, Side};
 
 use super::{Bell, LiveQueue, Shared};
+use crate::world::AdapterId;
 use crate::{Host, SimAddress, SimPool, SimQueueControl};
 
 /// A [`Host`] whose descriptor is readable while it has an event.
@@ -37,6 +38,11 @@ impl Drop for LiveHost {
 }
 
 impl LiveHost {
+    /// Calls the port of `side` what `choice` does, so that a real host's settings find it.
+    pub fn name_port(&mut self, side: Side, choice: &PortChoice) {
+        self.shared.fabric.world().name_port(AdapterId::new(0, side), choice);
+    }
+
     /// Makes a call at the wall clock's time, and wakes whoever then has cause.
     fn call<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
         self.shared.catch_up();

@@ -9,14 +9,14 @@ use super::{Live, Shared, State};
 use crate::world::{Instant, World};
 
 /// The least sleep. Each round sends what has come due since the last, as one burst.
-pub(super) const TICK: Duration = Duration::from_millis(2);
+pub(super) const TICK: Duration = Duration::from_millis(4);
 /// The longest that a round sends for, which leaves the bridge most of a CPU that they share.
-const LONGEST_ROUND: Duration = Duration::from_micros(700);
+const LONGEST_ROUND: Duration = Duration::from_micros(1500);
 /// Packets that are later than this are shed, as after the process was stopped.
 const MOST_LAG: Duration = Duration::from_millis(50);
 /// Packets sent under one hold of the locks, and SPMs in one round, on each network.
 const CHUNK: u32 = 32;
-const MOST_SPMS: usize = 64;
+const MOST_SPMS: usize = 128;
 /// How often the groups are looked at: while they change, and otherwise.
 const FOLLOW_SOON: Duration = Duration::from_millis(20);
 const FOLLOW_LATER: Duration = Duration::from_secs(1);

@@ -126,6 +126,9 @@ pub(super) struct Traps {
 
 pub(super) struct Adapter {
     pub(super) id: AdapterId,
+    /// What its port and its interface are called.
+    pub(super) port: PortName,
+    pub(super) netdev: String,
     pub(super) profile: Profile,
     pub(super) gid: Gid,
     pub(super) gid_index: u8,
@@ -160,8 +163,11 @@ pub(super) struct Adapter {
 
 impl Adapter {
     pub(super) fn new(id: AdapterId, profile: Profile, network: &Network) -> Adapter {
+        let kind = if network.link_layer == LinkLayer::InfiniBand { "ib" } else { "eth" };
         Adapter {
             id,
+            port: id.port(),
+            netdev: format!("{kind}{}", id.side() as u8),
             profile,
             gid: gid_of(network.link_layer, id.address()),
             gid_index: if network.link_layer == LinkLayer::Ethernet { 3 } else { 0 },

@@ -2,12 +2,12 @@
 
 use std::net::Ipv4Addr;
 
-use ib2roce_core::Side;
 use ib2roce_core::verbs::{
     Buffer, Errno, Event, Feature, GidEntry, GidKind, Interface, Inventory, Path, PortInfo,
     PortName, Qpn, QueueSpec, QueueState, VerbsError,
 };
 use ib2roce_core::wire::Gid;
+use ib2roce_core::{PortChoice, Side};
 use ipnet::Ipv4Net;
 
 use super::adapter::{AddressRecord, Opening};
@@ -59,7 +59,7 @@ impl World {
                 (adapter.removed, adapter.out_of_buffer) = (None, 0);
             }
             let mut interface = Interface::default();
-            interface.name = format!("{}{}", if infiniband { "ib" } else { "eth" }, side as u8);
+            interface.name = adapter.netdev.clone();
             interface.addresses = vec![Ipv4Net::new_assert(id.address(), 24)];
             interface.port_gid = infiniband.then_some(adapter.gid);
             let (present, address_back) = (adapter.removed.is_none(), adapter.address_back);
@@ -88,9 +88,17 @@ impl World {
         Ok(inventory)
     }
 
+    /// Gives a port the names that `choice` asks for. A device's two ports get two numbers.
+    pub(crate) fn name_port(&mut self, id: AdapterId, choice: &PortChoice) {
+        let (twin, adapter) = (self.adapters[id.twin()].port.clone(), &mut self.adapters[id]);
+        choice.device.iter().for_each(|name| adapter.port.device.clone_from(name));
+        choice.interface.iter().for_each(|name| adapter.netdev.clone_from(name));
+        adapter.port.number = choice.number.unwrap_or(1 + u8::from(adapter.port == twin));
+    }
+
     fn describe(&self, id: AdapterId, netdev: &str) -> PortInfo {
         let (adapter, mut port) = (&self.adapters[id], PortInfo::default());
-        (port.name, port.link_layer) = (id.port(), self.networks[id.side()].link_layer);
+        (port.name, port.link_layer) = (adapter.port.clone(), self.networks[id.side()].link_layer);
         (port.active, port.mtu) = (adapter.is_up(), adapter.mtu);
         port.limits.work_requests = adapter.profile.work_requests;
         port.limits.completions = adapter.profile.completions;
@@ -132,8 +140,8 @@ impl World {
         let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
         if adapter.removed.is_some() {
             Err(os(CALL, Errno::NO_DEVICE))
-        } else if id.port() != *port {
-            Err(VerbsError::OtherPort(id.port().to_string()))
+        } else if adapter.port != *port {
+            Err(VerbsError::OtherPort(adapter.port.to_string()))
         } else if adapter.opening.is_some() {
             Err(VerbsError::Misuse("the simulator opens a port for one side at a time"))
         } else {

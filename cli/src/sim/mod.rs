@@ -2,6 +2,7 @@
 
 mod captures;
 mod chart;
+mod live;
 mod modes;
 mod report;
 mod soak;
@@ -9,6 +10,7 @@ mod text;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -116,15 +118,23 @@ struct Arguments {
     /// Compare the polling modes at three packet rates, as a Markdown table
     #[arg(long, conflicts_with_all = ["described", "soak", "json", "trace"])]
     modes: bool,
+    /// Run the bridge itself in real time, with its own flags and console: see --live --help
+    #[arg(long)]
+    live: bool,
     #[command(flatten)]
     described: Described,
 }
 
 pub(crate) fn command() -> Command {
+    // It takes the bridge's flags, several of which mean something else here.
+    if std::env::args_os().any(|argument| argument == "--live") {
+        return live::command();
+    }
     let examples = "Examples:
   ib2roce sim --rate 100G --duration 50ms --stall 10ms    ride out a stall at line rate
   ib2roce sim --duration 300ms --stall 40ms               a stall that the ring cannot hold
-  ib2roce sim --soak 2000                                 random faults, with every checker on";
+  ib2roce sim --soak 2000                                 random faults, with every checker on
+  ib2roce sim --live -x                                   the bridge and its console, in real time";
     Arguments::augment_args(Command::new("sim"))
         .about("Run the bridge on a simulated fabric, with no hardware")
         .long_about(None)
@@ -132,6 +142,10 @@ pub(crate) fn command() -> Command {
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
+    if matches.get_flag("live") {
+        ensure!(live::run(matches)? == ExitCode::SUCCESS, "the bridge has failed");
+        return Ok(());
+    }
     let arguments = Arguments::from_arg_matches(matches)?;
     let out = &mut io::stdout().lock();
     if let Some(count) = arguments.soak {
