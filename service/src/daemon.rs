@@ -1,7 +1,8 @@
 //! Going into the background, with a pid file.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use nix::sys::stat::{Mode, umask};
@@ -118,6 +119,8 @@ fn lock_pid_file(path: &Path) -> Result<Box<LockFile>> {
     match try_lock(path, Owner::Process).map_err(failed())? {
         Attempt::HeldBy(pid) => Err(Error::AlreadyRunning { path: path.to_owned(), pid }),
         Attempt::Locked(mut lock) => {
+            // One that a crash left behind has its own mode and text.
+            lock.file.set_permissions(Permissions::from_mode(0o600)).map_err(failed())?;
             lock.file.set_len(0).map_err(failed())?;
             lock.file.write_all(std::process::id().to_string().as_bytes()).map_err(failed())?;
             Ok(lock)

@@ -16,7 +16,6 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use self::queue::{Line, Queue};
 use self::sink::Sink;
-pub(crate) use self::sink::print_through;
 use crate::error::{Result, cannot};
 use crate::thread;
 
@@ -47,7 +46,6 @@ pub enum Target {
 pub struct LogLevel(Arc<AtomicU8>);
 
 impl LogLevel {
-    /// A threshold that belongs to no log yet.
     fn new(level: u8) -> LogLevel {
         LogLevel(Arc::new(AtomicU8::new(level.min(7))))
     }
@@ -118,11 +116,19 @@ pub fn start_logging(target: Target, level: u8) -> Result<Log> {
         }
     })?;
     thread::at_exit(flush);
+    if target == Target::Syslog {
+        // A daemon has no standard error for a panic's message.
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            tracing::error!("{panic}");
+            usual(panic);
+        }));
+    }
     Ok(Log { level, queue })
 }
 
 /// Flushes the process's log, if it has one.
-pub(crate) extern "C" fn flush() {
+extern "C" fn flush() {
     if let Some(queue) = QUEUE.get() {
         queue.flush(FLUSH_TIME);
     }

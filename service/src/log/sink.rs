@@ -4,7 +4,6 @@ use std::ffi::CStr;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use nix::libc;
@@ -13,16 +12,6 @@ use super::{Line, Target};
 
 const NAME: &str = "ib2roce";
 const FACILITY_DAEMON: u8 = 3;
-
-/// Prints above the line that is being typed.
-pub(crate) type Printer = Arc<dyn Fn(String) -> io::Result<()> + Send + Sync>;
-
-static PRINTER: Mutex<Option<Printer>> = Mutex::new(None);
-
-/// Hands the lines for standard output to a line editor, or takes them back.
-pub(crate) fn print_through(printer: Option<Printer>) {
-    *PRINTER.lock().unwrap_or_else(PoisonError::into_inner) = printer;
-}
 
 /// The sockets are not connected, so a log daemon that restarts is found again.
 pub(super) enum Sink {
@@ -50,11 +39,7 @@ impl Sink {
         match self {
             Sink::Stdout => {
                 let text = format!("{} : {text}\n", local_time(*time, c"%Y%m%d %H:%M:%S"));
-                let printer = PRINTER.lock().unwrap_or_else(PoisonError::into_inner).clone();
-                match printer {
-                    Some(print) => print(text),
-                    None => io::stdout().write_all(text.as_bytes()),
-                }
+                crate::prompt::print(&text)
             }
             Sink::Stderr => io::stderr().write_all(format!("<{priority}>{text}\n").as_bytes()),
             Sink::Syslog(socket, path) => {

@@ -1,30 +1,22 @@
 //! The foreground console. A thread reads a line, waits for its answer, prints it and reads on.
 
-use std::fs::File;
-use std::io::{self, BufRead, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+mod terminal;
+
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{Pid, dup2_stdin};
-use rustyline::error::ReadlineError;
-use rustyline::history::MemHistory;
-use rustyline::{Config, Editor, ExternalPrinter};
 
+use self::terminal::Editor;
+pub(crate) use self::terminal::print;
 use crate::error::{Result, cannot};
-use crate::log::print_through;
 use crate::{MAX_REQUEST, thread};
 
-const HISTORY_LINES: usize = 1000;
 /// How long the program's end waits for the last answer to be printed.
 const PATIENCE: Duration = Duration::from_secs(2);
-
-/// The terminal and its modes, while a line editor may have changed them.
-static TERMINAL: Mutex<Option<(OwnedFd, Termios)>> = Mutex::new(None);
 
 /// What the operator gave.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,18 +53,18 @@ impl Prompt {
         let bell = Arc::new(bell.map_err(cannot("create an eventfd"))?);
         let ((tell, inputs), (answers, answered)) = (mpsc::channel(), mpsc::channel::<Answer>());
         let console = Prompt { bell: bell.clone(), inputs, answers, owed: false, printed: None };
-        let (prompt, mut editor) = (prompt.to_owned(), open_editor());
+        let (prompt, mut editor) = (prompt.to_owned(), Editor::open(prompt));
         thread::spawn("ib2roce-prompt", move || {
             loop {
                 let input = match &mut editor {
-                    Some(editor) => read_edited(editor, &prompt),
+                    Some(editor) => editor.read(&prompt),
                     None => Some(read_plain(&prompt)),
                 };
                 let Some(input) = input else { return };
                 _ = tell.send(input);
                 _ = bell.write(1);
                 let Ok((answer, _printed)) = answered.recv() else { return };
-                print(&answer);
+                _ = print(&answer);
             }
         })?;
         Ok(console)
@@ -108,72 +100,18 @@ impl Drop for Prompt {
         if let Some(printed) = &self.printed {
             _ = printed.recv_timeout(PATIENCE);
         }
-        restore_terminal();
-    }
-}
-
-/// `None` unless both input and output are a terminal that can edit.
-fn open_editor() -> Option<Editor<(), MemHistory>> {
-    let modes = tcgetattr(io::stdin()).ok()?;
-    // Bracketed paste is one more mode to restore, and would make pasted commands one line.
-    let config = Config::builder().auto_add_history(true).bracketed_paste(false);
-    let config = config.max_history_size(HISTORY_LINES).ok()?.build();
-    let history = MemHistory::with_config(&config);
-    let mut editor = Editor::with_history(config, history).ok()?;
-    let printer = Mutex::new(editor.create_external_printer().ok()?);
-    let terminal = io::stdin().as_fd().try_clone_to_owned().ok()?;
-    *TERMINAL.lock().unwrap_or_else(PoisonError::into_inner) = Some((terminal, modes));
-    thread::at_exit(restore_terminal);
-    print_through(Some(Arc::new(move |text| {
-        let mut printer = printer.lock().unwrap_or_else(PoisonError::into_inner);
-        printer.print(text).map_err(io::Error::other)
-    })));
-    Some(editor)
-}
-
-extern "C" fn restore_terminal() {
-    let saved = TERMINAL.lock().unwrap_or_else(PoisonError::into_inner).take();
-    let Some((terminal, modes)) = saved else { return };
-    // The editor prints what is on its way to it; later lines must not depend on its thread.
-    crate::log::flush();
-    print_through(None);
-    // The editor may be about to prompt again. Without the terminal it cannot undo what follows.
-    if let Ok(null) = File::open("/dev/null") {
-        _ = dup2_stdin(null);
-    }
-    let editing = tcgetattr(&terminal).is_ok_and(|now| now.local_flags != modes.local_flags);
-    _ = tcsetattr(&terminal, SetArg::TCSANOW, &modes);
-    if editing {
-        // Wipes the prompt, which the shell's would otherwise follow.
-        _ = nix::unistd::write(&terminal, b"\r\x1b[K");
-    }
-}
-
-/// `None` after Ctrl-C.
-fn read_edited(editor: &mut Editor<(), MemHistory>, prompt: &str) -> Option<Input> {
-    match editor.readline(prompt) {
-        Ok(line) => Some(Input::Line(line)),
-        Err(ReadlineError::Interrupted) => {
-            _ = kill(Pid::this(), Signal::SIGINT);
-            None
-        }
-        // A stray byte, as from a terminal in Latin-1, costs the line and not the bridge.
-        Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
-            print("That is not UTF-8: the line is ignored.\n");
-            Some(Input::Line(String::new()))
-        }
-        Err(_) => Some(Input::End),
+        terminal::restore();
     }
 }
 
 fn read_plain(prompt: &str) -> Input {
     loop {
         if io::stdin().is_terminal() {
-            print(prompt);
+            _ = print(prompt);
         }
         match bounded_line(&mut io::stdin().lock()) {
             Ok(Some(input)) => return input,
-            Ok(None) => print(&format!("A line of over {MAX_REQUEST} bytes is ignored.\n")),
+            Ok(None) => _ = print(&format!("A line of over {MAX_REQUEST} bytes is ignored.\n")),
             Err(_) => return Input::End,
         }
     }
@@ -189,11 +127,6 @@ fn bounded_line(input: &mut impl BufRead) -> io::Result<Option<Input>> {
         return input.skip_until(b'\n').map(|_| None);
     }
     Ok(Some(Input::Line(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).to_owned())))
-}
-
-fn print(text: &str) {
-    let mut stdout = io::stdout().lock();
-    _ = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
 }
 
 #[cfg(test)]
