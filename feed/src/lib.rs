@@ -3,10 +3,12 @@
 //! Each comes in two halves. [`Sender`] and [`Listener`] are an
 //! [`Application`](ib2roce_core::Application) for a worker's thread, and neither lock nor allocate.
 //! [`SenderControl`] and [`ListenerControl`] belong to the control thread, which carries NAKs and
-//! decides when a run is over. None does I/O or reads a clock.
+//! decides when a run is over. None does I/O or reads a clock: `drive` joins a control half to the
+//! core's [`Control`](ib2roce_core::Control), on whichever backend.
 
 #![forbid(unsafe_code)]
 
+mod drive;
 mod emit;
 mod listener;
 mod payload;

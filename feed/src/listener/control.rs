@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use ib2roce_core::Time;
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{Control, Time};
 
 use super::record::Record;
 use super::repair::Repair;
 use super::{Listener, ListenerConfig, ListenerReport, Nak, Shared};
+use crate::drive::{Joining, side};
 
 /// How often it reads the records, with NAKs to send and without. The worker never wakes it.
 const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(20));
@@ -20,11 +22,12 @@ const SHORT_LINGER: Duration = Duration::from_secs(1);
 
 /// The half of a listener for the control thread. Made by [`listener`](super::listener).
 ///
-/// After each [`step`](Self::step), drain [`poll_nak`](Self::poll_nak).
+/// Call [`drive`](Self::drive), or else [`step`](Self::step) and then [`poll_nak`](Self::poll_nak).
 pub struct ListenerControl {
     config: ListenerConfig,
     shared: Arc<Shared>,
     repair: Repair,
+    joining: Joining,
     started: Option<Time>,
     stopped: Option<Time>,
     ending: Option<Time>,
@@ -32,8 +35,29 @@ pub struct ListenerControl {
 
 impl ListenerControl {
     pub(super) fn new(config: &ListenerConfig, shared: Arc<Shared>) -> ListenerControl {
-        let (config, repair) = (config.clone(), Repair::default());
-        ListenerControl { config, shared, repair, started: None, stopped: None, ending: None }
+        ListenerControl {
+            config: config.clone(),
+            shared,
+            repair: Repair::default(),
+            joining: Joining::default(),
+            started: None,
+            stopped: None,
+            ending: None,
+        }
+    }
+
+    /// Starts once `control` has joined, [steps](Self::step), and has `control` send the NAKs.
+    pub fn drive<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Option<Time> {
+        if let Some(since) = self.joining.ended(control, now) {
+            self.start(since);
+        }
+        let due = self.step(now);
+        while let Some(nak) = self.poll_nak() {
+            side(control).inspect(|&side| control.send_unicast(side, nak.to, &nak.bytes));
+        }
+        // Nobody has cause to write to a listener.
+        while control.poll_unicast().is_some() {}
+        due
     }
 
     /// Starts [`ListenerConfig::duration`]. Only once.

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ib2roce_core::Time;
 use ib2roce_core::pgm::{Body, Kind, Packet, Tsi, checksum_is_right};
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{Control, Time};
 
 use super::worker::OPENING;
 use super::{Request, Sender, SenderConfig, SenderReport, Shared};
+use crate::drive::{Joining, address};
 use crate::emit::MOST_SEQUENCES;
 
 /// How often it looks whether the worker has closed.
@@ -30,6 +32,7 @@ pub struct SenderControl {
     shared: Arc<Shared>,
     requests: rtrb::Producer<Request>,
     groups: HashMap<Ipv4Addr, usize>,
+    joining: Joining,
     wake: bool,
     stopped: Option<Time>,
     closed: Option<Time>,
@@ -49,6 +52,7 @@ impl SenderControl {
             shared,
             requests,
             groups: groups.collect(),
+            joining: Joining::default(),
             wake: false,
             stopped: None,
             closed: None,
@@ -57,6 +61,21 @@ impl SenderControl {
         };
         control.set_load(config.rate, config.length);
         control
+    }
+
+    /// Starts once `control` has joined, takes its unicast, and [steps](Self::step).
+    pub fn drive<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Option<Time> {
+        if let (None, Some(since)) = (self.tsi(), self.joining.ended(control, now)) {
+            if let Some(address) = address(control) {
+                self.start(now, address);
+            } else if self.config.duration.is_some_and(|duration| now >= since + duration) {
+                self.stop(now);
+            }
+        }
+        while let Some(bytes) = control.poll_unicast() {
+            self.handle_unicast(now, &bytes);
+        }
+        self.step(now)
     }
 
     /// Starts the streams, from the interface that has the address `source`. Only once.
