@@ -127,6 +127,9 @@ impl Draft {
 
     pub(crate) fn device(&mut self, side: Side, text: &str) -> Result<()> {
         self.named[side] = text != "-";
+        if self.files.place().is_some() {
+            self.depart("the port is used. The C tool garbles one that a config file names");
+        }
         self.config().ports[side] = if text == "-" { None } else { Some(text.parse()?) };
         Ok(())
     }
@@ -148,9 +151,15 @@ impl Draft {
         let (feature, value) = features::read(text, enable)?;
         (feature.set)(&mut self.settings, value);
         match feature.name {
-            "mcqp" => self.warn("mcqp has no effect: groups are spread over QPs as needed"),
+            "mcqp" => {
+                self.warn("mcqp has no effect: all groups of a lane share one QP");
+                self.depart("mcqp has no effect. The C tool opens a QP for that many groups");
+            }
             "sendrate" | "sendlen" if self.settings.input.role != Role::Sender => {
                 self.warn(format_args!("{} has no effect: only mcsender sends", feature.name));
+                if feature.name == "sendrate" {
+                    self.depart("sendrate has no effect. The C bridge sends test traffic");
+                }
             }
             name if feature.is_new() => {
                 self.depart(format_args!("the feature {name} is new: the C tool ignores it"));

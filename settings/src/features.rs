@@ -113,7 +113,7 @@ static FEATURES: &[Feature] = &[
         name: "huge",
         kind: Kind::Switch,
         run_time: false,
-        help: "put the buffers in huge pages",
+        help: "accepted: the buffers always ask for transparent huge pages",
         get: |it| it.huge.into(),
         set: |it, on| it.huge = on != 0,
     },

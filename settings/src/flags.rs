@@ -165,7 +165,7 @@ pub(crate) static FLAGS: &[Flag] = &[
         takes: Takes::Value("N"),
         heading: PGM,
         help: "The most streams that one lane tracks [default: 16384]",
-        apply: |it, text| set(&mut it.config().pgm.streams, number(text, 1..=1 << 20)),
+        apply: |it, text| set(&mut it.config().pgm.streams, number(text, 1..=Config::MAX_STREAMS)),
     },
     Flag {
         long: "cores",
@@ -196,7 +196,8 @@ pub(crate) static FLAGS: &[Flag] = &[
         short: None,
         takes: Takes::Value("MODE"),
         heading: THREADS,
-        help: "What an idle thread does: event, adaptive or busy [default: event with -k 0, else busy]",
+        help: "What an idle thread does: event, adaptive or busy \
+               [default: event with -k 0, else busy]",
         apply: |it, text| set(&mut it.poll, poll_mode(text).map(Some)),
     },
     Flag {
@@ -228,7 +229,8 @@ pub(crate) static FLAGS: &[Flag] = &[
         short: None,
         takes: Takes::Value("COUNT,PERIOD"),
         heading: THREADS,
-        help: "Hold an interrupt back for this many packets or this long, such as 16,50us [default: off]",
+        help: "Hold an interrupt back for this many packets or this long, such as 16,50us \
+               [default: off]",
         apply: |it, text| set(&mut it.config().moderation, moderation(text)),
     },
     Flag {
@@ -236,7 +238,8 @@ pub(crate) static FLAGS: &[Flag] = &[
         short: None,
         takes: Takes::Value("N"),
         heading: THREADS,
-        help: "The size of each receive CQ [default, and least: one entry for each buffer of the ring]",
+        help: "The size of each receive CQ \
+               [default, and least: one entry for each buffer of the ring]",
         apply: |it, text| set(&mut it.config().cq_entries, number(text, 1..=u32::MAX).map(Some)),
     },
     Flag {

@@ -16,6 +16,8 @@ pub mod units;
 mod values;
 
 #[cfg(test)]
+mod file_tests;
+#[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
@@ -78,7 +80,7 @@ pub struct Settings {
     pub stat_interval: Duration,
     /// Whether the workers' stalls are measured.
     pub latency: bool,
-    /// Whether buffers are to lie in huge pages.
+    /// The feature `huge`. The buffers ask for transparent huge pages either way.
     pub huge: bool,
     /// mcsender's packets a second for each group. 0 sends no data.
     pub send_rate: u32,

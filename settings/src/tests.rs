@@ -23,7 +23,8 @@ fn groups(line: &str) -> Vec<String> {
 fn format_and_tos_apply_to_later_groups_and_the_last_ones_to_positional_groups() {
     assert_eq!(
         groups(
-            "239.0.0.9 -m 239.0.0.1 -lIB -t 8 -i 239.0.0.2:80 --mgid=ipv4 -o 239.0.0.3/rdma#106 -l IPv6 -t9"
+            "239.0.0.9 -m 239.0.0.1 -lIB -t 8 -i 239.0.0.2:80 --mgid=ipv4 \
+             -o 239.0.0.3/rdma#106 -l IPv6 -t9"
         ),
         [
             "239.0.0.1:4711/PORT#0 Both",
@@ -125,4 +126,47 @@ fn a_mistake_is_refused_with_its_cause() {
         let error = format!("{:#}", parse(line).unwrap_err());
         assert!(error.contains(cause), "{line}: {error}");
     }
+}
+
+#[test]
+fn the_foreground_wins_over_systemd() {
+    let modes = ["", "-s", "-sx", "-y bridging -s"].map(|line| parse(line).unwrap().mode);
+    assert_eq!(modes, [Mode::Daemon, Mode::Systemd, Mode::Foreground, Mode::Foreground]);
+}
+
+#[test]
+fn port_0_is_no_port_and_paths_are_absolute() {
+    let it = parse("-p 5000 -p 0 --socket s --state-dir d --streams 9").unwrap();
+    assert_eq!((it.port, it.config.pgm.nak_port, it.config.pgm.streams), (None, 4711, 9));
+    let here = std::env::current_dir().unwrap();
+    assert_eq!((it.socket, it.state_dir), (Some(here.join("s")), here.join("d")));
+}
+
+#[test]
+fn a_tool_has_one_lane_and_the_side_that_is_named() {
+    let tool = |line: &str| {
+        let command = clap::Command::new("tool").no_binary_name(true).args(tool_arguments());
+        Settings::for_tool(&command.try_get_matches_from(line.split_whitespace())?, Role::Listener)
+    };
+    let sides = ["", "-d a", "-r b", "-d a -r -", "-d -", "-d a -r b -d -"]
+        .map(|line| tool(line).unwrap().config.ports.0.map(|it| u8::from(it.is_some())));
+    assert_eq!(sides, [[1, 1], [1, 0], [0, 1], [1, 0], [0, 1], [0, 1]]);
+    assert!(tool("-d a -r b").unwrap_err().to_string().contains("one port"));
+    let Settings { mode, config, .. } = tool("-s -k 4").unwrap();
+    assert_eq!((mode, config.lanes, config.poll), (Mode::Foreground, 1, PollMode::Busy));
+}
+
+#[test]
+fn features_change_at_run_time_unless_they_shape_the_queues() {
+    let mut it = Settings::default();
+    assert_eq!(it.change_feature("DR  7", false).unwrap(), "drop is 7");
+    assert_eq!(it.change_feature("pg", false).unwrap(), "pgm is off");
+    assert!(!it.config.origin_check);
+    it.change_feature("pgm=on", false).unwrap();
+    assert!(it.config.origin_check);
+    let before = it.features();
+    for text in ["buffers", "bridging off", "huge", "l 0", "statint 0", "sendlen=4097", "", "=1"] {
+        assert!(it.change_feature(text, true).is_err(), "{text}");
+    }
+    assert_eq!(it.features(), before);
 }

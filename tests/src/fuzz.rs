@@ -14,16 +14,21 @@ use ib2roce_core::{Config, Side};
 
 use crate::frames::{emit, mend};
 
+mod config;
+
+pub use config::config;
+
 /// What one target asserts of its input.
 pub type Target = fn(&[u8]);
 
 /// Every target, by the name of its corpus.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 6] = [
     ("prefix", prefix),
     ("frame", frame),
     ("translate", translate),
     ("capture", capture),
     ("scenario", scenario),
+    ("config", config),
 ];
 
 /// A prefix is accepted exactly when it is multicast, says what its bytes say, and on RoCE depends
