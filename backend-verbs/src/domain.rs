@@ -11,8 +11,8 @@ use ib2roce_core::verbs::{Errno, Path, PortName, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
-use crate::inventory::{device_directory, device_name};
-use crate::os::{check_errno, check_pinned, check_pointer, set_nonblocking};
+use crate::inventory::{device_directory, device_name, mtu_bytes};
+use crate::os::{check_code, check_errno, check_pinned, check_pointer, set_nonblocking};
 use crate::pool::Pool;
 
 /// An rdma_cm id that is bound to a port, with its own event channel and a PD.
@@ -24,6 +24,7 @@ pub(crate) struct Domain {
     // These two are null only while `bind` runs.
     id: *mut rdma_cm_id,
     pd: *mut ibv_pd,
+    address: Ipv4Addr,
     lost: AtomicBool,
 }
 
@@ -40,6 +41,7 @@ impl Domain {
             channel: check_pointer("rdma_create_event_channel", channel)?,
             id: ptr::null_mut(),
             pd: ptr::null_mut(),
+            address,
             lost: AtomicBool::new(false),
         };
         set_nonblocking(domain.channel_fd())?;
@@ -69,6 +71,22 @@ impl Domain {
 
     pub(crate) fn id(&self) -> *mut rdma_cm_id {
         self.id
+    }
+
+    /// The local address that it is bound to.
+    pub(crate) fn address(&self) -> Ipv4Addr {
+        self.address
+    }
+
+    /// The port's MTU now.
+    pub(crate) fn mtu(&self) -> Result<u16, VerbsError> {
+        // SAFETY: the id keeps the context open. The structure is plain data, and the symbol fills
+        // in only its oldest fields, of which this is one.
+        unsafe {
+            let mut state: ibv_port_attr = mem::zeroed();
+            let code = ibv_query_port(self.context(), self.port_number(), (&raw mut state).cast());
+            check_code("ibv_query_port", code).map(|()| mtu_bytes(state.active_mtu))
+        }
     }
 
     pub(crate) fn pd(&self) -> *mut ibv_pd {
@@ -206,10 +224,19 @@ impl Address {
             is_global: 1,
             port_num: domain.port_number(),
         };
+        Address::create(domain, &mut attributes, path.qpn.0, path.qkey)
+    }
+
+    pub(crate) fn create(
+        domain: &Arc<Domain>,
+        attributes: &mut ibv_ah_attr,
+        qpn: u32,
+        qkey: u32,
+    ) -> Result<Address, VerbsError> {
         // SAFETY: the address keeps the PD alive.
-        let handle = unsafe { ibv_create_ah(domain.pd, &mut attributes) };
+        let handle = unsafe { ibv_create_ah(domain.pd, attributes) };
         let handle = check_pointer("ibv_create_ah", handle)?;
-        Ok(Address { handle, qpn: path.qpn.0, qkey: path.qkey, domain: domain.clone() })
+        Ok(Address { handle, qpn, qkey, domain: domain.clone() })
     }
 
     pub(crate) fn belongs_to(&self, domain: &Arc<Domain>) -> bool {

@@ -1,7 +1,7 @@
 //! Gathers the events of both sides behind one descriptor.
 //!
 //! A side has two sources: its own rdma_cm channel, and the async descriptor of its device, which
-//! it shares with the other side when both are on one adapter.
+//! it shares with the other side when both are on one adapter. Its unicast adds two more.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,6 +19,7 @@ use crate::layout::{AsyncEvent, Element};
 use crate::os::{failed, last_errno, set_nonblocking};
 use crate::port::Port;
 use crate::queue::Identity;
+use crate::unicast::Unicast;
 
 type Ports = PerSide<Option<Port>>;
 
@@ -193,6 +194,22 @@ impl Events {
         added.inspect_err(|_| self.unwatch(side))
     }
 
+    /// Adds the sources of `side`'s unicast, unless nothing is read for that side any more.
+    pub(crate) fn watch_unicast(&self, side: Side, unicast: &Unicast) -> Result<(), VerbsError> {
+        if self.watches[side].is_none() {
+            return Err(VerbsError::Os { call: "epoll_ctl", errno: Errno::NO_DEVICE });
+        }
+        let added = unicast.sources().into_iter().try_for_each(|fd| self.add(fd));
+        added.inspect_err(|_| self.unwatch_unicast(unicast))
+    }
+
+    pub(crate) fn unwatch_unicast(&self, unicast: &Unicast) {
+        for fd in unicast.sources() {
+            // It fails only for a descriptor that is not there.
+            let _ = self.epoll.delete(fd);
+        }
+    }
+
     fn unwatch(&mut self, side: Side) {
         // Closing is not enough, since the library's descriptors keep the files open.
         for fd in self.watches[side].take().iter().flat_map(Watch::sources) {
@@ -220,6 +237,7 @@ impl Events {
         if let Some(port) = ports[side].as_ref().filter(|_| self.watches[side].is_some()) {
             port.domain().set_lost();
             self.unwatch(side);
+            port.unicast.iter().for_each(|unicast| self.unwatch_unicast(unicast));
             self.push(side, Event::DeviceLost);
         }
     }
@@ -230,7 +248,7 @@ impl Events {
         let _ = self.bell.write(1);
     }
 
-    pub(crate) fn next(&mut self, ports: &Ports) -> Option<(Side, Event)> {
+    pub(crate) fn next(&mut self, ports: &mut Ports) -> Option<(Side, Event)> {
         self.first = self.first.other();
         for side in [self.first, self.first.other()] {
             for _ in 0..DRAIN_LIMIT {
@@ -239,9 +257,9 @@ impl Events {
                 }
             }
             if self.pending.is_empty() && self.watches[side].is_some() {
-                match ports[side].as_ref().and_then(Port::next_event) {
+                match ports[side].as_mut().and_then(Port::next_event) {
                     Some(Event::DeviceLost) => self.lose(side, ports),
-                    // Never queued here, so that `leave` can still discard a group's events.
+                    // Never queued here, so that `leave` and `forget` can still discard events.
                     Some(event) => return Some((side, event)),
                     None => {}
                 }

@@ -134,7 +134,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         port.link_layer =
             if state.link_layer == ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
         port.active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
-        port.mtu = if (1..=5).contains(&state.active_mtu) { 128 << state.active_mtu } else { 0 };
+        port.mtu = mtu_bytes(state.active_mtu);
         gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
         ports.push(port);
     }
@@ -146,6 +146,11 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         }
     }
     Some(ports)
+}
+
+/// The bytes that an `ibv_mtu` stands for.
+pub(crate) fn mtu_bytes(code: u32) -> u16 {
+    if (1..=5).contains(&code) { 128 << code } else { 0 }
 }
 
 /// The entries in use on all ports, in one system call.

@@ -25,13 +25,14 @@ mod pool;
 mod port;
 mod queue;
 mod udev;
+mod unicast;
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ib2roce_core::verbs::{
-    Buffer, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path, PortName,
-    QueueSpec, QueueState, Remains, Verbs, VerbsError,
+    Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
+    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
 use ib2roce_core::{PerSide, Side};
 
@@ -42,10 +43,12 @@ use pair::QueueControl;
 use pool::Pool;
 use port::Port;
 use queue::Queue;
+use unicast::Unicast;
 
 /// The host's RDMA devices.
 ///
-/// Its descriptor is readable whenever [`poll_event`](Verbs::poll_event) may have something. A
+/// Its descriptor is readable whenever [`poll_event`](Verbs::poll_event) or
+/// [`receive_datagram`](Verbs::receive_datagram) may have something. A
 /// queue is [`AsFd`] too: it is readable when [`take_events`] has something. Queues, their control
 /// halves, pools and addresses are all [`Send`].
 ///
@@ -68,6 +71,10 @@ impl Rdma {
 
     fn port(&mut self, side: Side) -> Result<&mut Port, VerbsError> {
         self.ports[side].as_mut().ok_or(VerbsError::Misuse("the side is not open"))
+    }
+
+    fn unicast(&mut self, side: Side) -> Result<&mut Unicast, VerbsError> {
+        self.port(side)?.unicast.as_mut().ok_or(VerbsError::Misuse("the side has no unicast queue"))
     }
 }
 
@@ -98,6 +105,7 @@ impl Verbs for Rdma {
     }
 
     fn close(&mut self, side: Side) {
+        self.close_unicast(side);
         self.events.forget(side);
         self.ports[side] = None;
     }
@@ -178,7 +186,51 @@ impl Verbs for Rdma {
     }
 
     fn poll_event(&mut self) -> Option<(Side, Event)> {
-        self.events.next(&self.ports)
+        self.events.next(&mut self.ports)
+    }
+
+    fn open_unicast(&mut self, side: Side, port: Option<u16>) -> Result<(), VerbsError> {
+        if self.unicast(side).is_ok() {
+            return Err(VerbsError::Misuse("the side has a unicast queue already"));
+        }
+        let unicast = Unicast::new(self.port(side)?.domain(), port)?;
+        self.events.watch_unicast(side, &unicast)?;
+        self.port(side)?.unicast = Some(unicast);
+        Ok(())
+    }
+
+    fn close_unicast(&mut self, side: Side) {
+        if let Some(unicast) = self.ports[side].as_mut().and_then(|port| port.unicast.take()) {
+            self.events.unwatch_unicast(&unicast);
+        }
+    }
+
+    fn resolve(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        address: SocketAddrV4,
+    ) -> Result<(), VerbsError> {
+        self.unicast(side)?.resolve(endpoint, address)
+    }
+
+    fn forget(&mut self, side: Side, endpoint: EndpointId) {
+        if let Ok(unicast) = self.unicast(side) {
+            unicast.forget(endpoint);
+        }
+    }
+
+    fn send_datagram(
+        &mut self,
+        side: Side,
+        endpoint: EndpointId,
+        payload: &[u8],
+    ) -> Result<(), VerbsError> {
+        self.unicast(side)?.send(endpoint, payload)
+    }
+
+    fn receive_datagram(&mut self, side: Side, payload: &mut Vec<u8>) -> Result<bool, VerbsError> {
+        self.unicast(side)?.receive(payload)
     }
 }
 

@@ -19,6 +19,7 @@ use crate::os::{check_errno, returned_errno};
 use crate::pair::QueueControl;
 use crate::pool::Pool;
 use crate::queue::{Identity, Queue};
+use crate::unicast::Unicast;
 
 #[derive(Debug)]
 struct Join {
@@ -33,6 +34,7 @@ pub(crate) struct Port {
     next_serial: u64,
     registrations: Vec<Arc<Registration>>,
     queues: Vec<Identity>,
+    pub(crate) unicast: Option<Unicast>,
     domain: Arc<Domain>,
 }
 
@@ -43,6 +45,7 @@ impl Port {
             next_serial: 0,
             registrations: Vec::new(),
             queues: Vec::new(),
+            unicast: None,
             domain: Arc::new(domain),
         }
     }
@@ -116,7 +119,11 @@ impl Port {
     }
 
     /// Reads and acknowledges one rdma_cm event. It must not be called after a failed `leave`.
-    pub(crate) fn next_event(&self) -> Option<Event> {
+    pub(crate) fn next_event(&mut self) -> Option<Event> {
+        self.next_own_event().or_else(|| self.unicast.as_mut()?.next_event())
+    }
+
+    fn next_own_event(&self) -> Option<Event> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and does not block. An event is valid until acknowledged.
         unsafe {

@@ -3,6 +3,7 @@
 #![cfg(feature = "verbs")]
 
 use std::fs;
+use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
 use std::panic::catch_unwind;
 use std::process::Command;
@@ -10,8 +11,8 @@ use std::process::Command;
 use ib2roce_backend_verbs::Rdma;
 use ib2roce_core::Side;
 use ib2roce_core::verbs::{
-    Cq, Event, Feature, Features, GroupId, JoinTarget, Membership, PortChange, Queue, QueueSpec,
-    Verbs, VerbsError,
+    Cq, EndpointId, Event, Feature, Features, GroupId, JoinTarget, Membership, PortChange, Queue,
+    QueueSpec, Verbs, VerbsError,
 };
 use ib2roce_tests::contract::{self, Host, Node, Station};
 use ib2roce_tests::guest::{SoftRoce, command, in_guest};
@@ -20,6 +21,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{Uid, setuid};
 
 const GROUP: GroupId = GroupId(0);
+const ENDPOINT: EndpointId = EndpointId(0);
 
 fn spec() -> QueueSpec {
     QueueSpec::new(64, 8, 1)
@@ -82,6 +84,8 @@ fn the_contract_holds_and_nothing_leaks() {
 fn the_kernels_events_and_refusals_come_through() {
     in_guest(|| {
         descriptors_are_readable_only_when_there_is_something();
+        unicast_wakes_the_backends_descriptor();
+        a_lookup_of_nobody_ends_by_itself();
         flags_reach_the_provider();
         two_joins_of_one_target_are_left_separately();
         both_sides_can_share_a_port();
@@ -108,6 +112,35 @@ fn descriptors_are_readable_only_when_there_is_something() {
     host.clock.until("the channel", || is_readable(&station.queue).then_some(()));
     assert!(station.queue.take_events().unwrap().send);
     assert!(!is_readable(&station.queue));
+}
+
+fn unicast_wakes_the_backends_descriptor() {
+    let [mut host, mut peer] = [Node::Host, Node::Peer].map(|node| SoftRoce::open(node, Side::Ib));
+    host.verbs.open_unicast(Side::Ib, None).unwrap();
+    peer.verbs.open_unicast(Side::Ib, Some(4711)).unwrap();
+    host.verbs.resolve(Side::Ib, ENDPOINT, SocketAddrV4::new(peer.port().address, 4711)).unwrap();
+    let (_, found) = host.clock.until("the lookup", || {
+        let poll = |verbs: &mut Rdma| is_readable(&*verbs).then(|| verbs.poll_event()).flatten();
+        poll(&mut peer.verbs).or(poll(&mut host.verbs))
+    });
+    assert!(matches!(found, Event::Resolved(ENDPOINT, _)), "{found:?}");
+
+    let mut payload = Vec::new();
+    for sent in [b"first", b"again"] {
+        assert!(!is_readable(&host.verbs) && !is_readable(&peer.verbs));
+        host.verbs.send_datagram(Side::Ib, ENDPOINT, sent).unwrap();
+        peer.clock.until("the descriptor", || is_readable(&peer.verbs).then_some(()));
+        assert_eq!(peer.verbs.receive_datagram(Side::Ib, &mut payload), Ok(true));
+        assert_eq!(payload, sent);
+        assert_eq!(peer.verbs.receive_datagram(Side::Ib, &mut payload), Ok(false));
+    }
+}
+
+fn a_lookup_of_nobody_ends_by_itself() {
+    let mut host = SoftRoce::open(Node::Host, Side::Ib);
+    host.verbs.open_unicast(Side::Ib, None).unwrap();
+    host.verbs.resolve(Side::Ib, ENDPOINT, "192.0.2.77:4711".parse().unwrap()).unwrap();
+    assert!(matches!(host.event(), Event::Unreachable(ENDPOINT, _)));
 }
 
 /// Soft-RoCE takes one flag and refuses the others, which it can only do if it is given them.
@@ -156,6 +189,8 @@ fn both_sides_can_share_a_port() {
 fn a_removed_device_is_let_go_and_found_again() {
     let mut host = SoftRoce::open(Node::Host, Side::Roce);
     let station = member(&mut host);
+    host.verbs.open_unicast(Side::Roce, Some(4711)).unwrap();
+    host.verbs.resolve(Side::Roce, ENDPOINT, "198.51.100.77:4711".parse().unwrap()).unwrap();
     let has_port = |host: &mut Host<Rdma>| {
         host.verbs.inventory().unwrap().ports.iter().any(|port| port.name == host.port().name)
     };
@@ -163,6 +198,8 @@ fn a_removed_device_is_let_go_and_found_again() {
     await_events(&mut host, &[(Side::Roce, Event::DeviceLost)]);
     assert_eq!(host.verbs.poll_event(), None);
     assert!(!is_readable(&host.verbs));
+
+    assert!(host.verbs.receive_datagram(Side::Roce, &mut Vec::new()).is_err());
 
     // Its group is still attached.
     assert_eq!(host.destroy(station).receives.len(), spec().receives as usize);
