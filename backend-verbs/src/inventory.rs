@@ -116,6 +116,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         (device, device_name(context), device_directory(context))
     };
     let mut template = PortInfo::default();
+    template.device_attributes = crate::attributes::of_device(&device);
     template.limits.work_requests = device.max_qp_wr.try_into().unwrap_or(0);
     template.limits.completions = device.max_cqe.try_into().unwrap_or(0);
     template.limits.groups = device.max_mcast_grp.try_into().unwrap_or(0);
@@ -135,6 +136,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
             if state.link_layer == ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
         port.active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
         port.mtu = mtu_bytes(state.active_mtu);
+        port.port_attributes = crate::attributes::of_port(&state);
         gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
         ports.push(port);
     }
@@ -219,10 +221,14 @@ fn interfaces(names: &mut Names) -> Result<Vec<Interface>, VerbsError> {
         };
         if let Some(link) = address.as_link_addr() {
             names.insert(link.ifindex(), name.to_owned());
+            interface.index = link.ifindex() as u32;
+            interface.hardware_address = link.addr().map(Vec::from).unwrap_or_default();
             if link.hatype() == libc::ARPHRD_INFINIBAND {
                 // A `sockaddr_ll` has room for 8 of the 20 bytes.
                 let text = fs::read_to_string(format!("/sys/class/net/{name}/address"));
-                interface.port_gid = text.ok().and_then(|text| parse_port_gid(&text));
+                let text = text.unwrap_or_default();
+                interface.port_gid = parse_port_gid(&text);
+                interface.hardware_address = parse_hardware_address(&text).unwrap_or_default();
             }
         }
         let mask = entry.netmask.as_ref().and_then(|mask| mask.as_sockaddr_in());
@@ -235,8 +241,11 @@ fn interfaces(names: &mut Names) -> Result<Vec<Interface>, VerbsError> {
 
 /// An IPoIB hardware address is flags, a QPN and then the GID.
 fn parse_port_gid(address: &str) -> Option<Gid> {
-    let bytes = address.trim().split(':').skip(4).map(|byte| u8::from_str_radix(byte, 16).ok());
-    Some(Gid(bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()?))
+    Some(Gid(parse_hardware_address(address)?.get(4..)?.try_into().ok()?))
+}
+
+fn parse_hardware_address(text: &str) -> Option<Vec<u8>> {
+    text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
 }
 
 /// Reads a list such as `0-3,8`.

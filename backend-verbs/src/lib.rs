@@ -10,6 +10,7 @@
 //!   └─> address ─┴─> domain (PD, rdma_cm id, event channel) <── open side
 //! ```
 
+mod attributes;
 mod chain;
 mod clock;
 mod cq;

@@ -84,7 +84,7 @@ fn main() -> ExitCode {
 
 #[cfg(feature = "verbs")]
 fn bridge(settings: Settings) -> Result<ExitCode> {
-    daemon::run(&settings, ib2roce_backend_verbs::Rdma::new).map(|()| ExitCode::SUCCESS)
+    daemon::run(settings, ib2roce_backend_verbs::Rdma::new, ())
 }
 
 #[cfg(not(feature = "verbs"))]

@@ -39,6 +39,17 @@ pub enum Role {
     Sender,
 }
 
+impl Role {
+    /// The name of the program that has this role.
+    pub fn program(self) -> &'static str {
+        match self {
+            Role::Bridge => "ib2roce",
+            Role::Listener => "mclisten",
+            Role::Sender => "mcsender",
+        }
+    }
+}
+
 /// What is done with PGM, which is looked for in the groups whose format is `PORT`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

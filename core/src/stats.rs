@@ -267,6 +267,11 @@ impl DirectionStats {
         self.received.get()
     }
 
+    /// Of those, the ones that are on their way out.
+    pub fn unfinished(&self) -> u64 {
+        self.received().saturating_sub(self.fates().total())
+    }
+
     /// Of those, the ones that wait for room in the other side's send queue: a batch at most.
     pub fn held(&self) -> u64 {
         self.held.load(Relaxed)

@@ -48,6 +48,12 @@ pub(super) fn keep_off(taken: &[usize]) {
     }
 }
 
+/// The NUMA node of `cpu`, if the kernel says.
+pub(super) fn node(cpu: usize) -> Option<usize> {
+    let mut entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
+    entries.find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
+}
+
 pub(super) fn pin(cpus: impl IntoIterator<Item = usize>) -> nix::Result<()> {
     let mut set = CpuSet::new();
     cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;

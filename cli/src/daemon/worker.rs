@@ -8,10 +8,11 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result};
 use arrayvec::ArrayVec;
 use ib2roce_core::verbs::{Pool, Queue};
-use ib2roce_core::{Config, Next, Time, Worker};
+use ib2roce_core::{Application, Config, Next, Time, Worker};
 use tracing::{error, info};
 
-use super::{Bell, Clock, cpus, readable};
+use super::cpus;
+use super::wait::{Bell, Clock, readable};
 
 /// Two queues for each lane, and the bell.
 const MOST_FDS: usize = 2 * Config::MAX_LANES + 1;
@@ -32,6 +33,7 @@ impl Thread {
 pub(super) fn spawn<Q, P>(
     index: usize,
     mut worker: Worker<Q, P>,
+    mut application: impl Application + Send + 'static,
     cpu: Option<usize>,
     clock: Clock,
     control: Arc<Bell>,
@@ -44,11 +46,14 @@ where
     let own_bell = bell.clone();
     let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
         _ = tell.send(cpu.map_or(Ok(()), |cpu| cpus::pin([cpu])));
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| run(&mut worker, clock, &own_bell, &control)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            run(&mut worker, &mut application, clock, &own_bell, &control)
+        }));
         // A bridge that has lost a worker must not look alive.
         if !matches!(outcome, Ok(Ok(()))) {
             error!("worker {index} has failed: {outcome:?}");
+            // The log is written by another thread.
+            thread::sleep(std::time::Duration::from_millis(100));
             std::process::exit(1);
         }
     });
@@ -64,12 +69,13 @@ where
 
 fn run<Q: Queue + AsFd, P: Pool>(
     worker: &mut Worker<Q, P>,
+    application: &mut impl Application,
     clock: Clock,
     bell: &Bell,
     control: &Bell,
 ) -> nix::Result<()> {
     loop {
-        let next = worker.step(clock.now());
+        let next = worker.step_with(clock.now(), application);
         if worker.take_signal() {
             control.ring();
         }

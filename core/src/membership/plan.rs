@@ -5,7 +5,7 @@ use super::{ChoiceError, select};
 use crate::verbs::{Buffer, Inventory, Limits, PortInfo, PortName};
 use crate::{Config, ConfigError, PerSide, Ring, Side};
 
-/// How a [`Config`] would run on adapters that allow rings of [`Ring::DEFAULT`] and no more.
+/// How a [`Config`] would run on adapters with the limits of mlx5.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -21,7 +21,7 @@ impl Plan {
     pub fn new(config: &Config) -> Result<Plan, ConfigError> {
         config.validate()?;
         let work_requests = Ring::DEFAULT.buffers();
-        let limits = Limits { work_requests, completions: u32::MAX, groups: u32::MAX };
+        let limits = Limits { work_requests, completions: (1 << 22) - 1, groups: u32::MAX };
         let ring = Ring::fit(config, &limits)?;
         ring.queue(config, &limits)?;
         let sides = config.ports.0.iter().flatten().count() as u64;

@@ -33,6 +33,8 @@ static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
 pub enum Target {
     /// Standard output, behind `YYYYMMDD HH:MM:SS : ` in local time.
     Stdout,
+    /// The same on standard error, for a program whose output is its report.
+    Stderr,
     /// `/dev/log`, as `ib2roce`, facility daemon.
     Syslog,
     /// The journal. Outside a unit, or without a journal, standard error behind `<priority>`.

@@ -17,6 +17,8 @@ const FACILITY_DAEMON: u8 = 3;
 pub(super) enum Sink {
     Stdout,
     Stderr,
+    /// Standard error, as systemd reads it.
+    Prioritized,
     Syslog(UnixDatagram, PathBuf),
     Journal(UnixDatagram, PathBuf),
 }
@@ -26,22 +28,22 @@ impl Sink {
         let in_unit = ["INVOCATION_ID", "JOURNAL_STREAM"].map(std::env::var_os) != [None, None];
         Ok(match target {
             Target::Stdout => Sink::Stdout,
+            Target::Stderr => Sink::Stderr,
             Target::Syslog => Sink::Syslog(UnixDatagram::unbound()?, "/dev/log".into()),
             Target::Journal if in_unit => {
                 Sink::Journal(UnixDatagram::unbound()?, "/run/systemd/journal/socket".into())
             }
-            Target::Journal => Sink::Stderr,
+            Target::Journal => Sink::Prioritized,
         })
     }
 
     pub(super) fn write(&self, line: &Line) -> io::Result<()> {
         let Line { time, priority, text } = line;
+        let dated = || format!("{} : {text}\n", local_time(*time, c"%Y%m%d %H:%M:%S"));
         match self {
-            Sink::Stdout => {
-                let text = format!("{} : {text}\n", local_time(*time, c"%Y%m%d %H:%M:%S"));
-                crate::prompt::print(&text)
-            }
-            Sink::Stderr => io::stderr().write_all(format!("<{priority}>{text}\n").as_bytes()),
+            Sink::Stdout => crate::prompt::print(&dated()),
+            Sink::Stderr => io::stderr().write_all(dated().as_bytes()),
+            Sink::Prioritized => io::stderr().write_all(format!("<{priority}>{text}\n").as_bytes()),
             Sink::Syslog(socket, path) => {
                 let code = FACILITY_DAEMON * 8 + priority;
                 let (time, pid) = (local_time(*time, c"%b %e %H:%M:%S"), std::process::id());
@@ -54,7 +56,7 @@ impl Sink {
                      SYSLOG_IDENTIFIER={NAME}\nMESSAGE={text}\n"
                 );
                 let sent = socket.send_to(entry.as_bytes(), path);
-                sent.map(drop).or_else(|_| Sink::Stderr.write(line))
+                sent.map(drop).or_else(|_| Sink::Prioritized.write(line))
             }
         }
     }

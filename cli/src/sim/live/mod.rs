@@ -96,7 +96,7 @@ pub(super) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     };
     let console = Console { live: live.clone(), pace: arguments.rate };
     _ = console;
-    let code = daemon::run(&settings, backend).map(|()| ExitCode::SUCCESS)?;
+    let code = daemon::run(settings, backend, ())?;
     let violations = live.violations();
     ensure!(violations.is_empty(), "the bridge broke a rule of verbs: {}", violations.join("; "));
     Ok(code)

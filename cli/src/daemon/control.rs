@@ -1,0 +1,163 @@
+//! The control thread's loop: signals, commands and the control plane's steps.
+
+use std::marker::PhantomData;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ib2roce_console::{Answer, Console, Effect, Extras};
+use ib2roce_core::{Control, Severity, Time};
+use ib2roce_service::{Input, Log, Prompt, Reply, Server};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+use tracing::{debug, info, warn};
+
+use super::systemd::Systemd;
+use super::wait::{Bell, Clock, readable};
+use super::{Backend, Extension, Wish, worker};
+
+/// After this, the kernel is left to clean up behind a worker or a device that does not respond.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// The extension is finishing its work.
+    Asked,
+    /// The groups are being left, until this time at most.
+    Leaving(Time),
+}
+
+pub(super) struct ControlThread<'a, V: Backend, E> {
+    pub(super) control: Control<V>,
+    pub(super) console: Console,
+    pub(super) extension: &'a mut E,
+    pub(super) clock: Clock,
+    pub(super) signals: SignalFd,
+    /// Rung by workers that have reported.
+    pub(super) bell: Arc<Bell>,
+    pub(super) server: Option<Server>,
+    pub(super) prompt: Option<Prompt>,
+    pub(super) systemd: Systemd,
+    pub(super) log: &'a Log,
+    pub(super) threads: &'a [worker::Thread],
+}
+
+struct Commands<'a, V, E>(&'a mut E, PhantomData<V>);
+
+impl<V: Backend, E: Extension<V>> Extras for Commands<'_, V, E> {
+    fn commands(&self) -> &'static [(&'static str, &'static str)] {
+        self.0.commands()
+    }
+
+    fn execute(&mut self, name: &str, parameters: &str) -> Result<String> {
+        self.0.execute(name, parameters)
+    }
+}
+
+impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
+    pub(super) fn run(mut self) -> Result<()> {
+        let mut phase = Phase::Running;
+        loop {
+            self.bell.clear();
+            if let Some(cause) = self.listen()?
+                && phase == Phase::Running
+            {
+                info!("{cause}: leaving the groups");
+                self.systemd.stopping();
+                phase = Phase::Asked;
+            }
+            let (now, mut wish) = (self.clock.now(), Wish::default());
+            if let Phase::Leaving(limit) = phase {
+                ensure!(
+                    now < limit,
+                    "the queues were not released within {STOP_TIMEOUT:?}; exiting anyway"
+                );
+            } else {
+                let settings = self.console.settings();
+                wish = self.extension.step(&mut self.control, settings, now, phase == Phase::Asked);
+            }
+            if wish.finished {
+                self.control.stop();
+                phase = Phase::Leaving(now + STOP_TIMEOUT);
+            }
+            let Some(due) = self.step(now, wish) else { break };
+            self.wait(due)?;
+        }
+        self.server.iter_mut().for_each(Server::drain);
+        Ok(())
+    }
+
+    /// Reads signals and carries out commands. Returns what asks the program to end, if anything.
+    fn listen(&mut self) -> Result<Option<&'static str>> {
+        let mut cause = match self.signals.read_signal()? {
+            Some(signal) => Some(Signal::try_from(signal.ssi_signo as i32)?.as_str()),
+            None => None,
+        };
+        if let Some(mut server) = self.server.take() {
+            server.serve(Instant::now(), |request| {
+                let Answer { ok, body, .. } = self.execute(&request.line, request.json, &mut cause);
+                Reply { ok, body }
+            });
+            self.server = Some(server);
+        }
+        match self.prompt.as_mut().and_then(Prompt::poll) {
+            Some(Input::Line(line)) => {
+                let answer = self.execute(&line, false, &mut cause);
+                self.prompt.iter_mut().for_each(|prompt| prompt.answer(&answer.body));
+            }
+            Some(Input::End) if self.extension.quits_at_end_of_input() => {
+                cause = Some("end of input")
+            }
+            Some(Input::End) | None => {}
+        }
+        Ok(cause)
+    }
+
+    fn execute(&mut self, line: &str, json: bool, cause: &mut Option<&'static str>) -> Answer {
+        let extras = &mut Commands(&mut *self.extension, PhantomData);
+        let answer = self.console.execute(line, json, &mut self.control, self.clock.now(), extras);
+        match answer.effect {
+            Effect::None => {}
+            Effect::Quit => *cause = Some("quit"),
+            Effect::Changed => {
+                info!("command: {}", line.trim_end());
+                self.log.level().set(self.console.settings().log_level);
+            }
+        }
+        answer
+    }
+
+    /// Returns when to step again, or `None` once the bridge has stopped.
+    fn step(&mut self, now: Time, wish: Wish) -> Option<Time> {
+        let due = self.control.step(now);
+        let petting = self.systemd.step(&mut self.control, now);
+        if let Some(rates) = self.console.sample(&self.control, now) {
+            info!("{rates}");
+        }
+        std::iter::from_fn(|| self.control.poll_wake()).for_each(|at| self.threads[at].bell.ring());
+        if wish.wake_workers {
+            self.threads.iter().for_each(|thread| thread.bell.ring());
+        }
+        while let Some(notice) = self.control.poll_notice() {
+            match notice.severity {
+                Severity::Debug => debug!("{notice}"),
+                Severity::Info => info!("{notice}"),
+                Severity::Warning => warn!("{notice}"),
+            }
+        }
+        let serving = self.server.as_ref().and_then(Server::deadline);
+        let serving = serving.map(|at| now + at.saturating_duration_since(Instant::now()));
+        let others = [wish.due, petting, serving, Some(self.console.deadline())];
+        Some(others.into_iter().flatten().fold(due?, Time::min))
+    }
+
+    fn wait(&self, until: Time) -> nix::Result<()> {
+        let always = [self.control.verbs().as_fd(), self.signals.as_fd(), self.bell.0.as_fd()];
+        let optional =
+            [self.server.as_ref().map(AsFd::as_fd), self.prompt.as_ref().map(AsFd::as_fd)];
+        let fds: Vec<_> = always.into_iter().chain(optional.into_iter().flatten()).collect();
+        self.clock.wait(&mut fds.iter().map(readable).collect::<Vec<_>>(), Some(until))
+    }
+}

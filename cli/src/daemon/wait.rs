@@ -1,0 +1,53 @@
+//! The clock, and how threads wait for it and for each other.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use ib2roce_core::Time;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+/// The monotonic clock, counted from the program's start.
+#[derive(Clone, Copy)]
+pub(super) struct Clock(pub(super) Instant);
+
+impl Clock {
+    #[inline]
+    pub(super) fn now(self) -> Time {
+        Time::ZERO + self.0.elapsed()
+    }
+
+    /// Waits until one of `fds` is readable, or `deadline`. It may also return for no reason.
+    pub(super) fn wait(self, fds: &mut [PollFd<'_>], deadline: Option<Time>) -> nix::Result<()> {
+        match ppoll(fds, deadline.map(|at| at.since(self.now()).into()), None) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// Wakes a thread. A ring is kept until it is cleared, so one that comes before the sleep counts.
+pub(super) struct Bell(pub(super) EventFd);
+
+impl Bell {
+    pub(super) fn new() -> Result<Arc<Bell>> {
+        let fd = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
+        Ok(Arc::new(Bell(fd.context("cannot create an eventfd")?)))
+    }
+
+    pub(super) fn ring(&self) {
+        // Only a full counter fails, and that is readable already.
+        _ = self.0.write(1);
+    }
+
+    pub(super) fn clear(&self) {
+        _ = self.0.read();
+    }
+}
+
+pub(super) fn readable(fd: &impl AsFd) -> PollFd<'_> {
+    PollFd::new(fd.as_fd(), PollFlags::POLLIN)
+}

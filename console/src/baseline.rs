@@ -1,0 +1,146 @@
+//! What `zap` sets aside. The bridge's counters never fall, so the console subtracts.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+
+use ib2roce_core::pgm::{Counts, Stream};
+use ib2roce_core::stats::{Fates, PortStats, Stats};
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{Control, GroupView, PerSide, Side, Time};
+
+/// Counters by the names that they are shown under.
+pub(crate) type Named = Vec<(&'static str, u64)>;
+
+/// One direction of one lane.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) received: u64,
+    pub(crate) fates: Fates,
+    pub(crate) pgm: Counts,
+    pub(crate) not_pgm: u64,
+}
+
+impl Traffic {
+    fn read(stats: &Stats, lane: usize, side: Side) -> Traffic {
+        let direction = &stats.lanes()[lane].directions[side];
+        let (fates, pgm) = (direction.fates(), direction.pgm());
+        Traffic {
+            fates,
+            received: direction.received(),
+            pgm: pgm.counts(),
+            not_pgm: pgm.malformed.get(),
+        }
+    }
+}
+
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Traffic>>(parts: I) -> Traffic {
+        parts.fold(Traffic::default(), |sum, part| Traffic {
+            received: sum.received + part.received,
+            fates: [sum.fates, part.fates].into_iter().sum(),
+            pgm: [sum.pgm, part.pgm].into_iter().sum(),
+            not_pgm: sum.not_pgm + part.not_pgm,
+        })
+    }
+}
+
+fn joins(port: &PortStats) -> Named {
+    vec![
+        ("JoinRequests", port.joins.get()),
+        ("JoinFailures", port.join_failures.get()),
+        ("JoinSuccess", port.join_successes.get()),
+        ("LeaveRequests", port.leaves.get()),
+    ]
+}
+
+fn unicast(port: &PortStats) -> Named {
+    let moved = [("received", port.unicast.received.get()), ("sent", port.unicast.sent.get())];
+    moved.into_iter().chain(port.unicast.drops()).collect()
+}
+
+fn since(mut counters: Named, before: &Named) -> Named {
+    counters.iter_mut().zip(before).for_each(|((_, count), (_, before))| *count -= before);
+    counters
+}
+
+/// The counters as they were at the last `zap`, and what they have counted since.
+#[derive(Debug, Default)]
+pub(crate) struct Baseline {
+    lanes: Vec<PerSide<Traffic>>,
+    joins: PerSide<Named>,
+    unicast: PerSide<Named>,
+    out_of_buffer: PerSide<u64>,
+    evictions: u64,
+    groups: HashMap<Ipv4Addr, PerSide<Fates>>,
+    /// By lane and serial number.
+    streams: HashMap<(usize, u64), Counts>,
+    pub(crate) taken_at: Option<Time>,
+}
+
+impl Baseline {
+    pub(crate) fn take<V: Verbs>(control: &Control<V>, now: Time) -> Baseline {
+        let stats = control.stats();
+        let lanes = stats.lanes().iter().enumerate();
+        let streams = lanes.clone().flat_map(|(lane, it)| {
+            it.streams.iter(now).map(move |stream| ((lane, stream.serial), stream.counts))
+        });
+        Baseline {
+            lanes: lanes
+                .map(|(lane, _)| PerSide::from_fn(|side| Traffic::read(stats, lane, side)))
+                .collect(),
+            joins: PerSide::from_fn(|side| joins(stats.port(side))),
+            unicast: PerSide::from_fn(|side| unicast(stats.port(side))),
+            out_of_buffer: PerSide::from_fn(|side| stats.port(side).out_of_buffer().unwrap_or(0)),
+            evictions: Baseline::default().evictions(stats),
+            groups: control.groups().map(|it| (it.group.address(), it.fates)).collect(),
+            streams: streams.collect(),
+            taken_at: Some(now),
+        }
+    }
+
+    /// A group that is joined anew counts from zero.
+    pub(crate) fn forget(&mut self, group: Ipv4Addr) {
+        self.groups.remove(&group);
+    }
+
+    pub(crate) fn lane(&self, stats: &Stats, lane: usize, side: Side) -> Traffic {
+        let now = Traffic::read(stats, lane, side);
+        let before = self.lanes.get(lane).map(|it| it[side]).unwrap_or_default();
+        Traffic {
+            received: now.received - before.received,
+            fates: now.fates.since(&before.fates),
+            pgm: now.pgm.since(&before.pgm),
+            not_pgm: now.not_pgm - before.not_pgm,
+        }
+    }
+
+    pub(crate) fn side(&self, stats: &Stats, side: Side) -> Traffic {
+        (0..stats.lanes().len()).map(|lane| self.lane(stats, lane, side)).sum()
+    }
+
+    pub(crate) fn joins(&self, stats: &Stats, side: Side) -> Named {
+        since(joins(stats.port(side)), &self.joins[side])
+    }
+
+    pub(crate) fn unicast(&self, stats: &Stats, side: Side) -> Named {
+        since(unicast(stats.port(side)), &self.unicast[side])
+    }
+
+    pub(crate) fn out_of_buffer(&self, stats: &Stats, side: Side) -> Option<u64> {
+        Some(stats.port(side).out_of_buffer()? - self.out_of_buffer[side])
+    }
+
+    pub(crate) fn evictions(&self, stats: &Stats) -> u64 {
+        stats.lanes().iter().map(|lane| lane.streams.evictions()).sum::<u64>() - self.evictions
+    }
+
+    pub(crate) fn group(&self, view: &GroupView, side: Side) -> Fates {
+        let before = self.groups.get(&view.group.address());
+        before.map_or(view.fates[side], |before| view.fates[side].since(&before[side]))
+    }
+
+    pub(crate) fn stream(&self, lane: usize, stream: &Stream) -> Counts {
+        let before = self.streams.get(&(lane, stream.serial));
+        before.map_or(stream.counts, |before| stream.counts.since(before))
+    }
+}

@@ -1,0 +1,165 @@
+//! The commands that change the bridge. Each works on a copy of the settings, so that one that
+//! fails has changed nothing.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{Changes, Control, Flow, Group, Role, Side, Time};
+use ib2roce_settings::Settings;
+use serde::Serialize;
+
+use crate::Console;
+use crate::baseline::Baseline;
+
+/// The groups of one kind that the text of a reload names. Its JSON has them all.
+const NAMED: usize = 20;
+
+/// What a reload did.
+#[derive(Serialize)]
+pub(crate) struct Reloaded {
+    added: Vec<String>,
+    removed: Vec<String>,
+    changed: Vec<String>,
+    applied: Vec<&'static str>,
+    needs_restart: Vec<&'static str>,
+    warnings: Vec<String>,
+}
+
+impl fmt::Display for Reloaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Reloaded { added, removed, changed, applied, needs_restart, warnings } = self;
+        let (new, gone, other) = (added.len(), removed.len(), changed.len());
+        write!(f, "Reloaded: {new} groups added, {gone} removed, {other} changed")?;
+        for (title, groups) in [("Added", added), ("Removed", removed), ("Changed", changed)] {
+            if !groups.is_empty() {
+                let more = if groups.len() > NAMED { ", ..." } else { "" };
+                write!(f, "\n{title}: {}{more}", groups[..groups.len().min(NAMED)].join(", "))?;
+            }
+        }
+        for (title, names) in [("Applied", applied), ("Unchanged until a restart", needs_restart)] {
+            if !names.is_empty() {
+                write!(f, "\n{title}: {}", names.join(", "))?;
+            }
+        }
+        warnings.iter().try_for_each(|warning| write!(f, "\nWarning: {warning}"))
+    }
+}
+
+impl Console {
+    pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> String {
+        self.baseline = Baseline::take(control, now);
+        self.rates.forget_peaks();
+        control.zap();
+        "Ok".to_owned()
+    }
+
+    pub(crate) fn add<V: Verbs>(
+        &mut self,
+        parameters: &str,
+        control: &mut Control<V>,
+    ) -> Result<String> {
+        let words: Vec<_> = parameters.split_whitespace().collect();
+        let (text, flow) = match words[..] {
+            [text] => (text, Flow::Both),
+            [one, other] => match (direction(one), direction(other)) {
+                (_, Some(flow)) => (one, flow),
+                (Some(flow), None) => (other, flow),
+                _ => bail!("add takes one group, and then inbound or outbound if it goes one way"),
+            },
+            _ => bail!("add takes one group at a time"),
+        };
+        let mut settings = self.regroupable()?;
+        let group = settings.add_group(text, flow)?;
+        self.adopt(settings, control)?;
+        Ok(format!(
+            "Added {group}. A reload or a restart removes it, unless the config file has it"
+        ))
+    }
+
+    pub(crate) fn remove<V: Verbs>(
+        &mut self,
+        text: &str,
+        control: &mut Control<V>,
+    ) -> Result<String> {
+        let mut settings = self.regroupable()?;
+        let group = settings.remove_group(text)?;
+        self.adopt(settings, control)?;
+        Ok(format!("Removed {group}"))
+    }
+
+    pub(crate) fn change_feature<V: Verbs>(
+        &mut self,
+        text: &str,
+        enable: bool,
+        control: &mut Control<V>,
+    ) -> Result<String> {
+        let mut settings = self.settings.clone();
+        let line = settings.change_feature(text, enable)?;
+        self.adopt(settings, control).map(|_| line)
+    }
+
+    pub(crate) fn reload<V: Verbs>(&mut self, control: &mut Control<V>) -> Result<Reloaded> {
+        let old = self.regroupable()?;
+        let mut new = old.reload().context("nothing was changed")?;
+        let fixed = [
+            ("cpus", keep(&mut new.cpus, &old.cpus)),
+            ("debug or systemd", keep(&mut new.mode, &old.mode)),
+            ("socket", keep(&mut new.socket, &old.socket)),
+            ("state-dir", keep(&mut new.state_dir, &old.state_dir)),
+            ("huge", keep(&mut new.huge, &old.huge)),
+        ];
+        new.port = old.port;
+        let warnings = new.warnings.clone();
+        let changes = self.adopt(new, control).context("nothing was changed")?;
+        let features = old.features().into_iter().zip(self.settings.features());
+        let mut applied = changes.applied;
+        for (_, new) in features.filter(|(old, new)| old != new) {
+            applied.extend((!applied.contains(&new.name)).then_some(new.name));
+        }
+        let names = |groups: Vec<Group>| groups.iter().map(Group::to_string).collect();
+        let fixed = fixed.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name);
+        Ok(Reloaded {
+            added: names(changes.added),
+            removed: names(changes.removed),
+            changed: names(changes.changed),
+            applied,
+            needs_restart: changes.deferred.into_iter().chain(fixed).collect(),
+            warnings,
+        })
+    }
+
+    fn regroupable(&self) -> Result<Settings> {
+        let bridge = self.settings.config.role == Role::Bridge;
+        ensure!(bridge, "mcsender and mclisten keep the groups that they were started with");
+        Ok(self.settings.clone())
+    }
+
+    fn adopt<V: Verbs>(
+        &mut self,
+        mut settings: Settings,
+        control: &mut Control<V>,
+    ) -> Result<Changes> {
+        let changes = control.reconfigure(&settings.config)?;
+        let gone = changes.removed.iter().chain(&changes.changed);
+        gone.for_each(|group| self.baseline.forget(group.address()));
+        settings.config = control.config().clone();
+        self.settings = settings;
+        Ok(changes)
+    }
+}
+
+/// Puts `old` back. Returns whether that made a difference.
+fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+    std::mem::replace(new, old.clone()) != *old
+}
+
+/// The direction that `word` names, as a config line or a flag would.
+fn direction(word: &str) -> Option<Flow> {
+    match word.trim_start_matches('-').to_ascii_lowercase().as_str() {
+        "m" | "multicast" | "both" => Some(Flow::Both),
+        "i" | "inbound" => Some(Flow::From(Side::Ib)),
+        "o" | "outbound" => Some(Flow::From(Side::Roce)),
+        _ => None,
+    }
+}

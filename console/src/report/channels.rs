@@ -1,0 +1,185 @@
+//! `channels` and `cores`. A channel is one lane's queue pair on one side.
+
+use std::fmt;
+
+use ib2roce_core::stats::DropReason;
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{PollMode, PortView, Side};
+use serde::Serialize;
+
+use super::{Keyed, Scene, SideName};
+use crate::baseline::{Named, Traffic};
+
+#[derive(Serialize)]
+pub(crate) struct Channels {
+    channels: Vec<Channel>,
+}
+
+#[derive(Serialize)]
+struct Channel {
+    name: String,
+    side: SideName,
+    lane: usize,
+    port: u8,
+    qpn: Option<u32>,
+    groups: usize,
+    receives_posted: u64,
+    receives: u32,
+    sends_posted: u64,
+    sends: u32,
+    largest_turn: u64,
+    /// Packets that wait for room in its send queue, and those that were shed there.
+    backlog: u64,
+    backlog_drops: u64,
+    rates: Keyed<u64>,
+    counters: Keyed<u64>,
+    dropped: Keyed<u64>,
+}
+
+pub(super) fn channel_name(side: Side, lane: usize) -> String {
+    format!("{}-multicast({})", SideName(side), lane + 1)
+}
+
+/// The C tool's packet counters, of what `arrived` on a side and what `left` there.
+pub(super) fn packet_counters(arrived: &Traffic, left: &Traffic) -> Named {
+    use DropReason::*;
+    let invalid = [
+        Malformed,
+        ReceiveFailed,
+        OwnEcho,
+        ForeignSource,
+        BridgedMarker,
+        BridgedPeer,
+        UnknownGroup,
+        WrongDirection,
+    ];
+    vec![
+        ("PacketsReceived", arrived.received),
+        ("PacketsSent", left.fates.forwarded()),
+        ("PacketsBridged", arrived.fates.forwarded()),
+        ("PacketsInvalid", invalid.map(|reason| arrived.fates.dropped(reason)).iter().sum()),
+        ("BytesSent", left.fates.forwarded_bytes()),
+    ]
+}
+
+impl fmt::Display for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Channel { name, receives_posted, receives, sends_posted, sends, largest_turn, .. } =
+            self;
+        let Channel { backlog, backlog_drops, port, groups, rates, counters, dropped, .. } = self;
+        write!(
+            f,
+            "Channel {name}: ActRecvBuf={receives_posted}/{receives} ActSendBuf={sends_posted}/{sends} \
+             CQ_high={largest_turn} BackLog={backlog} BacklogDrops={backlog_drops} Port={port} QPN={} \
+             nr_multicast={groups}{rates}{counters}{dropped}",
+            self.qpn.unwrap_or(0)
+        )
+    }
+}
+
+impl fmt::Display for Channels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.channels.iter().try_for_each(|channel| writeln!(f, "{channel}"))
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Cores {
+    poll: &'static str,
+    cores: Vec<Core>,
+}
+
+#[derive(Serialize)]
+struct Core {
+    core: usize,
+    cpu: Option<usize>,
+    numa_node: Option<usize>,
+    channels: Vec<Channel>,
+}
+
+impl fmt::Display for Cores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.poll == "event" && self.cores.len() == 1 {
+            writeln!(
+                f,
+                "No cores spin: one worker runs in single threaded mode, and sleeps when idle."
+            )?;
+        }
+        let known = |number: Option<usize>| number.map_or(-1, |number| number as i64);
+        for Core { core, cpu, numa_node, channels } in &self.cores {
+            writeln!(f, "Core {core}: NUMA={} CPU={}", known(*numa_node), known(*cpu))?;
+            channels.iter().try_for_each(|channel| writeln!(f, " {channel}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl<V: Verbs> Scene<'_, V> {
+    pub(crate) fn channels(&self) -> Channels {
+        let mut groups = vec![0; self.control.config().lanes];
+        self.control.groups().for_each(|it| groups[it.lane] += 1);
+        let mut channels = Vec::new();
+        for (side, port) in self.ports() {
+            let lanes = groups.iter().enumerate();
+            channels.extend(lanes.map(|(lane, &groups)| self.channel(side, &port, lane, groups)));
+        }
+        Channels { channels }
+    }
+
+    fn channel(&self, side: Side, port: &PortView, lane: usize, groups: usize) -> Channel {
+        let (stats, baseline) = (self.control.stats(), &self.console.baseline);
+        let directions = &stats.lanes()[lane].directions;
+        let (ingress, feeder) = (&directions[side], &directions[side.other()]);
+        let (arrived, left) =
+            (baseline.lane(stats, lane, side), baseline.lane(stats, lane, side.other()));
+        let (qpn, rates) =
+            (self.control.queue_number(lane, side), self.console.rates.lanes[lane][side]);
+        let mut counters = packet_counters(&arrived, &left);
+        // Joins belong to the port. Shown once, they add up over its channels.
+        if lane == 0 {
+            counters.extend(baseline.joins(stats, side));
+        }
+        Channel {
+            name: channel_name(side, lane),
+            side: SideName(side),
+            lane,
+            port: port.name.number,
+            qpn: qpn.map(|qpn| qpn.0),
+            groups,
+            receives_posted: qpn
+                .map_or(0, |_| u64::from(port.receives).saturating_sub(ingress.unfinished())),
+            receives: port.receives,
+            sends_posted: feeder.unfinished().saturating_sub(feeder.held()).min(port.sends.into()),
+            sends: port.sends,
+            largest_turn: ingress.largest_turn(),
+            backlog: feeder.held(),
+            backlog_drops: left.fates.dropped(DropReason::TooOld),
+            rates: Keyed(vec![
+                ("pps_in", rates.received.now),
+                ("pps_out", rates.sent.now),
+                ("max_pps_in", rates.received.most),
+                ("max_pps_out", rates.sent.most),
+            ]),
+            counters: Keyed(counters),
+            dropped: Keyed::drops(&arrived.fates),
+        }
+    }
+
+    pub(crate) fn cores(&self) -> Cores {
+        let config = self.control.config();
+        let cores = (0..config.workers).map(|core| {
+            let place = self.console.placements.get(core).copied().unwrap_or_default();
+            Core { core, cpu: place.cpu, numa_node: place.node, channels: Vec::new() }
+        });
+        let mut cores: Vec<_> = cores.collect();
+        for channel in self.channels().channels {
+            cores[channel.lane % config.workers].channels.push(channel);
+        }
+        let poll = match config.poll {
+            PollMode::Event => "event",
+            PollMode::Adaptive => "adaptive",
+            _ => "busy",
+        };
+        Cores { poll, cores }
+    }
+}

@@ -1,0 +1,107 @@
+//! `multicast`.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use ib2roce_core::verbs::{LinkLayer, Verbs};
+use ib2roce_core::{Flow, GroupView, JoinState, PortView, Side};
+use serde::Serialize;
+
+use super::channels::channel_name;
+use super::{Keyed, Scene, SideName};
+
+#[derive(Serialize)]
+pub(crate) struct Multicast {
+    /// The groups that are joined on every side.
+    active: usize,
+    max: usize,
+    groups: Vec<GroupLine>,
+}
+
+#[derive(Serialize)]
+struct GroupLine {
+    /// As it was typed.
+    name: String,
+    address: Ipv4Addr,
+    port: u16,
+    format: String,
+    tos: u8,
+    direction: &'static str,
+    lane: usize,
+    sides: Vec<Member>,
+}
+
+#[derive(Serialize)]
+struct Member {
+    side: SideName,
+    state: &'static str,
+    send_only: bool,
+    /// On InfiniBand only.
+    mgid: Option<String>,
+    received: u64,
+    forwarded: u64,
+    forwarded_bytes: u64,
+    dropped: Keyed<u64>,
+}
+
+impl fmt::Display for Multicast {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Multicast: Active={} NR={} Max={}", self.active, self.groups.len(), self.max)?;
+        for GroupLine { name, port, format, lane, sides, .. } in &self.groups {
+            for Member { side, state, send_only, mgid, .. } in sides {
+                let send_only = if *send_only { "Sendonly" } else { "" };
+                let (channel, format) =
+                    (channel_name(side.0, *lane), mgid.as_ref().map_or("", |_| format));
+                writeln!(f, "{channel} {name} {state} {send_only} {format} {port}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<V: Verbs> Scene<'_, V> {
+    pub(crate) fn multicast(&self) -> Multicast {
+        let ports: Vec<_> = self.ports().collect();
+        let line = |view: GroupView| GroupLine {
+            name: self.typed(view.group.address()),
+            address: view.group.address(),
+            port: view.group.port,
+            format: view.group.format.to_string(),
+            tos: view.group.traffic_class,
+            direction: match view.group.flow {
+                Flow::Both => "both",
+                Flow::From(Side::Ib) => "inbound",
+                Flow::From(Side::Roce) => "outbound",
+            },
+            lane: view.lane,
+            sides: ports.iter().map(|(side, port)| self.member(&view, *side, port)).collect(),
+        };
+        let groups: Vec<_> = self.control.groups().map(line).collect();
+        let active =
+            groups.iter().filter(|it| it.sides.iter().all(|it| it.state == "Joined")).count();
+        Multicast { active, max: self.control.config().max_groups, groups }
+    }
+
+    pub(super) fn typed(&self, address: Ipv4Addr) -> String {
+        self.console.settings.typed(address).map_or_else(|| address.to_string(), str::to_owned)
+    }
+
+    fn member(&self, view: &GroupView, side: Side, port: &PortView) -> Member {
+        let fates = self.console.baseline.group(view, side);
+        let infiniband = port.link_layer == LinkLayer::InfiniBand;
+        Member {
+            side: SideName(side),
+            state: match view.joins[side] {
+                Some(JoinState::Joined) => "Joined",
+                Some(JoinState::Failed) => "Error",
+                _ => "Joining",
+            },
+            send_only: !view.group.flow.accepts(side),
+            mgid: infiniband.then(|| view.group.gid(port.link_layer).to_string()),
+            received: fates.total(),
+            forwarded: fates.forwarded(),
+            forwarded_bytes: fates.forwarded_bytes(),
+            dropped: Keyed::drops(&fates),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! `status` and `buffers`.
+
+use std::fmt;
+
+use ib2roce_core::stats::BacklogAge;
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{PortView, Side};
+use serde::Serialize;
+
+use super::streams::PgmCounts;
+use super::{Keyed, Scene, SideName};
+
+#[derive(Serialize)]
+pub(crate) struct Status {
+    version: &'static str,
+    uptime_seconds: f64,
+    /// Whether every group is joined on every side.
+    ready: bool,
+    groups: usize,
+    sides: Vec<SideStatus>,
+}
+
+/// What arrived on a side and what became of it, and what was sent there.
+#[derive(Serialize)]
+struct SideStatus {
+    side: SideName,
+    device: String,
+    port: u8,
+    up: bool,
+    joined: usize,
+    received: u64,
+    forwarded: u64,
+    forwarded_bytes: u64,
+    dropped: Keyed<u64>,
+    out_of_buffer: Option<u64>,
+    backlog_age_seconds: f64,
+    sent: u64,
+    pps_in: u64,
+    pps_out: u64,
+    pgm: PgmCounts,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, SideStatus { side, received, sent, pgm, .. }) in self.sides.iter().enumerate() {
+            write!(f, "{}{side}(MC {received}/{sent}", if index == 0 { "" } else { " " })?;
+            if let PgmCounts { odata: odata @ 1.., spm, rdata, ncf, .. } = pgm {
+                write!(f, " [ODATA={odata},SPM={spm},RDATA={rdata},NCF={ncf}]")?;
+            }
+            f.write_str(")")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Buffers {
+    /// Those that hold a packet on its way out.
+    active: u64,
+    total: u64,
+}
+
+impl fmt::Display for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffers: Active={} Total={}", self.active, self.total)
+    }
+}
+
+impl<V: Verbs> Scene<'_, V> {
+    pub(crate) fn status(&self) -> Status {
+        Status {
+            version: env!("CARGO_PKG_VERSION"),
+            uptime_seconds: self.seconds_since(self.console.started_at),
+            ready: self.control.is_ready(),
+            groups: self.control.config().groups.len(),
+            sides: self.ports().map(|(side, port)| self.side_status(side, port)).collect(),
+        }
+    }
+
+    fn side_status(&self, side: Side, port: PortView) -> SideStatus {
+        let (traffic, (pps_in, pps_out)) = (self.traffic(side), self.console.rates.side(side));
+        let lanes = self.control.stats().lanes().iter();
+        let ages = lanes.filter_map(|lane| lane.directions[side].backlog_age(self.now));
+        let age = ages.map(|(BacklogAge::Measured(age) | BacklogAge::AtMost(age))| age).max();
+        SideStatus {
+            side: SideName(side),
+            up: port.address.is_some(),
+            device: port.name.device,
+            port: port.name.number,
+            joined: self.control.joined(side),
+            received: traffic.received,
+            forwarded: traffic.fates.forwarded(),
+            forwarded_bytes: traffic.fates.forwarded_bytes(),
+            dropped: Keyed::drops(&traffic.fates),
+            out_of_buffer: self.out_of_buffer(side),
+            backlog_age_seconds: age.unwrap_or_default().as_secs_f64(),
+            sent: self.traffic(side.other()).fates.forwarded(),
+            pps_in,
+            pps_out,
+            pgm: traffic.pgm.into(),
+        }
+    }
+
+    pub(crate) fn buffers(&self) -> Buffers {
+        let lanes = self.control.stats().lanes();
+        let rings: u64 = self.ports().map(|(_, port)| u64::from(port.receives)).sum();
+        let active = lanes.iter().flat_map(|lane| &lane.directions.0).map(|it| it.unfinished());
+        Buffers { active: active.sum(), total: rings * lanes.len() as u64 }
+    }
+}

@@ -1,0 +1,257 @@
+//! `tsi`.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use ib2roce_core::pgm::{Counts, State, Stream};
+use ib2roce_core::verbs::Verbs;
+use serde::Serialize;
+
+use super::{Keyed, Scene, SideName, age};
+
+/// A stream is active this long after its data last moved it on.
+const ACTIVE: Duration = Duration::from_secs(60);
+
+/// The most streams in one answer, which is then a few megabytes. The totals cover all.
+const MOST_LISTED: usize = 20_000;
+
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct PgmCounts {
+    pub(super) odata: u64,
+    pub(super) rdata: u64,
+    pub(super) spm: u64,
+    pub(super) ncf: u64,
+    ack: u64,
+    gaps: u64,
+    missed: u64,
+    reordered: u64,
+    duplicates: u64,
+    spm_errors: u64,
+    dropped: u64,
+}
+
+impl From<Counts> for PgmCounts {
+    fn from(counts: Counts) -> PgmCounts {
+        let Counts {
+            odata,
+            rdata,
+            spm,
+            ncf,
+            ack,
+            gaps,
+            reordered,
+            duplicates,
+            spm_errors,
+            dropped,
+            ..
+        } = counts;
+        let missed = counts.missed();
+        PgmCounts {
+            odata,
+            rdata,
+            spm,
+            ncf,
+            ack,
+            gaps,
+            missed,
+            reordered,
+            duplicates,
+            spm_errors,
+            dropped,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Tsis {
+    total: usize,
+    active: usize,
+    with_data: usize,
+    evicted: u64,
+    states: Keyed<u64>,
+    /// Of all streams.
+    counts: PgmCounts,
+    sides: Vec<SideTsis>,
+    #[serde(skip)]
+    summary: bool,
+}
+
+#[derive(Serialize)]
+struct SideTsis {
+    side: SideName,
+    tsis: usize,
+    not_pgm: u64,
+    streams: Vec<Line>,
+}
+
+#[derive(Serialize)]
+struct Line {
+    tsi: String,
+    group: Ipv4Addr,
+    /// With all but printable ASCII escaped.
+    label: String,
+    state: &'static str,
+    last: Option<u32>,
+    lead: u32,
+    trail: u32,
+    source: Option<Ipv4Addr>,
+    #[serde(flatten)]
+    counts: PgmCounts,
+    idle_seconds: Option<f64>,
+    error_seconds_ago: Option<f64>,
+    last_missed_sqn: u32,
+    last_missed_sqns: u32,
+    ignored_options: Vec<u8>,
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Line { label, tsi, group, state, lead, trail, counts, .. } = self;
+        write!(f, "{label}{}{tsi}@{group}: {state}", if label.is_empty() { "" } else { ":" })?;
+        if let Some(last) = self.last {
+            write!(f, " SQN: last={last} lead={lead} trail={trail}")?;
+        }
+        write!(f, " ODATA={} SPM={}", counts.odata, counts.spm)?;
+        if let Some(seconds) = self.idle_seconds {
+            write!(f, " Active {}", age(seconds))?;
+        }
+        if counts.rdata + counts.ncf > 0 {
+            write!(f, " RDATA={} NCF={}", counts.rdata, counts.ncf)?;
+        }
+        if let Some(seconds) = self.error_seconds_ago {
+            write!(f, " Error {}", age(seconds))?;
+        }
+        if counts.dropped > 0 {
+            write!(f, " Drop {}", counts.dropped)?;
+        }
+        let PgmCounts { duplicates, reordered, spm_errors, ack, gaps, missed, .. } = *counts;
+        let odd = [
+            ("dup(OData!)", duplicates),
+            ("reordered", reordered),
+            ("spmerrs", spm_errors),
+            ("ack", ack),
+        ];
+        Keyed(odd.to_vec()).fmt(f)?;
+        if gaps > 0 {
+            let (first, count) = (self.last_missed_sqn, self.last_missed_sqns);
+            write!(
+                f,
+                " sqnerrs={gaps} missed_sqns={missed} last_missed_sqn={first} last_missed_sqns={count}"
+            )?;
+        }
+        let mut options = self.ignored_options.iter();
+        options.next().map_or(Ok(()), |kind| write!(f, " ignored-opt={kind:x}"))?;
+        options.try_for_each(|kind| write!(f, " {kind:x}"))
+    }
+}
+
+impl fmt::Display for Tsis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for SideTsis { side, tsis, not_pgm, streams } in &self.sides {
+            writeln!(f, "{side}: TSIs={tsis}{}", Keyed(vec![("NotPGM", *not_pgm)]))?;
+            streams.iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        }
+        let Tsis { total, active, with_data, evicted, counts, .. } = self;
+        if self.summary {
+            write!(f, "Total TSIs={total} Active={active} Data={with_data}")?;
+            self.states.0.iter().try_for_each(|(state, count)| write!(f, " {state}={count}"))?;
+            return write!(f, " Evicted={evicted}");
+        }
+        let shown: usize = self.sides.iter().map(|side| side.streams.len()).sum();
+        let PgmCounts { odata, rdata, spm, ncf, gaps, missed, .. } = counts;
+        write!(
+            f,
+            "--- {shown}/{total} TSIs shown ODATA={odata} RDATA={rdata} SPM={spm} NCF={ncf} \
+             SQNERRS={gaps} Missed SQNs={missed}"
+        )
+    }
+}
+
+/// Whether `stream` is listed under the kind that starts with `letter`.
+fn is_listed(letter: char, stream: &Stream) -> bool {
+    let Counts { odata, rdata, ncf, .. } = stream.counts;
+    match letter {
+        's' => false,
+        // A stream without SPMs stays in INIT, and is data all the same.
+        'd' => odata > 0 && matches!(stream.state, State::Sync | State::Init),
+        'e' => stream.error_at.is_some() || rdata + ncf > 0,
+        'n' => ncf > 0,
+        _ => true,
+    }
+}
+
+impl<V: Verbs> Scene<'_, V> {
+    pub(crate) fn tsi(&self, kind: &str) -> Tsis {
+        let letter = kind.chars().next().unwrap_or('s').to_ascii_lowercase();
+        let (streams, stats) = (self.streams(), self.control.stats());
+        let count = |which: &dyn Fn(&Stream) -> bool| streams.iter().filter(|it| which(it)).count();
+        let listed: Vec<_> =
+            streams.iter().filter(|it| is_listed(letter, it)).take(MOST_LISTED).collect();
+        let sides = self.ports().map(|(side, _)| SideTsis {
+            side: SideName(side),
+            tsis: count(&|it| it.key.side == side),
+            not_pgm: self.traffic(side).not_pgm,
+            streams: listed
+                .iter()
+                .filter(|it| it.key.side == side)
+                .map(|it| self.line(it))
+                .collect(),
+        });
+        Tsis {
+            total: streams.len(),
+            active: count(&|it| it.advanced_at.is_some_and(|at| self.now < at + ACTIVE)),
+            with_data: count(&|it| it.last.is_some()),
+            evicted: self.console.baseline.evictions(stats),
+            states: Keyed(
+                State::ALL
+                    .map(|state| (state.name(), count(&|it| it.state == state) as u64))
+                    .into(),
+            ),
+            counts: streams.iter().map(|it| it.counts).sum::<Counts>().into(),
+            sides: sides.collect(),
+            summary: letter == 's',
+        }
+    }
+
+    /// The streams of the groups that the lanes have now, as they have been since the last `zap`.
+    fn streams(&self) -> Vec<Stream> {
+        let baseline = &self.console.baseline;
+        let groups: HashSet<_> =
+            self.control.groups().map(|it| (it.lane, it.group.address())).collect();
+        let mut streams = Vec::new();
+        for (lane, stats) in self.control.stats().lanes().iter().enumerate() {
+            for mut stream in
+                stats.streams.iter(self.now).filter(|it| groups.contains(&(lane, it.key.group)))
+            {
+                stream.counts = baseline.stream(lane, &stream);
+                stream.error_at = stream.error_at.filter(|&at| Some(at) > baseline.taken_at);
+                streams.push(stream);
+            }
+        }
+        streams.sort_unstable_by_key(|it| it.key);
+        streams
+    }
+
+    fn line(&self, stream: &Stream) -> Line {
+        Line {
+            tsi: stream.key.tsi.to_string(),
+            group: stream.key.group,
+            label: stream.label.escape_ascii().to_string(),
+            state: stream.state.name(),
+            last: stream.last,
+            lead: stream.lead,
+            trail: stream.trail,
+            source: stream.path,
+            counts: stream.counts.into(),
+            idle_seconds: stream.advanced_at.map(|at| self.seconds_since(at)),
+            error_seconds_ago: stream.error_at.map(|at| self.seconds_since(at)),
+            last_missed_sqn: stream.last_gap.0,
+            last_missed_sqns: stream.last_gap.1,
+            ignored_options: (0..128)
+                .filter(|kind| stream.ignored_options >> kind & 1 != 0)
+                .collect(),
+        }
+    }
+}
