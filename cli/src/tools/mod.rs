@@ -1,19 +1,150 @@
-//! Under construction.
+//! `mcsender` and `mclisten`: the daemon on one port, with a feed in place of the other.
 
+#![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "they need real adapters"))]
+
+mod listener;
+mod sender;
+
+use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::{Duration, SystemTime};
 
-pub(crate) fn sender_command() -> clap::Command {
-    clap::Command::new("mcsender")
+use anyhow::{Context, Result};
+use clap::Command;
+use ib2roce_core::verbs::GroupId;
+use ib2roce_core::{Application, Offer, Role, Time};
+use ib2roce_settings::{Settings, tool_arguments, units};
+use serde::Serialize;
+
+pub(crate) use listener::{command as listener_command, run as run_listener};
+pub(crate) use sender::{command as sender_command, run as run_sender};
+
+const HEADING: &str = "The run";
+
+/// Adds the bridge's flags to a tool's own.
+fn with_shared_flags(tool: Command) -> Command {
+    tool.infer_long_args(true).next_help_heading(None).args(tool_arguments())
 }
 
-pub(crate) fn run_sender(_: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("mcsender is not built yet")
+fn settings(matches: &clap::ArgMatches, role: Role) -> Result<Settings> {
+    let settings = Settings::for_tool(matches, role)?;
+    anyhow::ensure!(!settings.config.groups.is_empty(), "give a group, such as 239.1.2.3");
+    Ok(settings)
 }
 
-pub(crate) fn listener_command() -> clap::Command {
-    clap::Command::new("mclisten")
+#[cfg(feature = "verbs")]
+fn run(
+    settings: Settings,
+    tool: impl crate::daemon::Extension<ib2roce_backend_verbs::Rdma>,
+) -> Result<ExitCode> {
+    crate::daemon::run(settings, ib2roce_backend_verbs::Rdma::new, tool)
 }
 
-pub(crate) fn run_listener(_: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("mclisten is not built yet")
+#[cfg(not(feature = "verbs"))]
+fn run<T>(_: Settings, _: T) -> Result<ExitCode> {
+    Err(crate::no_verbs())
+}
+
+fn count(text: &str) -> Result<u64> {
+    units::number(text, 1..=u64::MAX)
+}
+
+/// An application on loan to the worker's thread, which gives it back for the report as it ends.
+struct Lent<A> {
+    application: Option<A>,
+    home: mpsc::Sender<A>,
+}
+
+/// The lender's side.
+struct Loan<A> {
+    lent: Option<Lent<A>>,
+    returned: mpsc::Receiver<A>,
+}
+
+impl<A> Loan<A> {
+    fn new(application: A) -> Loan<A> {
+        let (home, returned) = mpsc::channel();
+        Loan { lent: Some(Lent { application: Some(application), home }), returned }
+    }
+
+    fn lend(&mut self) -> Lent<A> {
+        self.lent.take().expect("a tool has one worker")
+    }
+
+    fn collect(self) -> Result<A> {
+        drop(self.lent);
+        self.returned.try_recv().context("the worker has not ended, so there is no report")
+    }
+}
+
+impl<A> Drop for Lent<A> {
+    fn drop(&mut self) {
+        // The lender is gone only if the run has failed.
+        _ = self.application.take().map(|application| self.home.send(application));
+    }
+}
+
+impl<A: Application> Application for Lent<A> {
+    #[inline]
+    fn receive(&mut self, now: Time, group: GroupId, payload: &[u8]) {
+        self.application.iter_mut().for_each(|it| it.receive(now, group, payload));
+    }
+
+    #[inline]
+    fn offer(&mut self, now: Time) -> Offer {
+        self.application.as_mut().map_or(Offer::Wait(None), |it| it.offer(now))
+    }
+
+    #[inline]
+    fn write(&mut self, now: Time, payload: &mut [u8]) -> usize {
+        self.application.as_mut().map_or(0, |it| it.write(now, payload))
+    }
+
+    fn unreachable(&mut self, now: Time) -> bool {
+        self.application.as_mut().is_some_and(|it| it.unreachable(now))
+    }
+}
+
+/// Prints the report, as JSON or as `text`, and gives the verdict.
+fn conclude(
+    json: bool,
+    report: &impl Serialize,
+    text: impl FnOnce() -> String,
+    failures: &[String],
+) -> Result<ExitCode> {
+    let shown = if json {
+        serde_json::to_string_pretty(report)?
+    } else if failures.is_empty() {
+        format!("{}\nPassed.", text())
+    } else {
+        format!("{}\nFailed: {}.", text(), failures.join("; "))
+    };
+    match writeln!(io::stdout(), "{shown}") {
+        // A reader that has gone must not turn a failure into a success.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    }
+}
+
+/// A line of the report: each count with its name, of which `rare` ones only if they are not zero.
+fn line(title: &str, usual: &[(u64, &str)], rare: &[(u64, &str)]) -> String {
+    let counts = usual.iter().chain(rare.iter().filter(|(count, _)| *count > 0));
+    let counts: Vec<_> =
+        counts.map(|(count, name)| format!("{} {name}", units::count(*count))).collect();
+    format!("{title:<9}{}\n", counts.join(", "))
+}
+
+/// The wall clock's reading at [`Time::ZERO`].
+struct Epoch(Duration);
+
+impl Epoch {
+    const UNKNOWN: Epoch = Epoch(Duration::MAX);
+
+    /// `now` was read a moment ago, which can only add to the difference. So the least is the best.
+    fn refine(&mut self, now: Time) -> Duration {
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.0 = self.0.min(wall.saturating_sub(now.since(Time::ZERO)));
+        self.0
+    }
 }

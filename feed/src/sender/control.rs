@@ -75,7 +75,8 @@ impl SenderControl {
         while let Some(bytes) = control.poll_unicast() {
             self.handle_unicast(now, &bytes);
         }
-        self.step(now)
+        // Nothing tells the caller of a NAK that `control` reads after this.
+        self.step(now).map(|due| due.min(now + LOOK))
     }
 
     /// Starts the streams, from the interface that has the address `source`. Only once.
@@ -164,6 +165,17 @@ impl SenderControl {
     pub fn report(&self, sender: &Sender) -> SenderReport {
         let SenderReport { naks, naks_dropped, naks_foreign, .. } = self.counts;
         let tsi = self.tsi().map(|tsi| tsi.to_string());
-        SenderReport { tsi, naks, naks_dropped, naks_foreign, ..sender.report() }
+        let mut report = SenderReport { tsi, naks, naks_dropped, naks_foreign, ..sender.report() };
+        let SenderConfig { count, duration, .. } = self.config;
+        let planned = count.unwrap_or(0).saturating_mul(report.groups as u64);
+        let SenderReport { sent, unsent, .. } = report;
+        report.failures.extend(if unsent > 0 {
+            Some(format!("{unsent} packets were not sent, as their group was not joined"))
+        } else if sent < planned && duration.is_none() {
+            Some(format!("sent {sent} of {planned} packets"))
+        } else {
+            (sent == 0 && duration.is_some()).then(|| "sent no data".to_owned())
+        });
+        report
     }
 }

@@ -86,6 +86,8 @@ impl Default for SenderConfig {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct SenderReport {
+    /// Why the run has failed. It has passed if this is empty.
+    pub failures: Vec<String>,
     /// Its streams' TSI in hexadecimal, once it has started.
     pub tsi: Option<String>,
     /// Its groups.

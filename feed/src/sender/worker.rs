@@ -60,8 +60,10 @@ pub struct Sender {
     rounds: u64,
     data_starts: Time,
     data_ends: Option<Time>,
-    /// The group whose turn it is for an SPM. Past the last between rounds.
+    /// The SPMs of this round that are done. Between rounds, all are.
     spm_turn: usize,
+    /// Each round starts at another group, so that periodic loss cannot silence one.
+    spm_first: usize,
     spm_due: Time,
     spm_interval: Duration,
     /// The NAK being answered, and how many packets of the answer are done: an NCF, then repairs.
@@ -99,6 +101,7 @@ impl Sender {
             data_starts: Time::ZERO,
             data_ends: None,
             spm_turn: groups,
+            spm_first: groups - 1,
             spm_due: Time::ZERO,
             spm_interval: HEARTBEAT,
             request: None,
@@ -163,8 +166,9 @@ impl Sender {
             }
             (self.spm_turn, self.spm_due) = (0, now + self.spm_interval);
             self.spm_interval = (2 * self.spm_interval).min(longest);
+            self.spm_first = (self.spm_first + 1) % self.streams.len();
         }
-        Some(self.spm_turn)
+        Some((self.spm_first + self.spm_turn) % self.streams.len())
     }
 
     /// The next packet of the answer to a NAK.

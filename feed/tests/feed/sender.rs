@@ -147,10 +147,11 @@ fn it_repeats_its_closing_spm_and_each_nak_prolongs_the_linger() {
 
 #[test]
 fn a_stop_ends_it_even_if_the_worker_cannot_send() {
-    let mut source = Source::new(|_| {});
+    let mut source = Source::new(|config| config.count = Some(5));
     source.control.stop(at_ms(500));
     assert!(source.control.step(at_ms(2499)).is_some());
     assert_eq!(source.control.step(at_ms(2500)), None);
+    assert_eq!(source.control.report(&source.worker).failures, ["sent 0 of 5 packets"]);
 }
 
 #[test]
@@ -165,7 +166,7 @@ fn a_group_that_cannot_be_sent_to_holds_up_no_other_and_resumes_with_an_spm() {
         }
     }
     let report = source.control.report(&source.worker);
-    assert_eq!((report.sent, report.unsent), (10, 9));
+    assert_eq!((report.sent, report.unsent, report.failures.len()), (10, 9, 1));
     source.now = at_ms(109);
     let sent = source.until(at_ms(109) + Duration::from_micros(500));
     assert!(sent.iter().all(|it| it.group == GroupId(1)));

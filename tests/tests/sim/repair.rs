@@ -27,7 +27,7 @@ impl Program {
             choice.device = Some(host.port(side).device);
             config.ports[side] = (only != Some(side.other())).then_some(choice);
         }
-        (config.role, config.buffers, config.max_groups) = (role, Some(512), config.groups.len());
+        (config.role, config.buffers, config.max_groups) = (role, Some(1024), config.groups.len());
         let bridge = ib2roce_core::start(host, &config, fabric.now()).unwrap();
         Program { bridge, control_due: Some(Time::ZERO), asleep: None, bell: false }
     }
@@ -153,6 +153,12 @@ fn the_last_packet_is_repaired_too() {
     let Ending { sent, heard, .. } = Trial { count, ..REPAIRING }.run();
     assert_eq!((heard.total.received, heard.total.repaired, sent.repairs), (count, 1, 1));
     assert_eq!(heard.failures, [""; 0]);
+}
+
+#[test]
+fn loss_in_step_with_the_groups_silences_none() {
+    let Ending { heard, .. } = Trial { groups: 100, count: 1, ..REPAIRING }.run();
+    assert_eq!((heard.total.received, heard.total.repaired), (100, 1));
 }
 
 #[test]
