@@ -68,6 +68,21 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Whether the bridge owes every packet that still finds a buffer.
+    pub(crate) fn is_harmless(&self) -> bool {
+        use Fault::*;
+        matches!(
+            self,
+            Stall(_)
+                | Pause(..)
+                | Loss(..)
+                | Corruption(..)
+                | Duplication(..)
+                | Reordering(..)
+                | UnknownEvent(_)
+        )
+    }
+
     /// How long it lasts.
     pub fn duration(&self) -> Duration {
         use Fault::*;
@@ -150,6 +165,10 @@ hazards! {
     SecondBridge "second_bridge_packet",
     FailedCall "failed_call",
     FailedStart "failed_start",
+    GroupAdded "group_added",
+    GroupRemoved "group_removed",
+    GroupChanged "group_changed",
+    IdleReload "idle_reload",
 }
 
 /// How often each [`Hazard`] took effect.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ib2roce_core::verbs::{Cq, Moderation};
 use ib2roce_core::wire::MgidFormat;
-use ib2roce_core::{Config, Flow, PerSide, PollMode, Side};
+use ib2roce_core::{Config, Flow, Group, PerSide, PollMode, Side};
 use ipnet::Ipv4Net;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng, TryRng};
@@ -82,6 +82,7 @@ impl Scenario {
                 if dice.one_in(16) { dice.span(duration) } else { Duration::ZERO }
             }),
             failed_start: dice.one_in(8).then(|| dice.0.random_range(0..16)),
+            reconfigurations: Vec::new(),
             sample_period: None,
             wire: dice.one_in(8),
             config,
@@ -90,6 +91,18 @@ impl Scenario {
             duration,
             second_bridge,
         };
+        scenario.config.pgm.streams = dice.spread(1..=256) as usize;
+        if dice.one_in(2) {
+            scenario.reconfigurations = dice.reloads(&scenario.config.groups, duration);
+            // Only without the faults that cost packets can it be shown that a reload costs none.
+            if dice.one_in(3) {
+                scenario.faults.retain(|(_, fault)| fault.is_harmless());
+            }
+        }
+        // With little room, a new group must wait for the number of one that leaves.
+        let sizes = scenario.reconfigurations.iter().map(|(_, groups)| groups.len());
+        scenario.config.max_groups =
+            sizes.fold(scenario.config.groups.len(), usize::max) + dice.pick(&[0, 0, 1, 8]);
         // A port that has never been open has no interface to keep to.
         if scenario.down_at_start != PerSide::default() {
             scenario.faults.retain(|(_, fault)| !matches!(fault, Fault::AddressLoss(..)));
@@ -153,20 +166,51 @@ impl Dice<'_> {
         })))
     }
 
+    fn vary(&mut self, group: &mut Group) {
+        let [ib, roce] = Side::BOTH.map(Flow::From);
+        group.flow = self.pick(&[Flow::Both, Flow::Both, Flow::Both, ib, roce]);
+        (group.format, group.port, group.traffic_class) =
+            (self.pick(MgidFormat::ALL), self.0.random(), self.pick(&[0, 106]));
+    }
+
+    /// A few addresses, of `first` and beyond, come, go and change, each many times.
+    fn reloads(&mut self, first: &[Group], duration: Duration) -> Vec<(Duration, Vec<Group>)> {
+        let all = Scenario::groups(first.len() as u16 + self.spread(1..=8) as u16);
+        let restless: Vec<_> = (0..self.spread(1..=12)).map(|_| self.pick(&all)).collect();
+        let (count, mut groups, mut at) = (self.spread(1..=16), first.to_vec(), Duration::ZERO);
+        let reloads = (0..count).map(|_| {
+            // Often right behind the last one, while its groups are still on their way in or out.
+            at += if self.one_in(3) {
+                Duration::from_nanos(self.spread(100..=200_000)).min(duration)
+            } else {
+                duration * self.0.random_range(0..1500) / 1000 / count as u32
+            };
+            for _ in 0..self.pick(&[0, 1, 1, 1, 2, 3, 12]) {
+                let mut group = self.pick(&restless);
+                let known = groups.iter().position(|it| it.address() == group.address());
+                let old = known.map(|at| groups.remove(at));
+                match self.0.random_range(0..3_u32) {
+                    0 if old.is_some() => continue,
+                    1 => {
+                        group = first
+                            .iter()
+                            .copied()
+                            .find(|it| it.address() == group.address())
+                            .unwrap_or(group)
+                    }
+                    _ => self.vary(&mut group),
+                }
+                groups.push(group);
+            }
+            (at, groups.clone())
+        });
+        reloads.collect()
+    }
+
     fn config(&mut self) -> Config {
         let mut config = Config::default();
         config.groups = Scenario::groups(self.spread(1..=100) as u16);
-        for group in &mut config.groups {
-            group.flow = self.pick(&[
-                Flow::Both,
-                Flow::Both,
-                Flow::Both,
-                Flow::From(Side::Ib),
-                Flow::From(Side::Roce),
-            ]);
-            (group.format, group.port, group.traffic_class) =
-                (self.pick(MgidFormat::ALL), self.0.random(), self.pick(&[0, 106]));
-        }
+        config.groups.iter_mut().for_each(|group| self.vary(group));
         config.lanes = self.pick(&[1, 1, 1, 2, 3]);
         config.workers = self.0.random_range(1..=config.lanes as u32) as usize;
         config.poll =

@@ -14,7 +14,8 @@ pub use outcome::{DirectionOutcome, Failure, Latency, Outcome, PollingOutcome, S
 
 use crate::{Costs, Fault, Networks, Profile, Rate};
 
-/// What a sender's packets look like. Each is PGM data, cut short if it is under 24 bytes.
+/// What a sender's packets look like. Each is PGM data, numbered within its group, or is cut short
+/// if it is under 24 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pattern {
@@ -92,6 +93,11 @@ pub struct Scenario {
     pub duration: Duration,
     /// Faults, each with its time after the senders' start. Those of a host strike the first bridge.
     pub faults: Vec<(Duration, Fault)>,
+    /// Reloads: at each time after the senders' start, every bridge is given these groups instead.
+    ///
+    /// The senders send to all the groups of the run throughout. Those that are the same in every
+    /// list must lose nothing that the settings, a full ring or a fault does not explain.
+    pub reconfigurations: Vec<(Duration, Vec<Group>)>,
     /// The senders start with the bridge, and do not wait for its joins.
     pub cold_start: bool,
     /// How long each port is down when the bridge starts.
@@ -120,6 +126,7 @@ impl Default for Scenario {
             loads: PerSide([Some(Load::new(Rate::gigabits(100), Pattern::Steady(4096))); 2]),
             duration: Duration::from_millis(1),
             faults: Vec::new(),
+            reconfigurations: Vec::new(),
             cold_start: false,
             down_at_start: PerSide::default(),
             failed_start: None,

@@ -62,6 +62,8 @@ impl Latency {
 pub struct DirectionOutcome {
     /// What the senders' network brought to the port, after its own losses and duplicates.
     pub offered: u64,
+    /// The same for each group, in the order in which the scenario first names them.
+    pub offered_by_group: Vec<u64>,
     /// Of those, what no queue was listening for, as while a group is not joined.
     pub unreached: u64,
     /// Of those, what found the ring full.
@@ -121,6 +123,7 @@ impl DirectionOutcome {
         let (books, audit) = (world.books(0, side), world.audit.as_ref());
         DirectionOutcome {
             offered: books.offered,
+            offered_by_group: books.groups.iter().map(|group| group.offered).collect(),
             unreached: books.unreached,
             ring_full: books.ring_full,
             lost_with_queue: books.lost_with_queue + world.stranded(side),

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use ib2roce_core::{Config, PerSide, PortChoice, Side};
+use ib2roce_core::{Config, Group, PerSide, PortChoice, Side};
 
 use super::threads::Threads;
 use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
-use crate::world::{AdapterId, Instant, Span, Wire, World};
+use crate::world::{AdapterId, Instant, Roster, Span, Wire, World};
 use crate::{Fabric, Hazard, Host, Rate};
 
 /// How often the observer hears of progress during the load.
@@ -35,6 +35,7 @@ pub(super) fn run(
     run.start()?;
     let polling = run.load()?;
     run.drain()?;
+    run.check_untouched()?;
 
     let stats = run.bridges[0].control.stats().clone();
     let ring = |side| {
@@ -47,6 +48,7 @@ pub(super) fn run(
     let samples = run.fabric.world().end_sampling();
 
     let healed_after = run.heal()?;
+    run.check_memberships()?;
     run.stop()?;
     let hazards = run.fabric.world().journal.hazards;
     Ok(Outcome { directions, polling, samples, healed_after, hazards, stats })
@@ -55,6 +57,10 @@ pub(super) fn run(
 impl Run<'_> {
     fn now(&self) -> Instant {
         self.fabric.world().now
+    }
+
+    fn most_targets(&self) -> usize {
+        self.fabric.world().most_targets()
     }
 
     fn say(&mut self, line: &str) {
@@ -83,7 +89,9 @@ impl Run<'_> {
         let mut config = self.config(count);
         {
             let mut world = self.fabric.world();
-            world.begin_audit(&config);
+            let later = reloads(scenario).into_iter().map(|(_, groups)| groups);
+            let lists: Vec<_> = [&config.groups[..]].into_iter().chain(later).collect();
+            world.begin_audit(&config, Roster::new(&lists, &scenario.networks));
             world.wire = scenario.wire.then(Wire::default);
             world.threads = (count * config.workers).max(1) as u64;
             for side in
@@ -140,12 +148,7 @@ impl Run<'_> {
             let mut world = self.fabric.world();
             for side in Side::BOTH {
                 if let Some(load) = scenario.loads[side] {
-                    world.start_sender(
-                        side,
-                        load,
-                        &scenario.config.groups,
-                        began + scenario.duration,
-                    );
+                    world.start_sender(side, load, began + scenario.duration);
                 }
             }
             scenario
@@ -154,6 +157,10 @@ impl Run<'_> {
                 .for_each(|&(at, fault)| world.schedule_fault(began + at, 0, fault));
             world.sample_every(scenario.sample_period);
             world.capture(true);
+        }
+        for bridge in &mut self.bridges {
+            let timed = reloads(scenario).into_iter();
+            bridge.reloads = timed.map(|(at, groups)| (began + at, groups.to_vec())).collect();
         }
         let read = |run: &Run<'_>| {
             let (world, bridge) = (run.fabric.world(), &run.bridges[0]);
@@ -173,6 +180,7 @@ impl Run<'_> {
         self.say("the senders stop");
 
         let ends = scenario.faults.iter().map(|(at, fault)| began + *at + fault.duration());
+        let ends = ends.chain(scenario.reconfigurations.iter().map(|(at, _)| began + *at));
         // Reordered packets are up to 20 µs late.
         let calm =
             ends.fold(self.now().max(self.ports_up()), Instant::max) + Duration::from_micros(20);
@@ -190,23 +198,43 @@ impl Run<'_> {
         let deadline = self.now() + Scenario::HEALING + Span(slowest) * backlog[0].max(backlog[1]);
         let drained = self.run_until(deadline, |world, bridges| {
             world.is_drained()
-                && bridges.iter().all(|bridge| bridge.is_idle() && bridge.has_settled())
+                && bridges.iter().all(|bridge| {
+                    bridge.is_idle() && bridge.has_settled() && bridge.reloads.is_empty()
+                })
         })?;
         self.expect(drained, "the bridge did not drain")
+    }
+
+    fn check_untouched(&self) -> Result<(), Failure> {
+        let scenario = self.scenario;
+        let calm = !scenario.reconfigurations.is_empty()
+            && !scenario.cold_start
+            && scenario.faults.iter().all(|(_, fault)| fault.is_harmless());
+        for bridge in &self.bridges {
+            let fates = bridge.control.groups().map(|it| (it.group.address(), it.fates)).collect();
+            self.fabric.world().check_untouched(bridge.host(), &fates, calm);
+        }
+        verdict(&self.fabric.world())
+    }
+
+    fn check_memberships(&self) -> Result<(), Failure> {
+        let mut world = self.fabric.world();
+        self.bridges.iter().for_each(|bridge| world.check_memberships(bridge.host()));
+        verdict(&world)
     }
 
     /// Probes every group ever more slowly, until all have been forwarded.
     fn heal(&mut self) -> Result<Duration, Failure> {
         self.say("the fabric has healed");
         self.fabric.world().capture(false);
-        let (began, groups) = (self.now(), &self.scenario.config.groups);
+        let (began, targets) = (self.now(), self.most_targets());
         let lapped_twice = self.fabric.world().journal.hazards.count(Hazard::LappedCq) > 1;
         let deadline =
             began + Scenario::HEALING + Duration::from_secs(60 * u64::from(lapped_twice));
         let (mut round, mut gap) = (Duration::ZERO, Duration::from_micros(2));
         loop {
             // An odd count, so that `drop_one_in` does not always hit the same groups.
-            let sending = gap * (2 * groups.len() as u32 + 1);
+            let sending = gap * (2 * targets as u32 + 1);
             round = (round * 2).min(Duration::from_millis(200)).max(sending + gap * 50);
             let ends = self.now() + round;
             for side in Side::BOTH {
@@ -215,7 +243,7 @@ impl Run<'_> {
                     (f64::from(8 * network.wire_bytes(32, false)) / gap.as_secs_f64()) as u64,
                 );
                 let stops = world.now + sending;
-                world.start_sender(side, Load::new(rate, Pattern::Steady(32)), groups, stops);
+                world.start_sender(side, Load::new(rate, Pattern::Steady(32)), stops);
             }
             self.run_until(ends, |_, _| false)?;
             let silent = self.fabric.world().silent_group(began);
@@ -299,6 +327,14 @@ impl Run<'_> {
             world = self.fabric.world();
         }
     }
+}
+
+/// The scenario's reconfigurations, in the order of their times.
+fn reloads(scenario: &Scenario) -> Vec<(Duration, &[Group])> {
+    let mut reloads: Vec<_> =
+        scenario.reconfigurations.iter().map(|(at, groups)| (*at, &groups[..])).collect();
+    reloads.sort_by_key(|&(at, _)| at);
+    reloads
 }
 
 fn verdict(world: &World) -> Result<(), Failure> {

@@ -1,12 +1,13 @@
 //! One bridge's threads, played in virtual time as the operating system would run them.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use ib2roce_core::{Bridge, Control, Next, Time, Worker};
+use ib2roce_core::{Bridge, Control, Group, Next, Time, Worker};
 
 use super::Observation;
 use crate::world::{Instant, Span, World};
-use crate::{Fabric, Host, SimPool, SimQueue};
+use crate::{Fabric, Hazard, Host, SimPool, SimQueue};
 
 /// What a step of the control plane takes, and how long that thread takes to wake.
 const CONTROL_STEP: Duration = Duration::from_micros(10);
@@ -44,6 +45,8 @@ pub(super) struct Threads {
     /// `NEVER` once it has stopped.
     control_due: Instant,
     fruitless_control_steps: u32,
+    /// The reloads to come, in order.
+    pub(super) reloads: VecDeque<(Instant, Vec<Group>)>,
     workers: Vec<Thread>,
     wake_up: Duration,
 }
@@ -70,6 +73,7 @@ impl Threads {
             control: bridge.control,
             control_due: now,
             fruitless_control_steps: 0,
+            reloads: VecDeque::new(),
             workers,
             wake_up,
         }
@@ -81,6 +85,9 @@ impl Threads {
         let (now, (completions, interrupts, events)) = (world.now, world.signals(self.host));
         if events {
             self.wake_control(now);
+        }
+        if let Some(&(at, _)) = self.reloads.front() {
+            self.control_due = self.control_due.min(at);
         }
         let mut next = (self.control_due, None);
         for (index, thread) in self.workers.iter_mut().enumerate() {
@@ -121,6 +128,10 @@ impl Threads {
         now: Instant,
         observer: &mut dyn FnMut(Observation<'_>),
     ) {
+        if self.reloads.front().is_some_and(|&(at, _)| at <= now) {
+            let line = self.reload(fabric);
+            observer(Observation::Line(now.time(), &line));
+        }
         let due = self.control.step(now.time()).map(Instant::from);
         self.control_due = due.map_or(Instant::NEVER, |due| due.max(now + CONTROL_STEP));
         self.fruitless_control_steps =
@@ -135,6 +146,34 @@ impl Threads {
             let line = format!("bridge {}: {:?}: {notice}", self.host + 1, notice.severity);
             observer(Observation::Line(now.time(), &line));
         }
+    }
+
+    /// Hands the control plane its next groups, and says what it made of them.
+    fn reload(&mut self, fabric: &Fabric) -> String {
+        let mut config = self.control.config().clone();
+        config.groups = self.reloads.pop_front().unwrap_or_default().1;
+        let result = self.control.reconfigure(&config);
+        let journal = &mut fabric.world().journal;
+        let changes = result.unwrap_or_else(|error| {
+            journal.violation(format!("a reload was refused: {error}"));
+            Default::default()
+        });
+        let mut line = format!("bridge {}: reload", self.host + 1);
+        let kinds = [
+            (Hazard::GroupAdded, '+', &changes.added),
+            (Hazard::GroupRemoved, '-', &changes.removed),
+            (Hazard::GroupChanged, '~', &changes.changed),
+        ];
+        for (hazard, sign, groups) in kinds {
+            for group in groups {
+                journal.hazards.note(hazard);
+                line += &format!(" {sign}{group}");
+            }
+        }
+        if kinds.iter().all(|(.., groups)| groups.is_empty()) {
+            journal.hazards.note(Hazard::IdleReload);
+        }
+        line
     }
 
     /// `before` is the world's CPU time spent, and this host's completions, as the step begins.

@@ -5,12 +5,12 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use ib2roce_core::stats::{DropReason, Stats};
 use ib2roce_core::verbs::{Cq, LinkLayer, QueueState, Status};
-use ib2roce_core::wire::Gid;
 use ib2roce_core::{Config, PerSide, Side};
 
 use super::frame::{Frame, Origin};
 use super::memory::Arrival;
 use super::pair::Pair;
+use super::roster::{GroupBooks, Roster, Version};
 use super::{AdapterId, Instant, QueueId, Timer, World};
 use crate::{Hazard, Sample};
 
@@ -44,6 +44,11 @@ pub(crate) struct Books {
     pub(super) arrivals: u64,
     polled: u64,
     expected_drops: [u64; PREDICTED.len()],
+    /// The polled packets of groups that come, go or change, and the drops predicted for those.
+    touched: u64,
+    possible_drops: [u64; PREDICTED.len()],
+    /// By label, during a scenario.
+    pub(crate) groups: Vec<GroupBooks>,
     pub(crate) peak_backlog: u32,
     /// Sends that succeeded, and those of them that reached the listener.
     pub(super) sent: u64,
@@ -71,7 +76,7 @@ pub(crate) struct Heard {
 /// The checkers' knowledge of a scenario.
 pub(crate) struct Audit {
     config: Config,
-    gids: Vec<PerSide<Gid>>,
+    pub(super) roster: Roster,
     /// By host, by ingress, by group.
     pub(crate) heard: Vec<PerSide<Vec<Heard>>>,
     /// From arrival at the first bridge to departure, in nanoseconds, by ingress.
@@ -84,19 +89,16 @@ pub(crate) struct Audit {
 }
 
 impl World {
-    /// Takes every host to be a bridge with `config`.
-    pub(crate) fn begin_audit(&mut self, config: &Config) {
-        let gids = config
-            .groups
-            .iter()
-            .map(|group| PerSide::from_fn(|side| group.gid(self.networks[side].link_layer)));
+    /// Takes every host to be a bridge with `config`, whose groups are those of `roster`.
+    pub(crate) fn begin_audit(&mut self, config: &Config, roster: Roster) {
+        let groups = roster.0.len();
+        for adapter in &mut self.adapters {
+            adapter.books.groups = vec![GroupBooks::default(); groups];
+        }
         self.audit = Some(Audit {
             config: config.clone(),
-            gids: gids.collect(),
-            heard: vec![
-                PerSide::from_fn(|_| vec![Heard::default(); config.groups.len()]);
-                self.hosts.len()
-            ],
+            roster,
+            heard: vec![PerSide::from_fn(|_| vec![Heard::default(); groups]); self.hosts.len()],
             latency: PerSide::from_fn(|_| Histogram::new(3).expect("three digits are allowed")),
             last_latency: PerSide::default(),
             samples: Vec::new(),
@@ -180,11 +182,21 @@ impl World {
         };
         let books = &mut self.adapters[queue.adapter].books;
         books.polled += 1;
-        books.polled_from_senders += u64::from(!matches!(frame.origin, Origin::Queue(_)));
+        let from_sender = !matches!(frame.origin, Origin::Queue(_));
+        books.polled_from_senders += u64::from(from_sender);
+        let (touched, group) = (
+            audit.roster.0[usize::from(frame.group)].touched,
+            &mut books.groups[usize::from(frame.group)],
+        );
+        group.polled += u64::from(status == Status::SUCCESS);
+        group.filtered += u64::from(from_sender && reason.is_some());
+        // Whether the lane knew such a group when it took the packet is a matter of timing.
+        let unsure = touched && status == Status::SUCCESS;
+        books.touched += u64::from(unsure);
         if let Some(at) =
             reason.and_then(|reason| PREDICTED.iter().position(|&known| known == reason))
         {
-            books.expected_drops[at] += 1;
+            (if unsure { &mut books.possible_drops } else { &mut books.expected_drops })[at] += 1;
         }
         hazard.into_iter().for_each(|hazard| self.journal.hazards.note(hazard));
     }
@@ -210,27 +222,24 @@ impl World {
         } else {
             audit.config.ttl
         };
+        let versions = &audit.roster.0[index].versions;
+        let came = |it: &Version| original.destination == it.gids[side.other()];
+        let goes = |it: &Version| came(it) && frame.destination == it.gids[side];
+        let marked = |it: &Version| goes(it) && frame.traffic_class == it.group.traffic_class;
         let checks = [
             (
                 !matches!(original.origin, Origin::Queue(_) | Origin::Marked),
                 "a packet was bridged a second time",
             ),
-            (
-                original.destination == audit.gids[index][side.other()],
-                "a packet went back to where it came from",
-            ),
-            (frame.destination == audit.gids[index][side], "a packet was sent to another group"),
+            (versions.iter().any(came), "a packet went back to where it came from"),
+            (versions.iter().any(goes), "a packet was sent to another group"),
             (frame.immediate == original.immediate, "immediate data was changed"),
             (frame.hop_limit == hop_limit, "a packet has the wrong hop limit"),
-            (
-                frame.traffic_class == audit.config.groups[index].traffic_class,
-                "a packet has the wrong traffic class",
-            ),
+            (versions.iter().any(marked), "a packet has the wrong traffic class"),
             (*serial > heard.last_serial, "a group's packets changed their order"),
         ];
         if let Some((_, complaint)) = checks.iter().find(|(holds, _)| !holds) {
-            self.journal
-                .violation(format!("{complaint}: group {}, to {side}", audit.config.groups[index]));
+            self.journal.violation(format!("{complaint}: group {}, to {side}", versions[0].group));
         }
         heard.last_serial = *serial;
         if carried {
@@ -250,7 +259,9 @@ impl World {
         let directions =
             audit.heard.iter().flat_map(|host| Side::BOTH.map(|side| (side, &host[side])));
         directions.into_iter().find_map(|(side, heard)| {
-            let mut groups = audit.config.groups.iter().zip(heard);
+            let entries = audit.roster.0.iter().zip(heard);
+            let mut groups =
+                entries.filter_map(|(entry, heard)| Some((entry.last()?.group, heard)));
             let (group, _) = groups
                 .find(|(group, heard)| group.flow.accepts(side) && heard.last_arrival < since)?;
             Some(format!("{group} from {side}"))
@@ -334,8 +345,9 @@ impl World {
             );
             compare("packets counted as received", received, books.polled..=books.polled);
             compare("packets given a fate", fates.total(), books.polled..=books.polled);
+            let unknown = fates.dropped(DropReason::UnknownGroup);
             let groupless =
-                books.polled - fates.dropped(DropReason::ReceiveFailed).min(books.polled);
+                books.polled.saturating_sub(fates.dropped(DropReason::ReceiveFailed) + unknown);
             compare(
                 "packets given a fate in their group",
                 by_group.map(|group| group.total()).sum(),
@@ -350,14 +362,17 @@ impl World {
             if !mtu_changed {
                 compare("sends over the MTU", egress.oversize_sends, 0..=0);
             }
-            for (reason, expected) in PREDICTED.into_iter().zip(books.expected_drops) {
+            for (at, reason) in PREDICTED.into_iter().enumerate() {
+                let expected = books.expected_drops[at];
+                let most = expected + books.possible_drops[at];
                 let allowed = match reason {
                     DropReason::TooBig if mtu_changed => continue,
                     // Until the other port has been up, its MTU and subnets are not known.
                     DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
-                        expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=expected
+                        expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=most
                     }
-                    _ => expected..=expected,
+                    DropReason::UnknownGroup | DropReason::WrongDirection => 0..=books.touched,
+                    _ => expected..=most,
                 };
                 compare(&format!("drops as {reason}"), fates.dropped(reason), allowed);
             }

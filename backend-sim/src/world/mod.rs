@@ -15,6 +15,7 @@ mod joins;
 mod memory;
 mod packets;
 mod pair;
+mod roster;
 mod traffic;
 mod unicast;
 mod wire;
@@ -36,6 +37,7 @@ pub(crate) use feed::Feed;
 use frame::Frame;
 use memory::Slot;
 pub(crate) use pair::{ReceiveRequest, SendRequest};
+pub(crate) use roster::Roster;
 pub(crate) use traffic::Sender;
 pub(crate) use wire::Wire;
 

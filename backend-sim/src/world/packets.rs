@@ -161,6 +161,9 @@ impl World {
             let adapter = &mut self.adapters[id];
             let from_sender = u64::from(!matches!(frame.origin, Origin::Queue(_)));
             adapter.books.offered += from_sender;
+            if let Some(group) = adapter.books.groups.get_mut(usize::from(frame.group)) {
+                group.offered += from_sender;
+            }
             if deaf.is_some_and(|Deaf(queue, all)| {
                 queue.adapter == id && (all || adapter.pairs.len() == 1)
             }) {
@@ -214,6 +217,9 @@ impl World {
         let Some(request) = pair.take_receive() else {
             adapter.out_of_buffer += 1;
             books.ring_full += u64::from(from_sender);
+            if let Some(group) = books.groups.get_mut(usize::from(frame.group)) {
+                group.ring_full += u64::from(from_sender);
+            }
             self.journal.hazards.note(Hazard::RingFull);
             return true;
         };

@@ -2,10 +2,10 @@
 
 use std::net::Ipv4Addr;
 
-use bytes::{BufMut, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
+use ib2roce_core::Side;
 use ib2roce_core::verbs::{Immediate, LinkLayer, Qpn};
 use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
-use ib2roce_core::{Group, Side};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt};
 
@@ -21,7 +21,7 @@ const ARENA: usize = 16 << 10;
 
 /// An application that sends PGM data packets to every group that is bridged from its side.
 pub(crate) struct Sender {
-    /// When its next packet has arrived.
+    /// When its next packet has arrived. `NEVER` once it has stopped.
     pub(super) due: Instant,
     side: Side,
     network: Network,
@@ -29,6 +29,8 @@ pub(crate) struct Sender {
     stops: Instant,
     /// Each group's position in the scenario, and its GID.
     groups: Vec<(u16, Gid)>,
+    /// The last sequence number of each, and that of its strays, which are a stream of their own.
+    sequences: Vec<[u32; 2]>,
     sent: u32,
     /// Packets left in this burst, and the pause that keeps the average rate.
     burst: (u32, Span),
@@ -69,7 +71,6 @@ impl Sender {
         let mut header = *b"\xaa\xaa\x12\x67\x04\0\0\0GSI.\0\0TLSQN.\0\0\0\0";
         header[8..12].copy_from_slice(&address.octets());
         header[14..16].copy_from_slice(&length.saturating_sub(24).to_be_bytes());
-        header[16..20].copy_from_slice(&self.sent.to_be_bytes());
         self.arena.put_slice(&header[..usize::from(length).min(24)]);
         if mixed && length > 24 {
             self.arena.resize(length.into(), 0);
@@ -86,7 +87,7 @@ impl Sender {
                     (rng.random::<u32>() & rng.random_range(0..2_u32).wrapping_neg()).to_be_bytes(),
                 )
             }),
-            head: self.arena.split().freeze(),
+            head: Bytes::new(),
             length,
             origin: Origin::Sender,
             group,
@@ -94,6 +95,15 @@ impl Sender {
         if self.load.strays {
             self.disguise(&mut frame, rng);
         }
+        // What is cut short is not PGM, and would leave a gap if it had a number.
+        if length >= 24 {
+            let stray = frame.origin != Origin::Sender;
+            let sequence = &mut self.sequences[pick as usize][usize::from(stray)];
+            *sequence = sequence.wrapping_add(1);
+            self.arena[1] += u8::from(stray);
+            self.arena[16..20].copy_from_slice(&sequence.to_be_bytes());
+        }
+        frame.head = self.arena.split().freeze();
         frame
     }
 
@@ -137,26 +147,28 @@ impl Sender {
 }
 
 impl World {
-    /// Has `side` send `load` from now until `stops`, in place of whatever it sent before.
-    pub(crate) fn start_sender(
-        &mut self,
-        side: Side,
-        load: Load,
-        groups: &[Group],
-        stops: Instant,
-    ) {
+    /// Has `side` send `load` to the scenario's groups from now until `stops`, in place of whatever
+    /// it sent before. Its streams go on where they were.
+    pub(crate) fn start_sender(&mut self, side: Side, load: Load, stops: Instant) {
         let network = self.networks[side];
-        let bridged = (0..).zip(groups).filter(|(_, group)| group.flow.accepts(side));
-        let groups: Vec<_> =
-            bridged.map(|(index, group)| (index, group.gid(network.link_layer))).collect();
+        let (groups, sequences) = match self.senders[side].take() {
+            Some(Sender { groups, sequences, .. }) => (groups, sequences),
+            None => {
+                let groups = self.audit.as_ref().map(|audit| audit.roster.targets(side));
+                let groups = groups.unwrap_or_default();
+                let sequences = vec![[0; 2]; groups.len()];
+                (groups, sequences)
+            }
+        };
         let (due, burst, arena) = (self.now, (0, Span::default()), BytesMut::new());
-        self.senders[side] = (!groups.is_empty() && due < stops).then_some(Sender {
-            due,
+        self.senders[side] = (!groups.is_empty()).then_some(Sender {
+            due: if due < stops { due } else { Instant::NEVER },
             side,
             network,
             load,
             stops,
             groups,
+            sequences,
             sent: 0,
             burst,
             arena,
@@ -164,12 +176,22 @@ impl World {
         self.expect(due);
     }
 
+    /// How many packets it takes each sender, at most, to reach all its destinations.
+    pub(crate) fn most_targets(&self) -> usize {
+        let roster = self.audit.iter().map(|audit| &audit.roster);
+        let counts = roster.map(|roster| {
+            let [ib, roce] = Side::BOTH.map(|side| roster.targets(side).len());
+            ib.max(roce).max(roster.0.len())
+        });
+        counts.max().unwrap_or(0)
+    }
+
     pub(super) fn send_next(&mut self, side: Side) {
         let Some(sender) = &mut self.senders[side] else { return };
         let frame = sender.next_frame(&mut self.rng);
         sender.due = sender.due + sender.gap(&frame, &mut self.rng);
         if sender.due >= sender.stops {
-            self.senders[side] = None;
+            sender.due = Instant::NEVER;
         }
         self.offer(side, frame);
     }

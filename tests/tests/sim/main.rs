@@ -9,6 +9,7 @@ mod overrun;
 mod polling;
 mod random;
 mod recovery;
+mod reload;
 mod repair;
 mod start;
 mod wire;

@@ -1,0 +1,142 @@
+//! The groups of a run whose settings change, and the checkers of what a change may cost.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ib2roce_core::stats::{DropReason, Fates};
+use ib2roce_core::wire::Gid;
+use ib2roce_core::{Group, PerSide, Side};
+
+use super::{AdapterId, World};
+use crate::Networks;
+
+/// One of the things that an address is, at some time of the run.
+pub(super) struct Version {
+    pub(super) group: Group,
+    pub(super) gids: PerSide<Gid>,
+}
+
+pub(super) struct Entry {
+    pub(super) versions: Vec<Version>,
+    /// Which of them the bridge ends with.
+    last: Option<usize>,
+    /// It is missing from some list of groups, or differs between two.
+    pub(super) touched: bool,
+}
+
+impl Entry {
+    pub(super) fn last(&self) -> Option<&Version> {
+        self.versions.get(self.last?)
+    }
+}
+
+/// Every address of a run, in the order of first appearance. A frame's label is a position here.
+pub(crate) struct Roster(pub(super) Vec<Entry>);
+
+impl Roster {
+    /// From each list of groups that the bridge is given, in turn.
+    pub(crate) fn new(lists: &[&[Group]], networks: &Networks) -> Roster {
+        let (mut entries, mut positions) = (Vec::<Entry>::new(), BTreeMap::new());
+        for (turn, list) in lists.iter().enumerate() {
+            entries.iter_mut().for_each(|entry| entry.last = None);
+            for &group in *list {
+                let at = *positions.entry(group.address()).or_insert(entries.len());
+                if at == entries.len() {
+                    entries.push(Entry { versions: Vec::new(), last: None, touched: turn > 0 });
+                }
+                let Entry { versions, last, .. } = &mut entries[at];
+                *last = versions.iter().position(|version| version.group == group).or_else(|| {
+                    let gids = PerSide::from_fn(|side| group.gid(networks[side].link_layer));
+                    versions.push(Version { group, gids });
+                    Some(versions.len() - 1)
+                });
+            }
+            entries.iter_mut().for_each(|entry| entry.touched |= entry.last != Some(0));
+        }
+        Roster(entries)
+    }
+
+    /// All that is ever bridged from `side`: senders do not know when the bridge changes its mind.
+    pub(super) fn targets(&self, side: Side) -> Vec<(u16, Gid)> {
+        let mut targets = Vec::new();
+        for (label, entry) in (0..).zip(&self.0) {
+            let own = targets.len();
+            for version in entry.versions.iter().filter(|it| it.group.flow.accepts(side)) {
+                if !targets[own..].contains(&(label, version.gids[side])) {
+                    targets.push((label, version.gids[side]));
+                }
+            }
+        }
+        targets
+    }
+}
+
+/// What one adapter saw of one group.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct GroupBooks {
+    /// The senders' packets, those that found the ring full, and those that a filter must drop.
+    pub(crate) offered: u64,
+    pub(super) ring_full: u64,
+    pub(super) filtered: u64,
+    /// Whoever sent them.
+    pub(super) polled: u64,
+}
+
+impl World {
+    /// Checks the groups that no change has touched, given the `fates` that the bridge reports.
+    ///
+    /// Each of their packets must have been counted as theirs. If the run was `calm`, each must
+    /// also have been delivered, but for those that a filter, a setting or a full ring dropped.
+    pub(crate) fn check_untouched(
+        &mut self,
+        host: usize,
+        fates: &BTreeMap<Ipv4Addr, PerSide<Fates>>,
+        calm: bool,
+    ) {
+        let Some(audit) = &self.audit else { return };
+        for (label, entry) in audit.roster.0.iter().enumerate().filter(|(_, it)| !it.touched) {
+            for side in Side::BOTH {
+                let group = entry.versions[0].group;
+                let books = self.adapters[AdapterId::new(host, side)].books.groups[label];
+                let fates = fates.get(&group.address()).map(|it| it[side]).unwrap_or_default();
+                let on_purpose = [DropReason::TestDrop, DropReason::TooOld]
+                    .map(|reason| fates.dropped(reason))
+                    .iter()
+                    .sum::<u64>();
+                let explained = books.ring_full + books.filtered + on_purpose;
+                let delivered = audit.heard[host][side][label].packets;
+                let complaint = if fates.total() != books.polled {
+                    format!("counts {} of its {} packets", fates.total(), books.polled)
+                } else if calm && delivered + explained != books.offered {
+                    let due = books.offered.saturating_sub(explained);
+                    format!("was due {due} packets, and got {delivered}")
+                } else {
+                    continue;
+                };
+                self.journal
+                    .violation(format!("the untouched group {group} from {side} {complaint}"));
+            }
+        }
+    }
+
+    /// Checks that a healed bridge is joined to the groups that it was last given, and no others.
+    pub(crate) fn check_memberships(&mut self, host: usize) {
+        let Some(audit) = &self.audit else { return };
+        for side in Side::BOTH {
+            let last = audit.roster.0.iter().filter_map(Entry::last);
+            let mut wanted: Vec<_> =
+                last.map(|it| (it.gids[side], it.group.flow.accepts(side))).collect();
+            let opening = &self.adapters[AdapterId::new(host, side)].opening;
+            let members = opening.iter().flat_map(|opening| opening.members.values());
+            let mut joined: Vec<_> = members.map(|member| (member.gid, member.full)).collect();
+            wanted.sort_unstable();
+            joined.sort_unstable();
+            if joined != wanted {
+                let (joined, wanted) = (joined.len(), wanted.len());
+                self.journal.violation(format!(
+                    "the {joined} memberships on {side} are not those of the last {wanted} groups"
+                ));
+            }
+        }
+    }
+}
