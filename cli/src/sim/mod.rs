@@ -10,7 +10,6 @@ mod text;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -143,8 +142,7 @@ pub(crate) fn command() -> Command {
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     if matches.get_flag("live") {
-        ensure!(live::run(matches)? == ExitCode::SUCCESS, "the bridge has failed");
-        return Ok(());
+        return live::run(matches);
     }
     let arguments = Arguments::from_arg_matches(matches)?;
     let out = &mut io::stdout().lock();

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches, value_parser};
-use ib2roce_backend_sim::live::{Live, Traffic};
+use ib2roce_backend_sim::live::{Live, LiveHost, Traffic};
 use ib2roce_backend_sim::{Network, Networks, Profile, Rate, Scenario};
 use ib2roce_core::{Config, Flow, Side};
+use ib2roce_settings::Settings;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tracing::error;
@@ -68,14 +69,9 @@ pub(super) fn command() -> Command {
         .after_help(EXAMPLES)
 }
 
-pub(super) fn run(matches: &ArgMatches) -> Result<ExitCode> {
+pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     let arguments = Arguments::from_arg_matches(matches)?;
-    let mut settings = options::Settings::from_matches(matches)?;
-    let usual = if settings.config.groups.is_empty() { OWN_GROUPS } else { 0 };
-    let usual = usual.min(settings.config.max_groups.try_into().unwrap_or(u16::MAX));
-    for group in Scenario::groups(arguments.groups.unwrap_or(usual)) {
-        settings.add_group(&group.address().to_string(), Flow::Both).context("--groups")?;
-    }
+    let settings = settings(matches, arguments.groups)?;
     let mut profile = arguments.profile;
     if settings.config.buffers.is_none() {
         profile.work_requests = SMALL_RING;
@@ -94,12 +90,26 @@ pub(super) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         }
         Ok(host)
     };
-    let console = Console { live: live.clone(), pace: arguments.rate };
-    _ = console;
-    let code = daemon::run(settings, backend, ())?;
-    let violations = live.violations();
-    ensure!(violations.is_empty(), "the bridge broke a rule of verbs: {}", violations.join("; "));
-    Ok(code)
+    daemon::run(settings, backend, Console { live: live.clone(), pace: arguments.rate }).map(drop)
+}
+
+/// The bridge's settings, with `count` groups of the simulator's own.
+fn settings(matches: &ArgMatches, count: Option<u16>) -> Result<Settings> {
+    let mut settings = Settings::from_matches(matches)?;
+    let Config { groups, max_groups, .. } = &settings.config;
+    let usual = if groups.is_empty() { OWN_GROUPS.min(*max_groups as u16) } else { 0 };
+    let own = Scenario::groups(count.unwrap_or(usual));
+    let own: Vec<_> = own.iter().map(|group| group.address().to_string()).collect();
+    for group in &own {
+        settings.add_group(group, Flow::Both).context("--groups")?;
+    }
+    if own.is_empty() || !matches.contains_id("config") {
+        return Ok(settings);
+    }
+    // A reload reads the command line again, and keeps only the groups that it finds there.
+    let own = own.iter().map(|group| format!("--multicast={group}").into());
+    let line = ["sim".into()].into_iter().chain(own).chain(std::env::args_os().skip(2));
+    Settings::from_matches(&command().try_get_matches_from(line)?)
 }
 
 /// The commands that only a simulated fabric has.
@@ -108,7 +118,17 @@ struct Console {
     pace: Pace,
 }
 
-impl Console {
+impl daemon::Extension<LiveHost> for Console {
+    type Application = ();
+
+    fn application(&mut self) {}
+
+    fn finish(self) -> Result<ExitCode> {
+        let broken = self.live.violations();
+        ensure!(broken.is_empty(), "the bridge broke a rule of verbs: {}", broken.join("; "));
+        Ok(ExitCode::SUCCESS)
+    }
+
     fn stays_in_foreground(&self) -> bool {
         true
     }
