@@ -25,7 +25,7 @@ impl Tool {
         let file = |extension| File::create(files.with_extension(extension)).unwrap();
         let process = Command::new("ib2roce")
             .args(line.split(' '))
-            .args(["--json", "-e", "buffers=4096", "239.1.2.3"])
+            .args(["--json", "-e", "buffers=2048", "239.1.2.3"])
             .stdin(Stdio::null())
             .stdout(file("json"))
             .stderr(file("log"))
@@ -62,7 +62,7 @@ impl Drop for Tool {
 /// Runs a listener and a sender with these options. Returns the listener's status and report.
 fn trial(listener: &str, sender: &str) -> (Option<i32>, Value) {
     let listener = Tool::start("listener", &format!("mclisten {listener}"));
-    let sender = Tool::start("sender", &format!("mcsender --linger 1min {sender}"));
+    let sender = Tool::start("sender", &format!("mcsender --window 500 --linger 1min {sender}"));
     let (status, heard) = listener.end();
     kill(Pid::from_raw(sender.process.id().try_into().unwrap()), Signal::SIGTERM).unwrap();
     let (sender_status, sent) = sender.end();

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Control, Role, Time};
+use ib2roce_core::verbs::{GroupId, Verbs};
+use ib2roce_core::{Application, Control, Role, Time};
 use ib2roce_feed::{Latency, Listener, ListenerConfig, ListenerControl, ListenerReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{Epoch, HEADING, Lent, Loan, conclude, line};
+use super::{HEADING, Lent, Loan, conclude, line, since_1970};
 use crate::daemon::{Extension, Wish};
 
 /// The most streams in the text. JSON has all.
@@ -65,26 +65,34 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     (config.count, config.duration) = (options.count, options.duration);
     (config.linger, config.streams) = (options.linger, options.max_streams);
     let (listener, control) = ib2roce_feed::listener(&config)?;
-    let loan = Loan::new(listener);
-    super::run(settings, Tool { options, loan, control, epoch: Epoch::UNKNOWN })
+    super::run(settings, Tool { options, loan: Loan::new(Stamping(listener)), control })
+}
+
+/// Reads the clock for each packet. The worker's reading is from before its poll, and would
+/// flatter the latency.
+struct Stamping(Listener);
+
+impl Application for Stamping {
+    #[inline]
+    fn receive(&mut self, _: Time, group: GroupId, payload: &[u8]) {
+        self.0.receive(Time::ZERO + since_1970(), group, payload);
+    }
 }
 
 struct Tool {
     options: Options,
-    loan: Loan<Listener>,
+    loan: Loan<Stamping>,
     control: ListenerControl,
-    epoch: Epoch,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
-    type Application = Lent<Listener>;
+    type Application = Lent<Stamping>;
 
-    fn application(&mut self) -> Lent<Listener> {
+    fn application(&mut self) -> Lent<Stamping> {
         self.loan.lend()
     }
 
     fn step(&mut self, core: &mut Control<V>, _: &Settings, now: Time, stop: bool) -> Wish {
-        self.control.set_epoch(self.epoch.refine(now));
         if stop {
             self.control.stop(now);
         }
@@ -102,7 +110,7 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn finish(self) -> Result<ExitCode> {
-        let report = self.control.report(&self.loan.collect()?);
+        let report = self.control.report(&self.loan.collect()?.0);
         conclude(self.options.json, &report, || text(&report), &report.failures)
     }
 }

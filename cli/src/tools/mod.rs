@@ -135,16 +135,8 @@ fn line(title: &str, usual: &[(u64, &str)], rare: &[(u64, &str)]) -> String {
     format!("{title:<9}{}\n", counts.join(", "))
 }
 
-/// The wall clock's reading at [`Time::ZERO`].
-struct Epoch(Duration);
-
-impl Epoch {
-    const UNKNOWN: Epoch = Epoch(Duration::MAX);
-
-    /// `now` was read a moment ago, which can only add to the difference. So the least is the best.
-    fn refine(&mut self, now: Time) -> Duration {
-        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.0 = self.0.min(wall.saturating_sub(now.since(Time::ZERO)));
-        self.0
-    }
+/// The wall clock, which the kernel maps into the process.
+#[inline]
+fn since_1970() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -12,7 +12,7 @@ use ib2roce_core::{Control, Role, Time};
 use ib2roce_feed::{Sender, SenderConfig, SenderControl, SenderReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{Epoch, HEADING, Lent, Loan, conclude, line};
+use super::{HEADING, Lent, Loan, conclude, line, since_1970};
 use crate::daemon::{Extension, Wish};
 
 const AFTER_HELP: &str = "\
@@ -60,14 +60,15 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     config.session = RandomState::new().hash_one(()) as u32;
     config.host = nix::unistd::gethostname().unwrap_or_default().into_vec();
     let (sender, control) = ib2roce_feed::sender(&config)?;
-    super::run(settings, Tool { options, loan: Loan::new(sender), control, epoch: Epoch::UNKNOWN })
+    super::run(settings, Tool { options, loan: Loan::new(sender), control, epoch: Duration::MAX })
 }
 
 struct Tool {
     options: Options,
     loan: Loan<Sender>,
     control: SenderControl,
-    epoch: Epoch,
+    /// The wall clock's reading at [`Time::ZERO`].
+    epoch: Duration,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
@@ -78,7 +79,9 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn step(&mut self, core: &mut Control<V>, settings: &Settings, now: Time, stop: bool) -> Wish {
-        self.control.set_epoch(self.epoch.refine(now));
+        // `now` was read a moment ago, which can only add to the difference.
+        self.epoch = self.epoch.min(since_1970().saturating_sub(now.since(Time::ZERO)));
+        self.control.set_epoch(self.epoch);
         self.control.set_load(settings.send_rate, settings.send_length);
         if stop {
             self.control.stop(now);

@@ -65,11 +65,6 @@ impl ListenerControl {
         self.started.get_or_insert(now);
     }
 
-    /// Says how long after 1970 [`Time::ZERO`] was, for latencies.
-    pub fn set_epoch(&mut self, epoch: Duration) {
-        self.shared.epoch.store(epoch.as_nanos() as u64, Relaxed);
-    }
-
     /// Ends the run now, and lingers for a second at most.
     pub fn stop(&mut self, now: Time) {
         self.stopped.get_or_insert(now);

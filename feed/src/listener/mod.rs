@@ -7,7 +7,7 @@ mod report;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use ib2roce_core::{Config, Group};
@@ -64,8 +64,6 @@ struct Shared {
     used: AtomicUsize,
     /// The groups that have reached [`ListenerConfig::count`].
     complete: AtomicUsize,
-    /// Nanoseconds since 1970 at [`Time::ZERO`](ib2roce_core::Time::ZERO).
-    epoch: AtomicU64,
     /// The run is ending: gaps are still filled, and nothing newer counts.
     ending: AtomicBool,
 }
@@ -78,7 +76,6 @@ pub fn listener(config: &ListenerConfig) -> Result<(Listener, ListenerControl), 
         records: (0..config.streams()).map(|_| Record::new(config.horizon())).collect(),
         used: AtomicUsize::new(0),
         complete: AtomicUsize::new(0),
-        epoch: AtomicU64::new(0),
         ending: AtomicBool::new(false),
     });
     Ok((Listener::new(config, shared.clone()), ListenerControl::new(config, shared)))

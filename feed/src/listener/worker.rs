@@ -41,6 +41,8 @@ pub(super) struct Tally {
 }
 
 /// The half of a listener for the worker's thread. Made by [`listener`](super::listener).
+///
+/// It compares its times with the senders' stamps, so count them from 1970. They may step back.
 pub struct Listener {
     pub(super) shared: Arc<Shared>,
     pub(super) books: Books,
@@ -157,7 +159,7 @@ impl Books {
             stream.sender.get_or_insert((session, *host));
             stream.newest_stamp = stream.newest_stamp.max(stamp);
             let delays = if original { &mut self.latency } else { &mut self.repair_latency };
-            delays.record(stamp, shared.epoch.load(Relaxed).wrapping_add(now.as_nanos()));
+            delays.record(stamp, now.as_nanos());
         }
         if packet.options.fin {
             record.set_closed(true);

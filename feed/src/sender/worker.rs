@@ -28,7 +28,7 @@ const CLOSING_SPMS: u32 = 3;
 enum Phase {
     Idle,
     Open,
-    /// The rounds of closing SPMs that it has begun.
+    /// The rounds of closing SPMs that it has sent.
     Closed(u32),
 }
 
@@ -101,7 +101,7 @@ impl Sender {
             data_starts: Time::ZERO,
             data_ends: None,
             spm_turn: groups,
-            spm_first: groups - 1,
+            spm_first: 0,
             spm_due: Time::ZERO,
             spm_interval: HEARTBEAT,
             request: None,
@@ -154,21 +154,24 @@ impl Sender {
     #[inline]
     fn spm(&mut self, now: Time) -> Option<usize> {
         if self.spm_turn == self.streams.len() {
-            if matches!(self.phase, Phase::Closed(CLOSING_SPMS)) {
-                self.shared.closed.store(true, Relaxed);
-            }
             if now < self.spm_due {
                 return None;
             }
-            let mut longest = AMBIENT;
-            if let Phase::Closed(rounds) = &mut self.phase {
-                (*rounds, longest) = (CLOSING_SPMS.min(*rounds + 1), WHILE_LINGERING);
-            }
-            (self.spm_turn, self.spm_due) = (0, now + self.spm_interval);
-            self.spm_interval = (2 * self.spm_interval).min(longest);
-            self.spm_first = (self.spm_first + 1) % self.streams.len();
+            self.spm_turn = 0;
         }
         Some((self.spm_first + self.spm_turn) % self.streams.len())
+    }
+
+    /// The wait counts from here, so that slow rounds leave room for data and repairs.
+    fn end_spm_round(&mut self, now: Time) {
+        let mut longest = AMBIENT;
+        if let Phase::Closed(rounds) = &mut self.phase {
+            (*rounds, longest) = (CLOSING_SPMS.min(*rounds + 1), WHILE_LINGERING);
+            self.shared.closed.store(*rounds == CLOSING_SPMS, Relaxed);
+        }
+        self.spm_due = now + self.spm_interval;
+        self.spm_interval = (2 * self.spm_interval).min(longest);
+        self.spm_first = (self.spm_first + 1) % self.streams.len();
     }
 
     /// The next packet of the answer to a NAK.
@@ -219,7 +222,12 @@ impl Sender {
     #[inline]
     fn pass(&mut self, now: Time, job: Job) {
         match job {
-            Job::Spm => self.spm_turn += 1,
+            Job::Spm => {
+                self.spm_turn += 1;
+                if self.spm_turn == self.streams.len() {
+                    self.end_spm_round(now);
+                }
+            }
             Job::OwedSpm => {}
             Job::Data => {
                 self.behind += self.pace.advance(now);
