@@ -18,7 +18,7 @@ pub enum Error {
     NoStateDir(PathBuf),
     /// Another process holds the pid file.
     #[error(
-        "ib2roce is already running as process {pid}, which holds {path}. Stop it, or give this \
+        "a daemon is already running as process {pid}, which holds {path}. Stop it, or give this \
          one another --port and --socket"
     )]
     AlreadyRunning {
