@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use common::{BINARY, PATIENCE, Site, outcome, until};
 use nix::sys::signal::Signal;
@@ -245,6 +246,26 @@ fn systemd_hears_of_each_state() {
     manager.expect(&["STOPPING=1"]);
     assert_eq!(bridge.exit_code(), Some(0));
     assert!(bridge.output().lines().all(|line| line.starts_with('<')));
+}
+
+#[test]
+fn a_hung_worker_silences_the_watchdog() {
+    let site = Site::new();
+    let mut command = site.live("-s");
+    let manager = Manager::of(&site, &mut command, "400000");
+    let bridge = site.spawn(&mut command);
+    manager.expect(&["READY=1", "WATCHDOG=1"]);
+    site.ask("fault stall 1h");
+    // The control thread still answers, and for two periods sends nothing.
+    let mut last_heard = Instant::now();
+    until("the watchdog's silence", || {
+        site.ask("status");
+        while manager.0.recv(&mut [0; 64]).is_ok() {
+            last_heard = Instant::now();
+        }
+        let silent = last_heard.elapsed() > Duration::from_millis(800);
+        (silent && bridge.output().contains("does not respond")).then_some(())
+    });
 }
 
 #[test]

@@ -185,11 +185,12 @@ fn when_full_a_newcomer_waits_and_then_replaces_the_oldest_idle_client() {
 }
 
 #[test]
-fn a_crowd_is_served_a_few_at_a_time() {
+fn a_crowd_is_served_a_few_at_a_time_and_waiting_is_not_idling() {
     let mut rig = Rig::new(|limits| limits.clients = 20);
     let crowd: Vec<_> = (0..100).map(|n| rig.send(format!("{n}\n").as_bytes())).collect();
     while rig.readable(0) {
         let before = rig.seen.len();
+        rig.now += Limits::default().timeout;
         rig.serve();
         assert!(rig.seen.len() - before <= 8);
     }

@@ -1,11 +1,12 @@
 //! One client of the server: its request is read, then its reply is written.
 
 use std::io::{ErrorKind, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 
 use super::{Form, MAX_REQUEST, Reply, Request};
@@ -43,6 +44,15 @@ impl Connection {
             State::Reading(_) => 0,
             State::Writing { reply, .. } => reply.len(),
         }
+    }
+
+    /// Whether it is the client that waits for the server, and so is not idle however long it takes.
+    pub(super) fn awaits_turn(&self) -> bool {
+        let flags = match self.state {
+            State::Reading(_) => PollFlags::POLLIN,
+            State::Writing { .. } => PollFlags::POLLOUT,
+        };
+        poll(&mut [PollFd::new(self.stream.as_fd(), flags)], PollTimeout::ZERO) == Ok(1)
     }
 
     /// Does what can be done without waiting.

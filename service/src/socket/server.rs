@@ -135,6 +135,7 @@ impl Server {
         }
         while let Some((token, since)) = self.idlest(|_| true)
             && since + self.limits.timeout <= now
+            && !self.clients[&token].awaits_turn()
         {
             self.dismiss(token, "no request came in time: send a command and a newline");
         }
@@ -194,6 +195,7 @@ impl Server {
     /// Drops the client that has been idle for longest, or else stops accepting for a moment.
     fn make_room(&mut self, now: Instant) -> bool {
         match self.idlest(|_| true) {
+            Some((token, _)) if self.clients[&token].awaits_turn() => false,
             Some((token, since)) if since + GRACE <= now => {
                 self.dismiss(token, "too many clients are connected, and this one was idle");
                 true
