@@ -224,7 +224,7 @@ impl World {
         };
         let versions = &audit.roster.0[index].versions;
         let came = |it: &Version| original.destination == it.gids[side.other()];
-        let goes = |it: &Version| came(it) && frame.destination == it.gids[side];
+        let goes = |it: &Version| frame.destination == it.gids[side];
         let marked = |it: &Version| goes(it) && frame.traffic_class == it.group.traffic_class;
         let checks = [
             (

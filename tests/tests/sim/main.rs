@@ -5,6 +5,7 @@
 mod contract;
 mod forwarding;
 mod line_rate;
+mod live;
 mod overrun;
 mod polling;
 mod random;
