@@ -204,7 +204,8 @@ proptest! {
         let sent = source.until(at_ms(400));
         let data: Vec<_> = sent.iter().filter(|it| it.sequence(Kind::Odata).is_some()).collect();
         let mut sink = Sink::new(|_| {});
-        sink.hear(sent.first().into_iter().chain(order.iter().map(|&at| data[at])).chain(sent.last()));
+        sink.hear(sent.first());
+        sink.hear(order.iter().map(|&at| data[at]).chain(sent.last()));
 
         let (mut seen, mut reordered) = (HashSet::new(), 0);
         for &at in &order {
