@@ -2,7 +2,7 @@
 //!
 //! A [`LiveHost`] and its queues have descriptors that become readable as an adapter's do, so the
 //! code that runs a real bridge runs on them unchanged. Senders on both networks send PGM to
-//! every group that the host receives. Unlike a [`Scenario`](crate::Scenario), no two runs are alike.
+//! every group that the host receives. No two runs are alike.
 
 mod host;
 mod pacer;

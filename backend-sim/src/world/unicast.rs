@@ -189,7 +189,7 @@ impl World {
         }
     }
 
-    /// One SIDR request. A listener answers only while it runs; the kernel refuses if there is none.
+    /// One SIDR request. A listener answers only while it runs. Without one, the kernel refuses.
     fn ask(&self, from: AdapterId, to: AdapterId, port: u16) -> Option<Result<Route, Errno>> {
         let Some(listener) = self.adapters[to].unicast().filter(|it| it.port == Some(port)) else {
             return Some(Err(REFUSED));

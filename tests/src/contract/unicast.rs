@@ -38,12 +38,14 @@ impl<V: Verbs> Host<V> {
 
     /// Sends to [`ENDPOINT`], once there is room.
     fn post(&mut self, payload: &[u8]) {
-        self.clock.until("room to send", || {
-            match self.verbs.send_datagram(self.side, ENDPOINT, payload) {
-                Err(VerbsError::Os { errno: Errno::NO_MEMORY, .. }) => None,
-                sent => Some(sent.unwrap()),
-            }
-        });
+        self.clock
+            .until("room to send", || {
+                match self.verbs.send_datagram(self.side, ENDPOINT, payload) {
+                    Err(VerbsError::Os { errno: Errno::NO_MEMORY, .. }) => None,
+                    sent => Some(sent),
+                }
+            })
+            .unwrap();
     }
 
     fn waiting(&mut self) -> Option<Vec<u8>> {
