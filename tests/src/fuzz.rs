@@ -15,20 +15,27 @@ use ib2roce_core::{Config, Side};
 use crate::frames::{emit, mend};
 
 mod config;
+mod console;
+mod pgm;
 
 pub use config::config;
+pub use console::console;
+pub use pgm::{pgm, streams};
 
 /// What one target asserts of its input.
 pub type Target = fn(&[u8]);
 
 /// Every target, by the name of its corpus.
-pub const TARGETS: [(&str, Target); 6] = [
+pub const TARGETS: [(&str, Target); 9] = [
     ("prefix", prefix),
     ("frame", frame),
     ("translate", translate),
     ("capture", capture),
     ("scenario", scenario),
     ("config", config),
+    ("console", console),
+    ("pgm", pgm),
+    ("streams", streams),
 ];
 
 /// A prefix is accepted exactly when it is multicast, says what its bytes say, and on RoCE depends

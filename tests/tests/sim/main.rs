@@ -2,11 +2,13 @@
 //! one fate for each packet, order, intact payloads, no loop, no lost buffer, no missed wake-up,
 //! a fabric that heals and a clean stop.
 
+mod console;
 mod contract;
 mod forwarding;
 mod line_rate;
 mod live;
 mod overrun;
+mod pgm;
 mod polling;
 mod random;
 mod recovery;
