@@ -39,7 +39,7 @@ struct Options {
     /// End when all streams that were heard have closed
     #[arg(long)]
     until_closed: bool,
-    /// The longest wait at the end for what is missing [default: 5s, or 200ms without --nak]
+    /// The longest wait at the end for what is missing [default: 10s, or 200ms without --nak]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     linger: Option<Duration>,
     /// The most streams at any one time [default: 64, or four for each group]

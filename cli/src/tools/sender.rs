@@ -32,7 +32,7 @@ struct Options {
     /// Close after sending for this long, such as 10s
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     duration: Option<Duration>,
-    /// After closing, answer NAKs until none has come for this long [default: 2s]
+    /// After closing, answer NAKs until none has come for this long [default: 8s]
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     linger: Option<Duration>,
     /// The packets of each group that can be repaired [default: the groups share 1048576]

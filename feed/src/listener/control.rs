@@ -14,7 +14,7 @@ use crate::drive::{Joining, side};
 
 /// How often it reads the records, with NAKs to send and without. The worker never wakes it.
 const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(20));
-const LINGER: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(10);
 /// What a packet that is only out of order is given at the end.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 /// The longest linger after [`ListenerControl::stop`].

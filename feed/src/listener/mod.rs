@@ -37,7 +37,7 @@ pub struct ListenerConfig {
     pub duration: Option<Duration>,
     /// It ends when it has heard a stream, and all that it has heard have closed.
     pub until_closed: bool,
-    /// The longest that it then waits for what is missing. By default 5 s, or 200 ms without NAKs.
+    /// The longest that it then waits for gaps to fill. By default 10 s, or 200 ms with no NAKs.
     pub linger: Option<Duration>,
     /// The most streams at any one time. By default 64, or four for each group.
     pub streams: Option<usize>,

@@ -73,7 +73,8 @@ impl Default for SenderConfig {
             length: 0,
             count: None,
             duration: None,
-            linger: Duration::from_secs(2),
+            // The first NAK may wait for a lookup that fails once, at the listener and at a bridge.
+            linger: Duration::from_secs(8),
             window: None,
             first: 1,
             session: 0,

@@ -72,6 +72,7 @@ impl Source {
         let mut config = SenderConfig::default();
         (config.groups, config.rate, config.window) = (groups(1), 1000, Some(20_000));
         (config.session, config.host) = (0x0102_aaaa, b"alpha".into());
+        config.linger = ms(2000);
         change(&mut config);
         let (worker, mut control) = ib2roce_feed::sender(&config).unwrap();
         control.start(Time::ZERO, SOURCE);

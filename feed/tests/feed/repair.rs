@@ -76,7 +76,7 @@ fn unanswered_naks_back_off_until_the_linger_is_over() {
     let source = Source::new(|config| config.count = Some(5));
     let (report, naks) = run(source, original(|it| it == 2), || true);
     let waits: Vec<_> = naks.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    assert_eq!(waits, [&[20, 40, 80, 160, 320][..], &[500; 8]].concat());
+    assert_eq!(waits, [&[20, 40, 80, 160, 320][..], &[500; 18]].concat());
     assert_eq!(report.failures, ["missing 1 of 5 packets"]);
 }
 
