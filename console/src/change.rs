@@ -50,7 +50,7 @@ impl Console {
     pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> String {
         self.baseline = Baseline::take(control, now);
         self.rates.forget_peaks();
-        control.zap();
+        control.zap(now);
         "Ok".to_owned()
     }
 

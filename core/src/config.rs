@@ -127,6 +127,15 @@ pub struct Config {
     pub pgm: PgmConfig,
     /// The most groups at any one time. Room for them is made at the start.
     pub max_groups: usize,
+    /// Whether the workers' turns are timed.
+    pub meter: bool,
+    /// The shortest stall that the meter counts.
+    pub stall_threshold: Duration,
+    /// Whether the workers give an account of every millisecond, which must then be fetched with
+    /// [`poll_happening`](crate::Control::poll_happening) ten times a second or more.
+    pub timeline: bool,
+    /// The bridge sends nothing until it is [activated](crate::Control::activate).
+    pub standby: bool,
 }
 
 impl Default for Config {
@@ -158,6 +167,10 @@ impl Default for Config {
             role: Role::Bridge,
             pgm: PgmConfig::default(),
             max_groups: Config::MAX_GROUPS,
+            meter: true,
+            stall_threshold: crate::meter::Meter::THRESHOLD,
+            timeline: false,
+            standby: false,
         }
     }
 }

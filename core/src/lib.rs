@@ -11,11 +11,14 @@ mod config;
 mod cq;
 mod forward;
 mod group;
+mod lease;
 mod membership;
+pub mod meter;
 pub mod pgm;
 mod side;
 pub mod stats;
 mod time;
+pub mod timeline;
 pub mod translate;
 pub mod verbs;
 pub mod wire;
@@ -25,8 +28,8 @@ pub use cq::Ring;
 pub use forward::{Application, Next, Offer, Worker};
 pub use group::{Flow, Group, NotMulticast};
 pub use membership::{
-    Bridge, Changes, ChoiceError, Control, Endpoint, GroupView, JoinState, Lookup, Notice, Plan,
-    PortChoice, PortSyntaxError, PortView, Severity, StartError, choose, start,
+    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, GroupView, JoinState, Lookup,
+    Notice, Plan, PortChoice, PortSyntaxError, PortView, Severity, StartError, choose, start,
 };
 pub use side::{PerSide, Side};
 pub use time::Time;

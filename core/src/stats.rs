@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::iter::Sum;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use crate::lease::Lease;
+use crate::meter::{Headroom, MeterStats};
 use crate::pgm::{self, Streams};
 use crate::verbs::GroupId;
 use crate::{Config, PerSide, Side, Time};
@@ -79,6 +81,7 @@ drop_reasons! {
     PgmType, "pgm_type", "pgm_strict: it is not an SPM, ODATA, RDATA, NCF or ACK";
     PgmOptions, "pgm_options", "pgm_strict: its options do not add up, or ask that it be discarded";
     PgmDuplicate, "pgm_duplicate", "pgm_strict: its sequence number has come before";
+    Standby, "standby", "it would have been forwarded, but the bridge is on standby";
 }
 
 const REASONS: usize = DropReason::ALL.len();
@@ -97,6 +100,7 @@ impl DropReason {
                 | BridgingOff
                 | TestDrop
                 | PgmDuplicate
+                | Standby
         )
     }
 }
@@ -226,6 +230,14 @@ pub enum BacklogAge {
     AtMost(Duration),
 }
 
+impl BacklogAge {
+    /// The age, or its bound.
+    pub fn span(self) -> Duration {
+        let (BacklogAge::Measured(age) | BacklogAge::AtMost(age)) = self;
+        age
+    }
+}
+
 /// The PGM of one direction of one lane.
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -259,6 +271,11 @@ pub struct DirectionStats {
     pub(crate) held: AtomicU64,
     pub(crate) largest_turn: AtomicU64,
     pub(crate) pgm: PgmStats,
+    pub(crate) ring: AtomicU64,
+    pub(crate) peak_rate: AtomicU64,
+    pub(crate) in_flight_at_peak: AtomicU64,
+    /// Packets from a listed peer, while this bridge was active too.
+    pub(crate) rival: Counter,
 }
 
 impl DirectionStats {
@@ -280,6 +297,21 @@ impl DirectionStats {
     /// The most packets that one turn has taken, since the last [`zap`](crate::Control::zap).
     pub fn largest_turn(&self) -> u64 {
         self.largest_turn.load(Relaxed)
+    }
+
+    /// The buffers of its ring.
+    pub fn ring(&self) -> u32 {
+        self.ring.load(Relaxed) as u32
+    }
+
+    /// The packets a second that arrived in its busiest millisecond since then.
+    pub fn peak_rate(&self) -> u64 {
+        self.peak_rate.load(Relaxed)
+    }
+
+    /// Packets that came from a listed peer while this bridge was active too.
+    pub fn from_active_peer(&self) -> u64 {
+        self.rival.get()
     }
 
     /// Its PGM.
@@ -307,8 +339,20 @@ impl DirectionStats {
     }
 }
 
-/// One lane.
+/// One worker.
 #[derive(Debug, Default)]
+#[non_exhaustive]
+#[repr(align(128))]
+pub struct WorkerStats {
+    /// Its stall meter.
+    pub meter: Arc<MeterStats>,
+    /// Entries of its timeline that found no room on their way to the control plane.
+    pub unreported: Counter,
+}
+
+/// One lane. Aligned so that no two write to one cache line, or to a pair that is fetched together.
+#[derive(Debug, Default)]
+#[repr(align(128))]
 #[non_exhaustive]
 pub struct LaneStats {
     /// Its directions, by the side on which their packets arrive.
@@ -396,6 +440,8 @@ pub struct Stats {
     /// By group. The control plane makes each before any lane knows of the group.
     group_drops: Box<[OnceLock<Box<PerSide<Dropped>>>]>,
     pub(crate) ports: PerSide<PortStats>,
+    pub(crate) workers: Box<[WorkerStats]>,
+    pub(crate) lease: Lease,
 }
 
 impl Stats {
@@ -415,6 +461,8 @@ impl Stats {
                 .collect(),
             group_drops: (0..groups).map(|_| OnceLock::new()).collect(),
             ports: PerSide::default(),
+            workers: (0..config.workers).map(|_| WorkerStats::default()).collect(),
+            lease: Lease::new(config.standby),
         }
     }
 
@@ -430,6 +478,26 @@ impl Stats {
     /// The lanes.
     pub fn lanes(&self) -> &[LaneStats] {
         &self.lanes
+    }
+
+    /// The workers. Lane `n` belongs to worker `n` modulo their number.
+    pub fn workers(&self) -> &[WorkerStats] {
+        &self.workers
+    }
+
+    /// The headroom of one direction of `lane`, since the last [`zap`](crate::Control::zap).
+    ///
+    /// # Panics
+    /// If there is no such lane.
+    pub fn headroom(&self, lane: usize, side: Side) -> Headroom {
+        let direction = &self.lanes[lane].directions[side];
+        let in_flight = direction.in_flight_at_peak.load(Relaxed) as u32;
+        let worst_stall = self.workers[lane % self.workers.len()].meter.worst_stall();
+        Headroom::new(
+            direction.ring().saturating_sub(in_flight),
+            direction.peak_rate() as f64,
+            worst_stall,
+        )
     }
 
     /// One side's port.

@@ -38,8 +38,7 @@ pub struct Desk {
 }
 
 /// What [`Program`](crate::programs::Program) gives a bridge in any case.
-const FIXED: &str =
-    "device sim_ib\nroce sim_roce\nenable buffers=512\nmax-groups 16\nstreams 64\n";
+const FIXED: &str = "device sim_ib\nroce sim_roce\nenable buffers=512\nmax-groups 16\nstreams 64\n";
 
 impl Desk {
     /// Starts a bridge whose config file has these `lines`.

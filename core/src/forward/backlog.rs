@@ -56,6 +56,16 @@ impl Backlog {
         self.shedding.is_some()
     }
 
+    #[inline]
+    pub(super) fn is_shedding(&self) -> bool {
+        self.shedding.is_some()
+    }
+
+    /// Sheds what is in the ring now, however young.
+    pub(super) fn shed(&mut self, now: Time) {
+        self.shedding = Some((now, self.ring));
+    }
+
     /// Notes that `count` packets left the ring. Shedding ends after one whole ring, so that a
     /// flood that never lets the CQ run empty cannot make it last for ever.
     #[inline]

@@ -62,6 +62,8 @@ pub(super) struct Turn {
     pub(super) worked: bool,
     /// It saw the receive CQ empty.
     pub(super) drained: bool,
+    /// The buffers that it posted for receiving, and those that it polled.
+    pub(super) moved: usize,
 }
 
 /// The packets that arrive on one side, and the buffers that carry them.
@@ -80,7 +82,11 @@ pub(super) struct Direction {
     /// Whether the oldest packet has changed since its age was sampled.
     moved_on: bool,
     since_test_drop: u32,
-    tracker: Tracker,
+    pub(super) tracker: Tracker,
+    /// The term of the lease at its last turn; `None` on standby.
+    term: Option<u64>,
+    /// Whether what it sheds came before that term began.
+    taking_over: bool,
     /// Whether an application stands in for its ingress, and when that has more.
     sender: Option<Option<Time>>,
 }
@@ -97,6 +103,8 @@ impl Direction {
             reachable: vec![false; config.max_groups].into(),
             moved_on: true,
             since_test_drop: 0,
+            term: (!config.standby).then_some(0),
+            taking_over: false,
             tracker: Tracker::new(side, config.max_groups),
             sender: (config.role == Role::Sender && config.ports[side].is_none()).then_some(None),
         }
@@ -114,14 +122,20 @@ impl Direction {
         tally: Tally<'_>,
         application: &mut impl Application,
     ) -> Turn {
-        let mut turn = Turn { worked: false, drained: ingress.is_none() };
+        let mut turn = Turn { worked: false, drained: ingress.is_none(), moved: 0 };
+        let term = tally.stats.lease.term(now);
+        if term != self.term {
+            self.change_term(term, now, tally);
+            turn.worked = true;
+        }
         if let Some(egress) = &mut egress {
-            turn.worked = self.reap(egress, &mut shared.sent, tally);
+            turn.worked |= self.reap(egress, &mut shared.sent, tally);
         }
         let mut budget = self.budget;
         loop {
             let mut found = 0;
             if let Some(ingress) = &mut ingress {
+                turn.moved += self.free.len();
                 turn.worked |= ingress.repost(&mut self.free);
                 let limit = self.room(ingress).min(budget);
                 if self.poll(now, limit, ingress, &mut shared.received, tally) {
@@ -145,7 +159,9 @@ impl Direction {
                 turn.drained = found < limit;
             }
             if !self.pending.is_empty() && self.backlog.must_shed(now) {
-                self.discard(|_| true, DropReason::TooOld, tally);
+                let reason =
+                    if self.taking_over { DropReason::Standby } else { DropReason::TooOld };
+                self.discard(|_| true, reason, tally);
                 turn.worked = true;
             }
             self.backlog.took(found);
@@ -162,11 +178,23 @@ impl Direction {
         }
         self.backlog.settle(now, turn.drained && self.pending.is_empty(), tally.direction);
         tally.direction.held.store(self.pending.len() as u64, Relaxed);
+        self.taking_over &= self.backlog.is_shedding();
+        turn.moved += self.budget - budget;
         let taken = (self.budget - budget) as u64;
         if taken > tally.direction.largest_turn() {
             tally.direction.largest_turn.store(taken, Relaxed);
         }
         turn
+    }
+
+    /// What waits from before is not this bridge's to send: the other one has, or nobody should.
+    #[cold]
+    fn change_term(&mut self, term: Option<u64>, now: Time, tally: Tally<'_>) {
+        self.discard(|_| true, DropReason::Standby, tally);
+        (self.term, self.taking_over) = (term, term.is_some());
+        if self.taking_over {
+            self.backlog.shed(now);
+        }
     }
 
     /// How many packets may be polled. A failed queue is drained whatever the egress does.
@@ -252,6 +280,10 @@ impl Direction {
                     });
                 }
                 Verdict::Drop(group, reason) => {
+                    let rival = reason == DropReason::BridgedPeer
+                        && self.term.is_some()
+                        && !self.taking_over;
+                    tally.direction.rival.add(rival.into());
                     tally.drop_one(group, reason);
                     self.free.push(buffer);
                 }
@@ -315,6 +347,8 @@ impl Direction {
             if has_egress { DropReason::NotJoined } else { DropReason::QueueDown }
         } else if self.pending.len() == self.batch {
             DropReason::QueueDown
+        } else if self.term.is_none() {
+            DropReason::Standby
         } else if drop_one_in.is_some_and(|period| self.test_drop(period)) {
             DropReason::TestDrop
         } else {
@@ -397,6 +431,11 @@ impl Direction {
     /// Whether it would take a packet. If not, it is blocked until its egress moves.
     pub(super) fn can_receive(&self) -> bool {
         self.pending.len() < self.batch
+    }
+
+    /// Whether packets wait for its egress.
+    pub(super) fn is_holding(&self) -> bool {
+        !self.pending.is_empty()
     }
 
     pub(super) fn woke(&mut self, now: Time) {

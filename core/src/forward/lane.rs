@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::direction::{Direction, Shared, Tally};
 use super::end::End;
-use super::{Application, Command, Fault, Mailbox, Report, Routes, Rules};
+use super::{Account, Application, Command, Fault, Mailbox, Report, Routes, Rules};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Feature, GroupId, Pool, Queue, Withdrawal};
 use crate::{Config, PerSide, Side, Time};
@@ -41,12 +41,16 @@ pub(crate) struct Lane<Q: Queue, P> {
     stats: Arc<Stats>,
     owes_sync: bool,
     reported: bool,
+    zapped: bool,
     stopped: bool,
 }
 
 impl<Q: Queue, P: Pool> Lane<Q, P> {
     pub(crate) fn new(config: &Config, parts: LaneParts<Q, P>, now: Time) -> Self {
         let LaneParts { index, pool, mut buffers, credits, routes, mailbox, stats } = parts;
+        for side in Side::BOTH {
+            stats.lanes[index].directions[side].ring.store(buffers[side].len() as u64, Relaxed);
+        }
         Lane {
             index,
             ends: PerSide([None, None]),
@@ -67,13 +71,20 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             stats,
             owes_sync: false,
             reported: false,
+            zapped: false,
             stopped: false,
         }
     }
 
-    /// Obeys the control plane and gives each direction a turn. Returns whether anything happened.
+    /// Obeys the control plane and gives each direction a turn. Returns whether anything happened,
+    /// and adds to the buffers `moved`.
     #[inline]
-    pub(super) fn run(&mut self, now: Time, application: &mut impl Application) -> bool {
+    pub(super) fn run(
+        &mut self,
+        now: Time,
+        moved: &mut usize,
+        application: &mut impl Application,
+    ) -> bool {
         self.stats.lanes[self.index].turns.add(1);
         let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox(now);
         for side in Side::BOTH {
@@ -88,6 +99,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 application,
             );
             worked |= turn.worked;
+            *moved += turn.moved;
             if let Some(status) = egress.as_mut().and_then(End::take_send_error) {
                 self.report(Report::SendError(side.other(), status));
             }
@@ -137,8 +149,11 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 self.report(Report::Routes(old));
             }
             Command::Zap => {
-                let directions = &self.stats.lanes[self.index].directions.0;
-                directions.iter().for_each(|it| it.largest_turn.store(0, Relaxed));
+                for direction in &self.stats.lanes[self.index].directions.0 {
+                    direction.largest_turn.store(0, Relaxed);
+                    direction.peak_rate.store(0, Relaxed);
+                }
+                (self.zapped, self.reported) = (true, true);
             }
             Command::Queue(side, queue, features) => {
                 self.ends[side] = Some(End::new(queue, self.credits[side]));
@@ -225,6 +240,22 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     #[inline]
     pub(super) fn take_reported(&mut self) -> bool {
         std::mem::take(&mut self.reported)
+    }
+
+    pub(super) fn take_zapped(&mut self) -> bool {
+        std::mem::take(&mut self.zapped)
+    }
+
+    pub(super) fn is_metered(&self) -> bool {
+        self.shared.rules.meter
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.directions.0.iter().any(Direction::is_holding)
+    }
+
+    pub(super) fn report_gaps(&mut self, account: &mut Account) {
+        self.directions.0.iter_mut().for_each(|it| account.take_gaps(self.index, &mut it.tracker));
     }
 
     pub(super) fn is_stopped(&self) -> bool {

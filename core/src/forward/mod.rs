@@ -3,6 +3,7 @@
 //! A [`Worker`] runs some lanes. A lane has a set of groups, a queue on each side (an `End`) and
 //! its own buffers, and forwards in two directions.
 
+mod account;
 mod application;
 mod backlog;
 mod direction;
@@ -15,6 +16,7 @@ mod worker;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use account::Account;
 pub use application::{Application, Offer};
 pub(crate) use lane::{Lane, LaneParts};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};

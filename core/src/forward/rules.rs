@@ -113,6 +113,7 @@ pub(crate) struct Rules {
     pgm: PgmConfig,
     role: Role,
     pub(super) drop_one_in: Option<NonZeroU32>,
+    pub(super) meter: bool,
 }
 
 /// The rules, as the tracker of one side's arrivals sees them.
@@ -145,6 +146,7 @@ impl Rules {
             pgm: config.pgm,
             role: config.role,
             drop_one_in: config.drop_one_in,
+            meter: config.meter,
             peers: config.peers.clone(),
             sources: Subnets::new(&config.sources),
             origin_check: config.origin_check,
@@ -222,10 +224,10 @@ impl Rules {
         // Other lanes need no check, because their sends are to groups that this lane does not have.
         Some(if our_qpn && prefix.source == here.gid {
             DropReason::OwnEcho
-        } else if infiniband && prefix.hop_limit == BRIDGED_HOP_LIMIT && self.marker_check {
-            DropReason::BridgedMarker
         } else if self.peers.contains(&prefix.source) {
             DropReason::BridgedPeer
+        } else if infiniband && prefix.hop_limit == BRIDGED_HOP_LIMIT && self.marker_check {
+            DropReason::BridgedMarker
         } else if !infiniband && !prefix.source.to_ipv4().is_some_and(allowed) {
             DropReason::ForeignSource
         } else if !flow.accepts(side) {

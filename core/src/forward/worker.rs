@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Application, Lane};
+use super::{Account, Application, Lane};
 use crate::verbs::{Pool, Queue};
 use crate::{Config, PollMode, Time};
 
@@ -34,16 +34,24 @@ pub struct Worker<Q: Queue, P> {
     last_work: Time,
     slept: bool,
     signal: bool,
+    account: Account,
+    /// The buffers that the last step moved.
+    moved: usize,
 }
 
 impl<Q: Queue, P: Pool> Worker<Q, P> {
-    pub(crate) fn new(config: &Config, lanes: Vec<Lane<Q, P>>, now: Time) -> Self {
+    pub(crate) fn new(
+        config: &Config,
+        lanes: Vec<Lane<Q, P>>,
+        account: Account,
+        now: Time,
+    ) -> Self {
         let spin = match config.poll {
             PollMode::Event => Some(Duration::ZERO),
             PollMode::Adaptive => Some(config.spin),
             PollMode::Busy => None,
         };
-        Worker { lanes, spin, last_work: now, slept: false, signal: false }
+        Worker { lanes, spin, last_work: now, slept: true, signal: false, account, moved: 0 }
     }
 
     /// Gives every direction of every lane one turn.
@@ -59,13 +67,26 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
     /// [`step`](Self::step) for a listener or a sender.
     #[inline]
     pub fn step_with(&mut self, now: Time, application: &mut impl Application) -> Next {
-        if std::mem::take(&mut self.slept) {
+        let slept = std::mem::take(&mut self.slept);
+        if slept {
             self.lanes.iter_mut().for_each(|lane| lane.woke(now));
+            self.resume(now);
+        }
+        if self.account.is_due(now) {
+            self.tick(now);
+        }
+        if !slept {
+            self.account.turn(now, std::mem::take(&mut self.moved) as u32);
         }
         let mut worked = false;
         for lane in &mut self.lanes {
-            worked |= lane.run(now, application);
-            self.signal |= lane.take_reported();
+            worked |= lane.run(now, &mut self.moved, application);
+            if lane.take_reported() {
+                self.signal = true;
+                if lane.take_zapped() {
+                    self.account.forget_peaks();
+                }
+            }
         }
         if worked {
             self.last_work = now;
@@ -74,11 +95,25 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
         self.idle(now)
     }
 
+    /// Tells the meter that the worker has had its CPU from the last step until `now`. That is for a
+    /// simulator that skips the steps of a worker that spins. Sleep needs no such call.
+    pub fn resume(&mut self, now: Time) {
+        self.moved = 0;
+        self.account.resume(now);
+    }
+
+    #[cold]
+    fn tick(&mut self, now: Time) {
+        self.lanes.iter_mut().for_each(|lane| lane.report_gaps(&mut self.account));
+        self.account.tick(now, self.last_work, self.lanes.iter().all(Lane::is_metered));
+    }
+
     fn idle(&mut self, now: Time) -> Next {
         if self.lanes.iter().all(Lane::is_stopped) {
             return Next::Exit;
         }
-        let deadline = self.lanes.iter().filter_map(Lane::deadline).min();
+        let sample = self.account.deadline(|| self.lanes.iter().any(Lane::is_blocked));
+        let deadline = self.lanes.iter().filter_map(Lane::deadline).chain(sample).min();
         let Some(spin_ends) = self.spin.map(|spin| self.last_work + spin) else {
             return Next::Spin(deadline);
         };

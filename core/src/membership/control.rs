@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::backoff::Backoff;
 use super::groups::Groups;
+use super::history::History;
 use super::joins::Joins;
 use super::notice::Log;
 use super::ports::Port;
@@ -49,6 +50,10 @@ pub struct Control<V: Verbs> {
     pub(super) unicast: PerSide<Unicast>,
     /// By worker.
     pub(super) pulses: Vec<Pulse>,
+    pub(super) history: History,
+    /// Whether the end of a lease is yet to be logged.
+    pub(super) leased: bool,
+    pub(super) rival_packets: u64,
     pub(super) timers: Vec<(Time, Option<Side>, &'static str)>,
     pub(super) rules: Rules,
     pub(super) backoff: Backoff,
@@ -68,12 +73,15 @@ impl<V: Verbs> Control<V> {
         self.log.advance(now);
         let more_events = self.read_events();
         (0..self.lanes.len()).for_each(|lane| self.read_reports(lane));
+        self.collect_history();
         if now >= self.next_audit {
             self.next_audit = now + watch::PERIOD;
             self.audit();
         }
         self.timers.clear();
         self.timers.push((self.next_audit, None, "check the ports and counters"));
+        let expiry = self.notice_expiry(now);
+        self.timers.extend(expiry.map(|at| (at, None, "end the lease")));
         if self.phase != Phase::Stopped {
             self.tend_groups();
         }
@@ -139,6 +147,11 @@ impl<V: Verbs> Control<V> {
     /// The backend, so that the caller can wait for its events.
     pub fn verbs(&self) -> &V {
         &self.verbs
+    }
+
+    pub(super) fn wake_workers(&mut self) {
+        self.to_wake.clear();
+        self.to_wake.extend(0..self.config.workers);
     }
 
     pub(super) fn is_open(&self, side: Side) -> bool {

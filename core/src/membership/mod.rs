@@ -13,7 +13,9 @@
 
 mod backoff;
 mod control;
+mod duty;
 mod groups;
+mod history;
 mod joins;
 mod notice;
 mod plan;
@@ -27,6 +29,7 @@ mod view;
 mod watch;
 
 pub use control::Control;
+pub use duty::{Ailment, Duty};
 pub use notice::{Notice, Severity};
 pub use plan::{Plan, choose};
 pub use reconfigure::Changes;

@@ -117,7 +117,7 @@ impl<V: Verbs> Control<V> {
         );
         port.obstacle.clear();
         port.choice.interface = Some(binding.interface.clone());
-        port.watch.restart(self.verbs.out_of_buffer(side));
+        port.watch.restart(self.verbs.out_of_buffer(side), self.now);
         port.state = State::Open { binding, partition };
         self.groups.present().into_iter().for_each(|id| self.joins[side].begin(id, self.now));
         self.adopt_binding(side);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Control;
+use super::duty::Outflow;
 use crate::forward::{Command, Fault, Mailbox, Report, Returned};
 use crate::verbs::{
     Feature, NotDestroyed, Path, Qpn, Queue, QueueState, Status, Verbs, VerbsError,
@@ -58,6 +59,8 @@ pub(super) struct LaneLink<V: Verbs> {
     /// Commands that wait for room in the inbox. Few for each group, since each awaits an answer.
     pub(super) unsent: VecDeque<Command<V::Queue>>,
     pub(super) queues: PerSide<QueueSlot<V>>,
+    /// By egress.
+    pub(super) outflows: PerSide<Outflow>,
     pub(super) rules_outdated: bool,
     pub(super) rules_in_transit: bool,
     pub(super) routes_outdated: bool,
@@ -80,6 +83,7 @@ impl<V: Verbs> LaneLink<V> {
             mailbox,
             unsent,
             queues,
+            outflows: PerSide::default(),
             rules_outdated: false,
             rules_in_transit: false,
             routes_outdated: false,

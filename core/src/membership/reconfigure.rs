@@ -48,6 +48,7 @@ impl Changes {
                 ("origin_check", old.origin_check != new.origin_check),
                 ("drop", old.drop_one_in != new.drop_one_in),
                 ("hwrate", old.static_rate != new.static_rate),
+                ("latency", old.meter != new.meter),
                 ("pgm", old.pgm.track != new.pgm.track),
                 ("pgm_strict", old.pgm.strict != new.pgm.strict),
                 ("pgm_nak", old.pgm.relay_naks != new.pgm.relay_naks),
@@ -71,6 +72,8 @@ impl Changes {
                 ("bridging", old.bridging != new.bridging),
                 ("port", old.pgm.nak_port != new.pgm.nak_port),
                 ("streams", old.pgm.streams != new.pgm.streams),
+                ("stall-threshold", old.stall_threshold != new.stall_threshold),
+                ("standby", old.standby != new.standby),
                 ("max-groups", old.max_groups != new.max_groups),
             ]),
             ..Changes::default()
@@ -106,8 +109,17 @@ impl<V: Verbs> Control<V> {
             confine(&mut asked, if self.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce });
         }
         let changes = Changes::between(&self.config, &asked);
-        let Config { groups, peers, sources, origin_check, drop_one_in, static_rate, pgm, .. } =
-            asked;
+        let Config {
+            groups,
+            peers,
+            sources,
+            origin_check,
+            drop_one_in,
+            static_rate,
+            pgm,
+            meter,
+            ..
+        } = asked;
         let PgmConfig { nak_port, streams, .. } = self.config.pgm;
         let config = Config {
             groups,
@@ -116,6 +128,7 @@ impl<V: Verbs> Control<V> {
             origin_check,
             drop_one_in,
             static_rate,
+            meter,
             pgm: PgmConfig { nak_port, streams, ..pgm },
             ..self.config.clone()
         };

@@ -11,7 +11,7 @@ use super::notice::Log;
 use super::ports::Port;
 use super::queues::LaneLink;
 use super::{ChoiceError, Control, plan, reconfigure, select};
-use crate::forward::{Lane, LaneParts, Rules, mailboxes};
+use crate::forward::{Account, Lane, LaneParts, Rules, mailboxes};
 use crate::stats::Stats;
 use crate::verbs::{Inventory, Verbs, VerbsError};
 use crate::{Config, ConfigError, PerSide, Role, Side, Time, Worker};
@@ -68,6 +68,9 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         unicast: PerSide::default(),
         pulses: vec![Default::default(); config.workers],
         timers: Vec::new(),
+        history: Default::default(),
+        leased: false,
+        rival_packets: 0,
         stats,
         next_audit: now,
         silence_check: None,
@@ -79,7 +82,12 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     for index in 0..config.lanes {
         shares[index % config.workers].push(control.add_lane(index)?);
     }
-    let workers = shares.into_iter().map(|lanes| Worker::new(config, lanes, now)).collect();
+    let mut workers = Vec::new();
+    for (index, lanes) in shares.into_iter().enumerate() {
+        let (account, inbox) = Account::new(config, index, control.stats.clone(), now);
+        control.history.workers.push((inbox, Vec::new()));
+        workers.push(Worker::new(config, lanes, account, now));
+    }
     for side in Side::BOTH {
         control.open_at_start(side, &inventory)?;
     }

@@ -118,7 +118,8 @@ impl<V: Verbs> Control<V> {
     }
 
     /// Has the lanes forget their peaks. Counters never fall, so whoever shows them keeps a baseline.
-    pub fn zap(&mut self) {
+    pub fn zap(&mut self, now: Time) {
+        self.history.forget_stalls(now);
         self.lanes.iter_mut().for_each(|lane| lane.zap());
     }
 
@@ -135,10 +136,8 @@ impl<V: Verbs> Control<V> {
             }
             worst = worst.max(pulse.asked_at.map(|at| (now.since(at), worker)));
             pulse.asked_at.get_or_insert(now);
-            if !self.to_wake.contains(&worker) {
-                self.to_wake.push_back(worker);
-            }
         }
+        self.wake_workers();
         worst.map(|(silence, worker)| (worker, silence))
     }
 }

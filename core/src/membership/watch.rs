@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Control;
 use crate::forward::Command;
 use crate::stats::{BacklogAge, Fates};
+use crate::timeline::Happening;
 use crate::verbs::{Feature, Verbs};
 use crate::{Side, Time};
 
@@ -25,6 +26,7 @@ const NOTABLE_AGE: Duration = Duration::from_millis(1);
 #[derive(Debug, Default)]
 pub(super) struct Watch {
     out_of_buffer: Option<u64>,
+    read_at: Time,
     fates: Fates,
     /// Packets received on the port, by all lanes.
     received: u64,
@@ -35,8 +37,8 @@ pub(super) struct Watch {
 
 impl Watch {
     /// Starts over on a port that has just been opened, whose counter may have been reset.
-    pub(super) fn restart(&mut self, out_of_buffer: Option<u64>) {
-        (self.out_of_buffer, self.silent_since) = (out_of_buffer, None);
+    pub(super) fn restart(&mut self, out_of_buffer: Option<u64>, now: Time) {
+        (self.out_of_buffer, self.read_at, self.silent_since) = (out_of_buffer, now, None);
     }
 }
 
@@ -48,6 +50,9 @@ impl<V: Verbs> Control<V> {
             self.log_losses(side);
             self.log_backlog(side);
         }
+        self.log_rival();
+        // So that the first to ask has an earlier look to go by, and a sleeper hands in its account.
+        self.ailments(self.now);
         if self.silence_check.take_if(|at| *at <= self.now).is_some() {
             self.log_silent_groups();
         }
@@ -72,10 +77,12 @@ impl<V: Verbs> Control<V> {
         let Some(count) = self.verbs.out_of_buffer(side) else { return 0 };
         let lost =
             port.watch.out_of_buffer.replace(count).map_or(0, |before| growth(before, count));
+        let since = std::mem::replace(&mut port.watch.read_at, self.now);
         let stats = &self.stats.ports[side];
         stats.has_out_of_buffer.store(true, Relaxed);
         stats.out_of_buffer.add(lost);
         if lost > 0 {
+            self.record(Happening::OutOfBuffer(side, lost, since, self.now));
             self.log.warn(
                 "out of buffer",
                 side,

@@ -8,11 +8,15 @@ use super::stream::{Counters, Entry, is_after};
 use super::table::NONE;
 use super::{Body, Edit, Kind, Malformed, Packet, State, StreamKey, Streams, checksum_is_right};
 use crate::stats::{Counter, DropReason, PgmStats};
+use crate::timeline::Gap;
 use crate::verbs::GroupId;
 use crate::{Side, Time};
 
 /// A stream that has not moved on for this long, and comes back far behind, has been restarted.
 const RESTART: Duration = Duration::from_secs(1);
+
+/// The gaps that are kept until they are taken, which is every millisecond. All are counted.
+const MOST_GAPS: usize = 8;
 
 /// What the tracker is to do besides counting.
 pub(crate) trait Policy {
@@ -34,6 +38,7 @@ pub(crate) struct Tracker {
     odata: u64,
     /// What the packet just observed needs before it is sent.
     edit: Option<Edit>,
+    gaps: Vec<Gap>,
 }
 
 /// One packet's stream, and the totals that count along with it.
@@ -45,7 +50,13 @@ struct Follow<'a> {
 
 impl Tracker {
     pub(crate) fn new(side: Side, groups: usize) -> Tracker {
-        Tracker { side, latest: vec![NONE; groups].into(), odata: 0, edit: None }
+        Tracker {
+            side,
+            latest: vec![NONE; groups].into(),
+            odata: 0,
+            edit: None,
+            gaps: Vec::with_capacity(MOST_GAPS),
+        }
     }
 
     /// Counts a packet of `group`. Returns why to drop it, which only a strict policy ever does.
@@ -122,7 +133,11 @@ impl Tracker {
         let mut edit = Edit { path: None, invalidate: strict && packet.options.invalidate };
         match (packet.kind, packet.body) {
             (Kind::Odata, Body::Data { sequence, trail }) => {
-                if follow.original_data(&packet, sequence, trail) {
+                let note_gap = |after, first, count| {
+                    let gap = Gap { at: now, after, lane: 0, stream: key, first, count };
+                    self.gaps.extend((self.gaps.len() < MOST_GAPS).then_some(gap));
+                };
+                if follow.original_data(&packet, sequence, trail, note_gap) {
                     self.odata += 1;
                 } else if strict {
                     return Some(DropReason::PgmDuplicate);
@@ -144,6 +159,11 @@ impl Tracker {
     #[inline]
     pub(crate) fn take_edit(&mut self) -> Option<Edit> {
         self.edit.is_some().then(|| self.edit.take())?
+    }
+
+    /// The first gaps since the last call. They do not know their lane.
+    pub(crate) fn take_gaps(&mut self) -> impl Iterator<Item = Gap> {
+        self.gaps.drain(..)
     }
 
     /// Ends a batch.
@@ -181,12 +201,19 @@ impl Follow<'_> {
     }
 
     /// Returns whether the data is new.
-    fn original_data(&self, packet: &Packet<'_>, sequence: u32, trail: u32) -> bool {
+    fn original_data(
+        &self,
+        packet: &Packet<'_>,
+        sequence: u32,
+        trail: u32,
+        note_gap: impl FnOnce(Time, u32, u32),
+    ) -> bool {
         let Entry { hot, cold } = self.entry;
         let (last, missing) = (hot.last.load(Relaxed), hot.missing.load(Relaxed));
         let (ahead, behind) = (sequence.wrapping_sub(last), last.wrapping_sub(sequence));
         let bit = 1_u64.checked_shl(behind).unwrap_or(0);
-        let idle = self.now >= Time::from_nanos(hot.advanced_at.load(Relaxed)) + RESTART;
+        let advanced_at = Time::from_nanos(hot.advanced_at.load(Relaxed));
+        let idle = self.now >= advanced_at + RESTART;
         let restarted = packet.options.syn || !is_after(sequence, last) && bit == 0 && idle;
 
         if restarted || packet.options.rst || !hot.running.load(Relaxed) {
@@ -204,6 +231,7 @@ impl Follow<'_> {
                 cold.last_gap[0].store(last.wrapping_add(1), Relaxed);
                 cold.last_gap[1].store(skipped, Relaxed);
                 hot.set_state(State::Repair);
+                note_gap(advanced_at, last.wrapping_add(1), skipped);
             }
         } else if missing & bit != 0 {
             hot.missing.store(missing & !bit, Relaxed);

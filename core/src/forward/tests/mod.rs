@@ -7,7 +7,7 @@ mod filters;
 use std::sync::Arc;
 
 use super::{
-    Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Worker, mailboxes,
+    Account, Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Worker, mailboxes,
 };
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Features, GroupId, LinkLayer, Pool, Qpn, Queue, Received, Status};
@@ -82,7 +82,8 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
         }
         assert!(commands.into_iter().all(|command| control.outbox.push(command).is_ok()));
         let lane = Lane::new(&config, parts, Time::ZERO);
-        Rig { worker: Worker::new(&config, vec![lane], Time::ZERO), control, stats }
+        let (account, _) = Account::new(&config, 0, stats.clone(), Time::ZERO);
+        Rig { worker: Worker::new(&config, vec![lane], account, Time::ZERO), control, stats }
     }
 
     fn order(&mut self, command: Command<Q>) {

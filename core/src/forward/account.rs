@@ -1,0 +1,237 @@
+//! A worker's account of itself: its stalls, and once a millisecond what each direction did.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use crate::meter::{Meter, Pace, Stall};
+use crate::pgm::Tracker;
+use crate::stats::{BacklogAge, DirectionStats, Fates, Stats};
+use crate::timeline::{Gap, Happening, Sample};
+use crate::{Config, PerSide, Side, Time};
+
+const TICK: Duration = Duration::from_millis(1);
+
+/// A worker that has not caught up this long after a stall has more than that stall to blame.
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
+
+/// Entries on their way to the control plane. The last quarter is kept for the worst stalls.
+const ROOM: usize = 8192;
+
+/// What the last tick saw of one direction.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    pace: Pace,
+    received: u64,
+    fates: Fates,
+    skipped: u64,
+    /// `received` when the open stall ended.
+    at_stall: u64,
+}
+
+pub(crate) struct Account {
+    worker: usize,
+    meter: Meter,
+    metering: bool,
+    sampling: bool,
+    /// When the current millisecond ends.
+    next_tick: Time,
+    /// A stall whose backlog is being worked off, and when it ended.
+    open: Option<(Stall, Time)>,
+    /// Each of its lanes' numbers, with its marks.
+    marks: Vec<(usize, PerSide<Mark>)>,
+    outbox: Producer<Happening>,
+    stats: Arc<Stats>,
+}
+
+impl Account {
+    pub(crate) fn new(
+        config: &Config,
+        worker: usize,
+        stats: Arc<Stats>,
+        now: Time,
+    ) -> (Account, Consumer<Happening>) {
+        let (outbox, inbox) = RingBuffer::new(if config.timeline { ROOM } else { ROOM / 8 });
+        let mark = Mark { pace: Pace::new(now), ..Mark::default() };
+        let lanes = (worker..config.lanes).step_by(config.workers);
+        let account = Account {
+            worker,
+            meter: Meter::with_stats(
+                stats.workers[worker].meter.clone(),
+                config.stall_threshold,
+                now,
+            ),
+            metering: config.meter,
+            sampling: config.timeline,
+            next_tick: now + TICK,
+            open: None,
+            marks: lanes.map(|lane| (lane, PerSide([mark; 2]))).collect(),
+            outbox,
+            stats,
+        };
+        (account, inbox)
+    }
+
+    /// Whether the turn that begins at `now` is the first of a millisecond.
+    #[inline]
+    pub(super) fn is_due(&self, now: Time) -> bool {
+        now >= self.next_tick
+    }
+
+    /// Ends a turn that `moved` so many buffers.
+    #[inline]
+    pub(super) fn turn(&mut self, now: Time, moved: u32) {
+        if self.open.is_some() {
+            self.follow_stall();
+        }
+        if !self.metering {
+            self.meter.resume(now);
+        } else if let Some(stall) = self.meter.turn(now, moved) {
+            self.stalled(stall, now);
+        }
+    }
+
+    /// See [`Worker::resume`](crate::Worker::resume).
+    pub(super) fn resume(&mut self, now: Time) {
+        if self.open.is_some() {
+            self.follow_stall();
+        }
+        self.meter.resume(now);
+    }
+
+    #[cold]
+    fn stalled(&mut self, stall: Stall, now: Time) {
+        if self.open.is_some_and(|(open, _)| open.length >= stall.length) {
+            return self.report_stall(stall);
+        }
+        self.close_stall(None);
+        self.open = Some((stall, now));
+        for (lane, marks) in &mut self.marks {
+            for side in Side::BOTH {
+                marks[side].at_stall = self.stats.lanes[*lane].directions[side].received();
+            }
+        }
+    }
+
+    /// Looks at how the last turn left the directions.
+    #[cold]
+    fn follow_stall(&mut self) {
+        let Some((_, ended)) = self.open else { return };
+        let (at, lanes) =
+            (self.meter.last(), self.marks.iter().map(|(lane, _)| &self.stats.lanes[*lane]));
+        if lanes.flat_map(|lane| &lane.directions.0).all(|it| it.backlog_age(at).is_none()) {
+            self.close_stall(Some(at.since(ended)));
+        } else if at >= ended + LONGEST_DRAIN {
+            self.close_stall(None);
+        }
+    }
+
+    fn close_stall(&mut self, drained_after: Option<Duration>) {
+        let Some((stall, ended)) = self.open.take() else { return };
+        let share = stall.length.div_duration_f64(stall.length + self.meter.last().since(ended));
+        let directions = self
+            .marks
+            .iter()
+            .flat_map(|(lane, marks)| self.stats.lanes[*lane].directions.0.iter().zip(&marks.0));
+        let backlogs = directions.map(|(direction, mark)| {
+            (((direction.received() - mark.at_stall) as f64 * share) as u32).min(direction.ring())
+        });
+        self.report_stall(Stall { backlog: backlogs.max().unwrap_or(0), drained_after, ..stall });
+    }
+
+    fn report_stall(&mut self, stall: Stall) {
+        let urgent = stall.length >= self.meter.stats().worst_stall() / 4;
+        self.report(Happening::Stall(self.worker, stall), urgent);
+    }
+
+    fn report(&mut self, happening: Happening, urgent: bool) {
+        let has_room = urgent || self.outbox.slots() > self.outbox.buffer().capacity() / 4;
+        if !has_room || self.outbox.push(happening).is_err() {
+            self.stats.workers[self.worker].unreported.add(1);
+        }
+    }
+
+    /// Ends a millisecond, before the turn that begins at `now`. Packets were last taken by `busy_at`.
+    #[cold]
+    pub(super) fn tick(&mut self, now: Time, busy_at: Time, metering: bool) {
+        let began = Time::from_nanos(self.next_tick.as_nanos() - TICK.as_nanos() as u64);
+        (self.next_tick, self.metering) = (now + TICK, metering);
+        self.meter.publish();
+        for (at, side) in (0..self.marks.len()).flat_map(|at| Side::BOTH.map(|side| (at, side))) {
+            let (lane, marks) = &mut self.marks[at];
+            let (direction, mark) = (&self.stats.lanes[*lane].directions[side], &mut marks[side]);
+            let caught_up = direction.backlog_age(now).is_none();
+            if let Some(rate) =
+                mark.pace.look(self.meter.last(), busy_at, direction.received(), caught_up)
+                && rate > direction.peak_rate()
+            {
+                direction.peak_rate.store(rate, Relaxed);
+                direction.in_flight_at_peak.store(direction.unfinished(), Relaxed);
+            }
+            let sample = self.sampling.then(|| mark.sample(direction, *lane, side, began, now));
+            if let Some(sample) = sample.flatten() {
+                self.report(Happening::Sample(sample), false);
+            }
+        }
+    }
+
+    /// Passes on the gaps that `tracker`, of `lane`, has found in this millisecond.
+    pub(super) fn take_gaps(&mut self, lane: usize, tracker: &mut Tracker) {
+        for gap in tracker.take_gaps() {
+            if self.sampling {
+                self.report(Happening::Gap(Gap { lane: lane as u16, ..gap }), false);
+            }
+        }
+    }
+
+    /// When a worker that is `blocked` must wake, for its samples to show that.
+    pub(super) fn deadline(&self, blocked: impl FnOnce() -> bool) -> Option<Time> {
+        (self.sampling && blocked()).then_some(self.next_tick)
+    }
+
+    #[cold]
+    pub(super) fn forget_peaks(&mut self) {
+        self.open = None;
+        self.meter.forget_peaks();
+    }
+}
+
+impl Mark {
+    fn sample(
+        &mut self,
+        direction: &DirectionStats,
+        lane: usize,
+        side: Side,
+        at: Time,
+        now: Time,
+    ) -> Option<Sample> {
+        let (received, fates, skipped) =
+            (direction.received(), direction.fates(), direction.pgm().counts().skipped);
+        let new = fates.since(&std::mem::replace(&mut self.fates, fates));
+        let dropped = |intended| {
+            new.drops()
+                .filter(|(reason, _)| reason.is_intended() == intended)
+                .map(|(_, count)| count)
+                .sum::<u64>()
+        };
+        let commonest = new.drops().max_by_key(|&(reason, count)| (!reason.is_intended(), count));
+        let age = direction.backlog_age(now.min(at + TICK));
+        let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
+        let sample = Sample {
+            at,
+            lane: lane as u16,
+            side,
+            received: narrow(received - std::mem::replace(&mut self.received, received)),
+            forwarded: narrow(new.forwarded()),
+            filtered: narrow(dropped(true)),
+            lost: narrow(dropped(false)),
+            reason: commonest.map(|(reason, _)| reason),
+            skipped: narrow(skipped - std::mem::replace(&mut self.skipped, skipped)),
+            backlog_age: age.map(BacklogAge::span).unwrap_or_default(),
+            blocked: direction.held() > 0,
+        };
+        (sample.received > 0 || new.total() > 0 || age.is_some()).then_some(sample)
+    }
+}

@@ -1,0 +1,181 @@
+//! Active or on standby, and whether the bridge is fit to be active.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::Control;
+use crate::lease::Lease;
+use crate::verbs::Verbs;
+use crate::{Side, Time};
+
+/// A worker that has given no turn for this long has hung.
+const HUNG: Duration = Duration::from_millis(300);
+
+/// An egress whose sends have stood still for this long is blocked, not just paused.
+const BLOCKED: Duration = Duration::from_secs(1);
+
+/// Whether a bridge sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Duty {
+    /// It does, and has no lease to renew.
+    Always,
+    /// It does, until this time.
+    Leased(Time),
+    /// It joins, receives and counts, and sends nothing.
+    Standby,
+}
+
+/// Something that keeps a bridge from forwarding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ailment {
+    /// This side's port is down, or has no usable address.
+    PortDown(Side),
+    /// This worker has given no turn for this long.
+    WorkerHung(usize, Duration),
+    /// No send on this side has finished for this long, though packets wait.
+    EgressBlocked(Side, Duration),
+    /// So many groups are not in service on this side. The cause may well be the fabric's.
+    NotJoined(Side, usize),
+}
+
+impl Ailment {
+    /// Whether it lies with this host, so that another bridge may do better.
+    pub fn is_local(self) -> bool {
+        !matches!(self, Ailment::NotJoined(..))
+    }
+
+    /// The name in JSON and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Ailment::PortDown(_) => "port_down",
+            Ailment::WorkerHung(..) => "worker_hung",
+            Ailment::EgressBlocked(..) => "egress_blocked",
+            Ailment::NotJoined(..) => "not_joined",
+        }
+    }
+}
+
+impl fmt::Display for Ailment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Ailment::PortDown(side) => write!(f, "the {side} port is not usable"),
+            Ailment::WorkerHung(worker, span) => {
+                write!(f, "worker {worker} has not run for {span:.1?}")
+            }
+            Ailment::EgressBlocked(side, span) => {
+                write!(f, "nothing has left on {side} for {span:.1?}")
+            }
+            Ailment::NotJoined(side, count) => write!(f, "{count} groups are not joined on {side}"),
+        }
+    }
+}
+
+/// What the last look saw of one direction of one lane.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Outflow {
+    forwarded: u64,
+    /// When it was first seen with sends that have not finished since.
+    stuck_since: Option<Time>,
+}
+
+impl<V: Verbs> Control<V> {
+    /// Whether the bridge sends at `now`.
+    pub fn duty(&self, now: Time) -> Duty {
+        match self.stats.lease.until() {
+            Lease::FOR_EVER => Duty::Always,
+            until if now < until => Duty::Leased(until),
+            _ => Duty::Standby,
+        }
+    }
+
+    /// How often the bridge has gone from standby to active.
+    pub fn activations(&self) -> u64 {
+        self.stats.lease.terms()
+    }
+
+    /// Has the bridge send from `now` for `lease`, and no longer unless this is called again.
+    ///
+    /// A worker that spins obeys at its next turn, and one that sleeps when
+    /// [woken](Self::poll_wake). Neither sends what was waiting in its rings before.
+    pub fn activate(&mut self, now: Time, lease: Duration) {
+        self.notice_expiry(now);
+        if self.stats.lease.set(now, now + lease) {
+            self.log.info("active", None, format!("active, on a lease of {lease:?}"));
+            self.wake_workers();
+        }
+        self.leased = true;
+    }
+
+    /// Has the bridge send nothing from now on. What its adapters have been given still goes out.
+    pub fn stand_by(&mut self, now: Time) {
+        if self.duty(now) != Duty::Standby {
+            self.log.info("standby", None, "on standby".to_owned());
+        }
+        self.stats.lease.set(now, Time::ZERO);
+        self.leased = false;
+        self.wake_workers();
+    }
+
+    /// Logs the end of a lease that nobody renewed. Returns when that may be.
+    pub(super) fn notice_expiry(&mut self, now: Time) -> Option<Time> {
+        if let Duty::Leased(until) = self.duty(now) {
+            return Some(until);
+        } else if std::mem::take(&mut self.leased) {
+            self.log.warn("standby", None, "on standby: the lease was not renewed".to_owned());
+        }
+        None
+    }
+
+    /// What keeps the bridge from forwarding, whether or not it is on standby.
+    ///
+    /// A hung worker and a blocked egress show by comparison with an earlier look, which the
+    /// bridge takes once a second. Asking more often finds them sooner.
+    pub fn ailments(&mut self, now: Time) -> Vec<Ailment> {
+        let hung = self.silent_worker(now).filter(|&(_, silence)| silence >= HUNG);
+        let mut all = Vec::from_iter(hung.map(|(worker, span)| Ailment::WorkerHung(worker, span)));
+        for side in Side::BOTH {
+            let blocked =
+                self.blocked_for(side, now).filter(|&span| span >= BLOCKED && hung.is_none());
+            let missing = self.config.groups.len().saturating_sub(self.joined(side));
+            all.extend(match &self.ports[side] {
+                None => None,
+                Some(port) if !port.is_open() => Some(Ailment::PortDown(side)),
+                Some(_) if blocked.is_some() => {
+                    blocked.map(|span| Ailment::EgressBlocked(side, span))
+                }
+                Some(_) => (missing > 0).then_some(Ailment::NotJoined(side, missing)),
+            });
+        }
+        all
+    }
+
+    fn blocked_for(&mut self, egress: Side, now: Time) -> Option<Duration> {
+        let lanes = self.lanes.iter_mut().zip(&self.stats.lanes);
+        let spans = lanes.filter_map(|(link, stats)| {
+            let (seen, feeder) = (&mut link.outflows[egress], &stats.directions[egress.other()]);
+            // Drops would not do: past --max-age, a blocked direction drops all the time.
+            let (waiting, forwarded) = (feeder.unfinished() > 0, feeder.fates().forwarded());
+            if std::mem::replace(&mut seen.forwarded, forwarded) != forwarded || !waiting {
+                seen.stuck_since = None;
+            }
+
+            waiting.then(|| now.since(*seen.stuck_since.get_or_insert(now)))
+        });
+        spans.max()
+    }
+
+    /// Two active bridges deliver everything twice.
+    pub(super) fn log_rival(&mut self) {
+        let directions = self.stats.lanes.iter().flat_map(|lane| &lane.directions.0);
+        let count = directions.map(|it| it.from_active_peer()).sum();
+        if let new @ 1.. = count - std::mem::replace(&mut self.rival_packets, count) {
+            let text = format!(
+                "TWO BRIDGES ARE ACTIVE: {new} packets came from a listed peer, so receivers hear \
+                 its groups twice. Put one on standby, and check the link between their keepaliveds"
+            );
+            self.log.warn("rival", None, text);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What happened when: the workers' own account, for a flight recorder.
+
+use std::time::Duration;
+
+use crate::meter::Stall;
+use crate::pgm::StreamKey;
+use crate::stats::DropReason;
+use crate::{Side, Time};
+
+/// One entry of the account. Those of one worker come in about the order of their times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Happening {
+    /// A worker, by its position, was stalled. This comes once it has caught up.
+    Stall(usize, Stall),
+    /// A direction had traffic or a backlog.
+    Sample(Sample),
+    /// A PGM stream jumped.
+    Gap(Gap),
+    /// A port's `out_of_buffer` counter grew by this much between these two times.
+    OutOfBuffer(Side, u64, Time, Time),
+}
+
+/// What one direction of one lane did in one millisecond. An idle one has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// When the millisecond began.
+    pub at: Time,
+    /// The lane.
+    pub lane: u16,
+    /// Where its packets arrive.
+    pub side: Side,
+    /// Packets taken from the ring.
+    pub received: u32,
+    /// Packets whose sends completed.
+    pub forwarded: u32,
+    /// Packets dropped as the bridge was told to.
+    pub filtered: u32,
+    /// Packets dropped for any other reason.
+    pub lost: u32,
+    /// The commonest of those reasons, or else of the intended ones.
+    pub reason: Option<DropReason>,
+    /// PGM sequence numbers that were passed over.
+    pub skipped: u32,
+    /// At its end, how long the oldest waiting packet had waited at most.
+    pub backlog_age: Duration,
+    /// Whether packets were then waiting for room in the other side's send queue.
+    pub blocked: bool,
+}
+
+/// Original data that was missing when its successor was taken from the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// When that was.
+    pub at: Time,
+    /// When the packet before the gap was taken.
+    pub after: Time,
+    /// The lane.
+    pub lane: u16,
+    /// The stream.
+    pub stream: StreamKey,
+    /// The first sequence number that was missing.
+    pub first: u32,
+    /// How many were.
+    pub count: u32,
+}
