@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
+use ib2roce_core::meter::Reading;
 use ib2roce_core::pgm::{Counts, Stream};
 use ib2roce_core::stats::{Fates, PortStats, Stats};
 use ib2roce_core::verbs::Verbs;
@@ -71,6 +72,7 @@ pub(crate) struct Baseline {
     unicast: PerSide<Named>,
     out_of_buffer: PerSide<u64>,
     evictions: u64,
+    meters: Vec<Reading>,
     groups: HashMap<Ipv4Addr, PerSide<Fates>>,
     /// By lane and serial number.
     streams: HashMap<(usize, u64), Counts>,
@@ -92,6 +94,7 @@ impl Baseline {
             unicast: PerSide::from_fn(|side| unicast(stats.port(side))),
             out_of_buffer: PerSide::from_fn(|side| stats.port(side).out_of_buffer().unwrap_or(0)),
             evictions: Baseline::default().evictions(stats),
+            meters: stats.workers().iter().map(|worker| worker.meter.read()).collect(),
             groups: control.groups().map(|it| (it.group.address(), it.fates)).collect(),
             streams: streams.collect(),
             taken_at: Some(now),
@@ -132,6 +135,11 @@ impl Baseline {
 
     pub(crate) fn evictions(&self, stats: &Stats) -> u64 {
         stats.lanes().iter().map(|lane| lane.streams.evictions()).sum::<u64>() - self.evictions
+    }
+
+    pub(crate) fn meter(&self, stats: &Stats, worker: usize) -> Reading {
+        let reading = stats.workers()[worker].meter.read();
+        self.meters.get(worker).map(|before| reading.since(before)).unwrap_or(reading)
     }
 
     pub(crate) fn group(&self, view: &GroupView, side: Side) -> Fates {

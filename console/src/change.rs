@@ -30,7 +30,7 @@ impl fmt::Display for Reloaded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Reloaded { added, removed, changed, applied, needs_restart, warnings } = self;
         let (new, gone, other) = (added.len(), removed.len(), changed.len());
-        write!(f, "Reloaded: {new} groups added, {gone} removed, {other} changed")?;
+        write!(f, "Reloaded. Groups: {new} added, {gone} removed, {other} changed")?;
         for (title, groups) in [("Added", added), ("Removed", removed), ("Changed", changed)] {
             if !groups.is_empty() {
                 let more = if groups.len() > NAMED { ", ..." } else { "" };
@@ -107,6 +107,9 @@ impl Console {
             ("debug or systemd", keep(&mut new.mode, &old.mode)),
             ("socket", keep(&mut new.socket, &old.socket)),
             ("state-dir", keep(&mut new.state_dir, &old.state_dir)),
+            ("realtime", keep(&mut new.realtime, &old.realtime)),
+            ("metrics", keep(&mut new.metrics, &old.metrics)),
+            ("recorder", keep(&mut new.recorder, &old.recorder)),
             ("huge", keep(&mut new.huge, &old.huge)),
         ];
         new.port = old.port;

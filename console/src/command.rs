@@ -22,6 +22,10 @@ pub(crate) enum Name {
     Remove,
     Reload,
     Drops,
+    Recent,
+    Health,
+    Activate,
+    Standby,
     Extra(&'static str),
 }
 
@@ -48,6 +52,10 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
     (Name::Remove, "remove", "GROUP", "Stop bridging a group"),
     (Name::Reload, "reload", "", "Read the config files again, and apply what differs"),
     (Name::Drops, "drops", "", "Dropped packets, by reason and by group"),
+    (Name::Recent, "recent", "", "The latest changes of state, warnings and commands"),
+    (Name::Health, "health", "", "Fails if a port is dead, a worker hung or an egress blocked"),
+    (Name::Activate, "activate", "DURATION", "Forward for this long, then stand by unless renewed"),
+    (Name::Standby, "standby", "", "Go on receiving and counting, and send nothing"),
 ];
 
 /// The most of an unknown word that is repeated in the answer.

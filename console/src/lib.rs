@@ -8,10 +8,13 @@
 mod baseline;
 mod change;
 mod command;
+mod duty;
 mod rates;
+mod recent;
 mod report;
 
 use std::fmt::Display;
+use std::time::SystemTime;
 
 use anyhow::{Result, bail};
 use ib2roce_core::verbs::Verbs;
@@ -37,12 +40,18 @@ pub struct Answer {
     pub effect: Effect,
 }
 
+impl Answer {
+    fn silent(json: bool, effect: Effect) -> Answer {
+        Answer { ok: true, body: if json { "{}" } else { "" }.to_owned(), effect }
+    }
+}
+
 /// What a command did besides answering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// Nothing.
+    /// Nothing that needs to be logged.
     None,
-    /// It changed the bridge: step the control plane, and look at the settings again.
+    /// It changed the bridge or its settings.
     Changed,
     /// It asks the program to end.
     Quit,
@@ -80,13 +89,37 @@ pub struct Console {
     baseline: Baseline,
     rates: Rates,
     started_at: Time,
+    /// A time, and what the wall clock showed then.
+    wall: (Time, SystemTime),
+    recent: recent::Recent,
 }
 
 impl Console {
     /// A console for a bridge that was started at `now` with `settings`, and has these workers.
     pub fn new(settings: Settings, placements: Vec<Placement>, now: Time) -> Console {
         let rates = Rates::new(settings.config.lanes, now);
-        Console { settings, placements, baseline: Baseline::default(), rates, started_at: now }
+        let ((baseline, recent), wall) = (Default::default(), (now, SystemTime::UNIX_EPOCH));
+        Console { settings, placements, baseline, rates, started_at: now, wall, recent }
+    }
+
+    /// Says what the wall clock shows at `now`, so that times can be given in UTC.
+    pub fn set_wall_clock(&mut self, now: Time, wall: SystemTime) {
+        self.wall = (now, wall);
+    }
+
+    /// What the wall clock showed, or will show, `at` some time.
+    pub fn wall_clock(&self, at: Time) -> SystemTime {
+        let (then, wall) = self.wall;
+        (wall + at.since(then) - then.since(at)).max(SystemTime::UNIX_EPOCH)
+    }
+
+    fn utc(&self, at: Time) -> String {
+        humantime::format_rfc3339_micros(self.wall_clock(at)).to_string()
+    }
+
+    /// Keeps a line of the log for `recent`.
+    pub fn note(&mut self, now: Time, warning: bool, text: &str) {
+        self.recent.push(self.utc(now), warning, text);
     }
 
     /// The settings, as commands have left them.
@@ -108,7 +141,7 @@ impl Console {
         self.settings.pps_display.then(|| self.rates.line(control))
     }
 
-    /// Carries out one line, and answers in text or in `json`.
+    /// Carries out one line, and answers in text or in `json`. Step the control plane afterwards.
     pub fn execute<V: Verbs>(
         &mut self,
         line: &str,
@@ -119,17 +152,13 @@ impl Console {
     ) -> Answer {
         let outcome = parse(line, extras.commands()).and_then(|command| match command {
             Some(command) => self.run(command, json, control, now, extras),
-            None => Ok((if json { "{}" } else { "" }.to_owned(), Effect::None)),
+            None => Ok(Answer::silent(json, Effect::None)),
         });
-        match outcome {
-            Ok((body, effect)) => Answer { ok: true, body, effect },
-            Err(error) => {
-                let error = format!("{error:#}");
-                let body =
-                    if json { serde_json::json!({ "error": error }).to_string() } else { error };
-                Answer { ok: false, body, effect: Effect::None }
-            }
-        }
+        outcome.unwrap_or_else(|error| {
+            let error = format!("{error:#}");
+            let body = if json { serde_json::json!({ "error": error }).to_string() } else { error };
+            Answer { ok: false, body, effect: Effect::None }
+        })
     }
 
     fn run<V: Verbs>(
@@ -139,14 +168,28 @@ impl Console {
         control: &mut Control<V>,
         now: Time,
         extras: &mut impl Extras,
-    ) -> Result<(String, Effect)> {
-        let changed = |message| Ok((render(&Message { message }, json)?, Effect::Changed));
+    ) -> Result<Answer> {
+        let done = |body| Answer { ok: true, body, effect: Effect::Changed };
+        let changed = |message| render(&Message { message }, json).map(done);
+        control.collect_history();
         let body = match name {
-            Name::Quit => return Ok((if json { "{}" } else { "" }.to_owned(), Effect::Quit)),
+            Name::Quit => return Ok(Answer::silent(json, Effect::Quit)),
+            Name::Health => {
+                let health = duty::health(control, now);
+                return Ok(Answer {
+                    ok: health.healthy,
+                    body: render(&health, json)?,
+                    effect: Effect::None,
+                });
+            }
+            // The control plane logs a change of duty. Renewals, several a second, are none.
+            Name::Activate => render(&duty::change(control, Some(parameters), now)?, json),
+            Name::Standby => render(&duty::change(control, None, now)?, json),
+            Name::Recent => render(&self.recent, json),
             Name::Zap => return changed(self.zap(control, now)),
             Name::Add => return changed(self.add(parameters, control)?),
             Name::Remove => return changed(self.remove(parameters, control)?),
-            Name::Reload => return Ok((render(&self.reload(control)?, json)?, Effect::Changed)),
+            Name::Reload => return render(&self.reload(control)?, json).map(done),
             Name::Enable | Name::Disable if !parameters.is_empty() => {
                 return changed(self.change_feature(parameters, name == Name::Enable, control)?);
             }
@@ -168,7 +211,7 @@ impl Console {
             Name::Endpoints => render(&self.scene(control, now).endpoints(), json),
             Name::Drops => render(&self.scene(control, now).drops(), json),
         };
-        Ok((body?, Effect::None))
+        Ok(Answer { ok: true, body: body?, effect: Effect::None })
     }
 
     fn scene<'a, V: Verbs>(&'a self, control: &'a Control<V>, now: Time) -> Scene<'a, V> {

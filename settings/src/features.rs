@@ -90,8 +90,8 @@ static FEATURES: &[Feature] = &[
         kind: Kind::Switch,
         run_time: true,
         help: "measure how long the threads stall",
-        get: |it| it.latency.into(),
-        set: |it, on| it.latency = on != 0,
+        get: |it| it.config.meter.into(),
+        set: |it, on| it.config.meter = on != 0,
     },
     Feature {
         name: "loglevel",

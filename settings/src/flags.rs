@@ -4,6 +4,7 @@
 use anyhow::Result;
 use ib2roce_core::{Config, Flow, Side};
 
+use crate::Recorder;
 use crate::draft::Draft;
 use crate::units::{cpu_list, duration, number};
 use crate::values::{self, moderation, poll_mode};
@@ -52,6 +53,7 @@ const FILTERS: &str = "Filters";
 const PGM: &str = "PGM";
 const SETTINGS: &str = "Config files and features";
 const THREADS: &str = "Threads and polling";
+const WATCHING: &str = "Monitoring";
 const PROCESS: &str = "Process";
 
 pub(crate) static FLAGS: &[Flag] = &[
@@ -96,6 +98,16 @@ pub(crate) static FLAGS: &[Flag] = &[
         apply: |it, text| set(&mut it.settings.traffic_class, number(text, 0..=255)),
     },
     Flag {
+        long: "pin",
+        short: None,
+        takes: Takes::Value("LANE"),
+        heading: GROUPS,
+        help: "The lane of later groups, from 0, or auto for the one with the fewest [default: auto]",
+        apply: |it, text| {
+            set(&mut it.settings.lane, values::unless("auto", text, |text| number(text, 0..=255)))
+        },
+    },
+    Flag {
         long: "max-groups",
         short: None,
         takes: Takes::Value("N"),
@@ -134,6 +146,14 @@ pub(crate) static FLAGS: &[Flag] = &[
         heading: FILTERS,
         help: "Another bridge's IPv4 address or GID, whose packets are not forwarded; repeatable",
         apply: |it, text| push(&mut it.config().peers, values::peer(text)),
+    },
+    Flag {
+        long: "standby",
+        short: None,
+        takes: Takes::Nothing,
+        heading: FILTERS,
+        help: "Join, receive and count, and send nothing until the console says activate",
+        apply: |it, _| set(&mut it.config().standby, Ok(true)),
     },
     Flag {
         long: "source",
@@ -182,6 +202,16 @@ pub(crate) static FLAGS: &[Flag] = &[
         heading: THREADS,
         help: "The threads' CPUs, such as 2,4-6 [default: near the adapters]",
         apply: |it, text| set(&mut it.settings.cpus, cpu_list(text)),
+    },
+    Flag {
+        long: "realtime",
+        short: None,
+        takes: Takes::Value("PRIORITY"),
+        heading: THREADS,
+        help: "Run the threads under SCHED_FIFO at this priority, from 1 to 99, or off [default: off]",
+        apply: |it, text| {
+            set(&mut it.settings.realtime, values::unless("off", text, |text| number(text, 1..=99)))
+        },
     },
     Flag {
         long: "lanes",
@@ -241,6 +271,45 @@ pub(crate) static FLAGS: &[Flag] = &[
         help: "The size of each receive CQ \
                [default, and least: one entry for each buffer of the ring]",
         apply: |it, text| set(&mut it.config().cq_entries, number(text, 1..=u32::MAX).map(Some)),
+    },
+    Flag {
+        long: "stall-threshold",
+        short: None,
+        takes: Takes::Value("DURATION"),
+        heading: WATCHING,
+        help: "The shortest stall that the meter counts [default: 5us]",
+        apply: |it, text| set(&mut it.config().stall_threshold, values::stall_threshold(text)),
+    },
+    Flag {
+        long: "metrics",
+        short: None,
+        takes: Takes::Value("ADDRESS"),
+        heading: WATCHING,
+        help: "Serve Prometheus metrics and a health check there, such as 127.0.0.1:9717, or off [default: off]",
+        apply: |it, text| {
+            set(&mut it.settings.metrics, values::unless("off", text, values::listener))
+        },
+    },
+    Flag {
+        long: "metrics-groups",
+        short: None,
+        takes: Takes::Value("N"),
+        heading: WATCHING,
+        help: "The most groups that have series of their own [default: 256]",
+        apply: |it, text| {
+            set(&mut it.settings.metrics_groups, number(text, 0..=Config::MAX_GROUPS))
+        },
+    },
+    Flag {
+        long: "recorder",
+        short: None,
+        takes: Takes::Value("FILE"),
+        heading: WATCHING,
+        help: "The flight recorder's file, or off [default: in the state folder]",
+        apply: |it, text| {
+            let file = values::unless("off", text, |text| it.path(text))?;
+            set(&mut it.settings.recorder, Ok(file.map_or(Recorder::Off, Recorder::At)))
+        },
     },
     Flag {
         long: "config",

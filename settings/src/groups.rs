@@ -23,7 +23,7 @@ impl Settings {
         most: usize,
     ) -> Result<Group> {
         let mut group = self.read_group(text)?;
-        group.flow = flow;
+        (group.flow, group.lane) = (flow, self.lane);
         ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
         ensure!(
             self.config.groups.len() < most,

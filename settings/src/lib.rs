@@ -22,7 +22,7 @@ mod tests;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,6 +52,17 @@ pub enum Mode {
     Systemd,
 }
 
+/// What `--recorder` says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Recorder {
+    /// Nothing, so the file is in the state folder.
+    Usual,
+    /// There is to be none.
+    Off,
+    /// This file, as an absolute path.
+    At(PathBuf),
+}
+
 /// Everything that the command line and its config files say.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -78,8 +89,14 @@ pub struct Settings {
     pub pps_display: bool,
     /// The period over which rates are sampled. Never zero.
     pub stat_interval: Duration,
-    /// Whether the workers' stalls are measured.
-    pub latency: bool,
+    /// The workers' real-time priority, if they are to have one.
+    pub realtime: Option<u8>,
+    /// Where metrics are served, if anywhere.
+    pub metrics: Option<SocketAddr>,
+    /// The most groups that have series of their own there.
+    pub metrics_groups: usize,
+    /// Where the flight recorder writes.
+    pub recorder: Recorder,
     /// The feature `huge`. The buffers ask for transparent huge pages either way.
     pub huge: bool,
     /// mcsender's packets a second for each group. 0 sends no data.
@@ -90,6 +107,8 @@ pub struct Settings {
     pub format: MgidFormat,
     /// The traffic class of later groups that name none.
     pub traffic_class: u8,
+    /// The lane of later groups, if they are pinned to one.
+    lane: Option<u8>,
     /// As it was asked for: the config's is off while `pgm` is.
     origin_check: bool,
     groups_per_qp: u32,
@@ -112,12 +131,16 @@ impl Default for Settings {
             departures: Vec::new(),
             pps_display: false,
             stat_interval: Duration::from_secs(10),
-            latency: true,
+            realtime: None,
+            metrics: None,
+            metrics_groups: 256,
+            recorder: Recorder::Usual,
             huge: false,
             send_rate: 5,
             send_length: 32,
             format: MgidFormat::default(),
             traffic_class: 0,
+            lane: None,
             origin_check: true,
             groups_per_qp: 0,
             typed: HashMap::new(),

@@ -59,3 +59,33 @@ pub(crate) fn age(text: &str) -> Result<Option<Duration>> {
 pub(crate) fn port(text: &str) -> Result<Option<u16>> {
     number(text, 0..=u16::MAX).map(|port| (port != 0).then_some(port))
 }
+
+/// What `read` makes of `text`, or `None` if that is `word`.
+pub(crate) fn unless<T>(
+    word: &str,
+    text: &str,
+    read: impl FnOnce(&str) -> Result<T>,
+) -> Result<Option<T>> {
+    (!text.eq_ignore_ascii_case(word)).then(|| read(text)).transpose()
+}
+
+pub(crate) fn stall_threshold(text: &str) -> Result<Duration> {
+    let allowed = Duration::from_nanos(100)..=Duration::from_secs(1);
+    Some(duration(text)?)
+        .filter(|span| allowed.contains(span))
+        .context("it must be from 100ns to 1s")
+}
+
+/// Where to listen. A port alone is on the loopback address, and `:PORT` on all.
+pub(crate) fn listener(text: &str) -> Result<std::net::SocketAddr> {
+    let whole = match text.rsplit_once(':') {
+        None => format!("127.0.0.1:{text}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(_) => text.to_owned(),
+    };
+    whole
+        .parse()
+        .ok()
+        .with_context(|| format!("'{text}' is not an address and port, such as 127.0.0.1:9717"))
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ib2roce_core::{Config, Group, PerSide, PortChoice, Side};
 
-use super::threads::Threads;
+use super::threads::{Before, Threads};
 use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
@@ -318,7 +318,7 @@ impl Run<'_> {
                 world.idle(due.min(deadline));
                 continue;
             }
-            let before = (world.spent, world.signals(bridge).0);
+            let before = Before::take(&world, bridge);
             drop(world);
             match worker {
                 Some(worker) => self.bridges[bridge].step_worker(&self.fabric, worker, now, before),

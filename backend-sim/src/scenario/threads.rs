@@ -34,9 +34,28 @@ struct Thread {
     due: Instant,
     /// When its CPU has finished the last step.
     free_at: Instant,
+    /// The end of the last stall that it has been through.
+    thawed_at: Instant,
     bell: bool,
     slept: Duration,
     fruitless: (u32, u64),
+}
+
+/// The world as a worker's step begins.
+#[derive(Clone, Copy)]
+pub(super) struct Before {
+    /// The CPU time of all calls.
+    spent: Span,
+    /// Of the worker's host, as is the span of the latest stall.
+    completions: u64,
+    frozen: (Instant, Instant),
+}
+
+impl Before {
+    pub(super) fn take(world: &World, host: usize) -> Before {
+        let frozen = (world.hosts[host].frozen_since, world.hosts[host].frozen_until);
+        Before { spent: world.spent, completions: world.signals(host).0, frozen }
+    }
 }
 
 pub(super) struct Threads {
@@ -63,6 +82,7 @@ impl Threads {
             state: State::Runnable,
             due: now,
             free_at: now,
+            thawed_at: now,
             bell: false,
             slept: Duration::ZERO,
             fruitless: (0, 0),
@@ -89,10 +109,13 @@ impl Threads {
         if let Some(&(at, _)) = self.reloads.front() {
             self.control_due = self.control_due.min(at);
         }
-        let mut next = (self.control_due, None);
+        let (mut next, frozen_until) =
+            ((self.control_due, None), world.hosts[self.host].frozen_until);
         for (index, thread) in self.workers.iter_mut().enumerate() {
             match thread.state {
-                State::Spinning(seen) if seen != completions || thread.bell => {
+                State::Spinning(seen)
+                    if seen != completions || thread.bell || thread.thawed_at < frozen_until =>
+                {
                     (thread.state, thread.due) = (State::Runnable, now);
                 }
                 State::Asleep(since, seen)
@@ -113,7 +136,7 @@ impl Threads {
                 next = (thread.due.max(thread.free_at), Some(index));
             }
         }
-        (next.0.max(world.hosts[self.host].frozen_until), next.1)
+        (next.0.max(frozen_until), next.1)
     }
 
     pub(super) fn wake_control(&mut self, now: Instant) {
@@ -176,33 +199,39 @@ impl Threads {
         line
     }
 
-    /// `before` is the world's CPU time spent, and this host's completions, as the step begins.
     pub(super) fn step_worker(
         &mut self,
         fabric: &Fabric,
         index: usize,
         now: Instant,
-        before: (Span, u64),
+        before: Before,
     ) {
         let thread = &mut self.workers[index];
         if thread.state == State::Waking {
             thread.worker.take_events(SimQueue::has_event);
+        }
+        // Its meter is to see a stall, and neither the skipped spinning nor other threads' calls.
+        let (since, until) = before.frozen;
+        if std::mem::replace(&mut thread.thawed_at, until) < until {
+            thread.worker.resume(since.time());
+        } else if now > thread.free_at {
+            thread.worker.resume(now.time());
         }
         let rung = std::mem::take(&mut thread.bell);
         let next = thread.worker.step(now.time());
         let signal = thread.worker.take_signal();
 
         let mut world = fabric.world();
-        thread.free_at = now + (world.spent - before.0).max(WORKER_STEP.into());
+        thread.free_at = now + (world.spent - before.spent).max(WORKER_STEP.into());
         let due = |until: Option<Time>| until.map_or(Instant::NEVER, Instant::from);
         (thread.state, thread.due) = match next {
             Next::Work => (State::Runnable, now),
-            Next::Spin(until) => (State::Spinning(before.1), due(until)),
+            Next::Spin(until) => (State::Spinning(before.completions), due(until)),
             Next::Sleep(until) => (State::Asleep(thread.free_at, None), due(until)),
             Next::Exit => (State::Exited, Instant::NEVER),
         };
-        let fruitless = next == Next::Work && !rung && thread.fruitless.1 == before.1;
-        thread.fruitless = (if fruitless { thread.fruitless.0 + 1 } else { 0 }, before.1);
+        let fruitless = next == Next::Work && !rung && thread.fruitless.1 == before.completions;
+        thread.fruitless = (if fruitless { thread.fruitless.0 + 1 } else { 0 }, before.completions);
         if thread.fruitless.0 > MOST_FRUITLESS_STEPS {
             world.journal.violation("a worker keeps running with nothing to do".to_owned());
         }

@@ -17,7 +17,11 @@ impl World {
         self.journal.attention = true;
         match fault {
             Fault::Stall(_) => {
+                if self.hosts[host].frozen_until <= self.now {
+                    self.hosts[host].frozen_since = self.now;
+                }
                 extend(&mut self.hosts[host].frozen_until);
+                self.journal.attention = true;
                 self.journal.hazards.note(Hazard::Stall);
             }
             Fault::ManagerRestart(_) => self.replace_manager(until, Hazard::ManagerRestart),

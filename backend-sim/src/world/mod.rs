@@ -94,6 +94,7 @@ impl From<Costs> for Prices {
 pub(crate) struct HostState {
     pub(crate) costs: Prices,
     pub(crate) memlock: Option<u64>,
+    pub(crate) frozen_since: Instant,
     pub(crate) frozen_until: Instant,
     /// Control calls that succeed before one fails.
     pub(crate) calls_to_failure: Option<u32>,
@@ -192,6 +193,7 @@ impl World {
         self.hosts.push(HostState {
             costs: Costs::default().into(),
             memlock: None,
+            frozen_since: self.now,
             frozen_until: self.now,
             calls_to_failure: None,
         });

@@ -71,7 +71,10 @@ fn behaviour(settings: &Settings) -> Vec<(bool, &'static str)> {
             "A child interface such as ib0.8001 is used, with its partition. The C tool uses its \
              parent",
         ),
-        (settings.latency, "latency measures the threads' stalls. In the C tool it shows zeros"),
+        (
+            settings.config.meter,
+            "latency measures the threads' stalls. In the C tool it shows zeros",
+        ),
         (
             settings.mode != Mode::Foreground,
             "The control socket has mode 0660, so bcom needs its owner or group. The C daemon \

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use ib2roce_console::{Answer, Console, Effect, Extras};
@@ -61,10 +61,11 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let mut phase = Phase::Running;
         loop {
             self.bell.clear();
+            self.console.set_wall_clock(self.clock.now(), SystemTime::now());
             if let Some(cause) = self.listen()?
                 && phase == Phase::Running
             {
-                info!("{cause}: leaving the groups");
+                self.announce(Severity::Info, &format!("{cause}: leaving the groups"));
                 self.systemd.stopping();
                 phase = Phase::Asked;
             }
@@ -122,7 +123,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             Effect::None => {}
             Effect::Quit => *cause = Some("quit"),
             Effect::Changed => {
-                info!("command: {}", line.trim_end());
+                self.announce(Severity::Info, &format!("command: {}", line.trim_end()));
                 self.log.level().set(self.console.settings().log_level);
             }
         }
@@ -141,16 +142,22 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             self.threads.iter().for_each(|thread| thread.bell.ring());
         }
         while let Some(notice) = self.control.poll_notice() {
-            match notice.severity {
-                Severity::Debug => debug!("{notice}"),
-                Severity::Info => info!("{notice}"),
-                Severity::Warning => warn!("{notice}"),
-            }
+            self.announce(notice.severity, &notice.to_string());
         }
         let serving = self.server.as_ref().and_then(Server::deadline);
         let serving = serving.map(|at| now + at.saturating_duration_since(Instant::now()));
         let others = [wish.due, petting, serving, Some(self.console.deadline())];
         Some(others.into_iter().flatten().fold(due?, Time::min))
+    }
+
+    /// Logs a change of state or a command, and keeps it for those who ask later.
+    fn announce(&mut self, severity: Severity, text: &str) {
+        match severity {
+            Severity::Debug => return debug!("{text}"),
+            Severity::Info => info!("{text}"),
+            Severity::Warning => warn!("{text}"),
+        }
+        self.console.note(self.clock.now(), severity == Severity::Warning, text);
     }
 
     fn wait(&self, until: Time) -> nix::Result<()> {

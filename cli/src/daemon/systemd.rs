@@ -73,7 +73,7 @@ impl Systemd {
 fn status<V: Verbs>(control: &Control<V>) -> String {
     let groups = control.config().groups.len();
     if control.is_ready() {
-        return format!("bridging {groups} groups");
+        return format!("bridging {groups} group{}", if groups == 1 { "" } else { "s" });
     }
     let sides = Side::BOTH.into_iter().filter_map(|side| {
         let port = control.port(side)?;

@@ -1,10 +1,10 @@
-//! `channels` and `cores`. A channel is one lane's queue pair on one side.
+//! `channels`. A channel is one lane's queue pair on one side.
 
 use std::fmt;
 
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{PollMode, PortView, Side};
+use ib2roce_core::{PortView, Side};
 use serde::Serialize;
 
 use super::{Keyed, Scene, SideName};
@@ -12,14 +12,14 @@ use crate::baseline::{Named, Traffic};
 
 #[derive(Serialize)]
 pub(crate) struct Channels {
-    channels: Vec<Channel>,
+    pub(super) channels: Vec<Channel>,
 }
 
 #[derive(Serialize)]
-struct Channel {
+pub(super) struct Channel {
     name: String,
     side: SideName,
-    lane: usize,
+    pub(super) lane: usize,
     port: u8,
     qpn: Option<u32>,
     groups: usize,
@@ -83,37 +83,6 @@ impl fmt::Display for Channels {
     }
 }
 
-#[derive(Serialize)]
-pub(crate) struct Cores {
-    poll: &'static str,
-    cores: Vec<Core>,
-}
-
-#[derive(Serialize)]
-struct Core {
-    core: usize,
-    cpu: Option<usize>,
-    numa_node: Option<usize>,
-    channels: Vec<Channel>,
-}
-
-impl fmt::Display for Cores {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.poll == "event" && self.cores.len() == 1 {
-            writeln!(
-                f,
-                "No cores spin: one worker runs in single threaded mode, and sleeps when idle."
-            )?;
-        }
-        let known = |number: Option<usize>| number.map_or(-1, |number| number as i64);
-        for Core { core, cpu, numa_node, channels } in &self.cores {
-            writeln!(f, "Core {core}: NUMA={} CPU={}", known(*numa_node), known(*cpu))?;
-            channels.iter().try_for_each(|channel| writeln!(f, " {channel}"))?;
-        }
-        Ok(())
-    }
-}
-
 impl<V: Verbs> Scene<'_, V> {
     pub(crate) fn channels(&self) -> Channels {
         let mut groups = vec![0; self.control.config().lanes];
@@ -163,23 +132,5 @@ impl<V: Verbs> Scene<'_, V> {
             counters: Keyed(counters),
             dropped: Keyed::drops(&arrived.fates),
         }
-    }
-
-    pub(crate) fn cores(&self) -> Cores {
-        let config = self.control.config();
-        let cores = (0..config.workers).map(|core| {
-            let place = self.console.placements.get(core).copied().unwrap_or_default();
-            Core { core, cpu: place.cpu, numa_node: place.node, channels: Vec::new() }
-        });
-        let mut cores: Vec<_> = cores.collect();
-        for channel in self.channels().channels {
-            cores[channel.lane % config.workers].channels.push(channel);
-        }
-        let poll = match config.poll {
-            PollMode::Event => "event",
-            PollMode::Adaptive => "adaptive",
-            _ => "busy",
-        };
-        Cores { poll, cores }
     }
 }

@@ -1,6 +1,7 @@
 //! The commands that report. Each makes one value, which is both its JSON and, displayed, its text.
 
 mod channels;
+mod cores;
 mod drops;
 mod groups;
 mod interfaces;
@@ -9,6 +10,7 @@ mod status;
 mod streams;
 
 use std::fmt;
+use std::time::Duration;
 
 use ib2roce_core::stats::Fates;
 use ib2roce_core::verbs::Verbs;
@@ -114,8 +116,11 @@ impl fmt::Display for Message {
     }
 }
 
-/// Seconds, such as `1.5 ms`, without the space that would split a `key=value`.
-fn age(seconds: f64) -> String {
-    let span = std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default();
+/// Such as `1.5ms`: in ASCII, and without the space that would split a `key=value`.
+fn brief(span: Duration) -> String {
     ib2roce_settings::units::span(span).replace(' ', "").replace('µ', "u")
+}
+
+fn age(seconds: f64) -> String {
+    brief(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::streams::PgmCounts;
 use super::{Keyed, Scene, SideName};
+use crate::duty::Standing;
 
 #[derive(Serialize)]
 pub(crate) struct Status {
@@ -16,6 +17,8 @@ pub(crate) struct Status {
     uptime_seconds: f64,
     /// Whether every group is joined on every side.
     ready: bool,
+    #[serde(flatten)]
+    standing: Standing,
     groups: usize,
     sides: Vec<SideStatus>,
 }
@@ -49,7 +52,7 @@ impl fmt::Display for Status {
             }
             f.write_str(")")?;
         }
-        Ok(())
+        if self.standing.is_active() { Ok(()) } else { f.write_str(" Standby") }
     }
 }
 
@@ -72,6 +75,7 @@ impl<V: Verbs> Scene<'_, V> {
             version: env!("CARGO_PKG_VERSION"),
             uptime_seconds: self.seconds_since(self.console.started_at),
             ready: self.control.is_ready(),
+            standing: Standing::of(self.control, self.now),
             groups: self.control.config().groups.len(),
             sides: self.ports().map(|(side, port)| self.side_status(side, port)).collect(),
         }
@@ -81,7 +85,7 @@ impl<V: Verbs> Scene<'_, V> {
         let (traffic, (pps_in, pps_out)) = (self.traffic(side), self.console.rates.side(side));
         let lanes = self.control.stats().lanes().iter();
         let ages = lanes.filter_map(|lane| lane.directions[side].backlog_age(self.now));
-        let age = ages.map(|(BacklogAge::Measured(age) | BacklogAge::AtMost(age))| age).max();
+        let age = ages.map(BacklogAge::span).max();
         SideStatus {
             side: SideName(side),
             up: port.address.is_some(),

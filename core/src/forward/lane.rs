@@ -37,6 +37,9 @@ pub(crate) struct Lane<Q: Queue, P> {
     withdrawing: PerSide<Vec<GroupId>>,
     /// Sides whose next turn decides a [`Command::RetireIfSilent`].
     suspected: PerSide<Option<u64>>,
+    /// Routes that go back once nothing from their time is left in the rings, so that no packet of
+    /// a group that left can follow newer ones. Each side waits for this count, or to run empty.
+    old_routes: Option<(Box<Routes>, PerSide<Option<u64>>)>,
     mailbox: Mailbox<Command<Q>, Report<Q>>,
     stats: Arc<Stats>,
     owes_sync: bool,
@@ -60,6 +63,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             credits,
             withdrawing: PerSide::from_fn(|_| Vec::with_capacity(config.max_groups)),
             suspected: PerSide::default(),
+            old_routes: None,
             shared: Shared {
                 pool,
                 rules: Box::new(Rules::new(config)),
@@ -106,6 +110,9 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             if turn.worked && !self.withdrawing[side.other()].is_empty() {
                 self.return_addresses(side.other());
             }
+            if self.old_routes.is_some() {
+                self.return_routes(side, turn.drained);
+            }
             if let Some(received) = self.suspected[side].take() {
                 self.judge_silence(side, received, turn.drained);
             }
@@ -146,7 +153,10 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             }
             Command::Routes(routes) => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
-                self.report(Report::Routes(old));
+                let directions = &self.stats.lanes[self.index].directions;
+                let a_ring_on =
+                    |side| directions[side].received() + u64::from(directions[side].ring());
+                self.old_routes = Some((old, PerSide::from_fn(|side| Some(a_ring_on(side)))));
             }
             Command::Zap => {
                 for direction in &self.stats.lanes[self.index].directions.0 {
@@ -207,6 +217,18 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         let mut waiting = std::mem::take(&mut self.withdrawing[side]);
         waiting.retain(|&group| !self.return_address(side, group));
         self.withdrawing[side] = waiting;
+    }
+
+    #[cold]
+    fn return_routes(&mut self, side: Side, drained: bool) {
+        let Some((_, marks)) = &mut self.old_routes else { return };
+        let received = self.stats.lanes[self.index].directions[side].received();
+        marks[side].take_if(|&mut mark| drained || received >= mark);
+        if let Some((routes, _)) =
+            self.old_routes.take_if(|(_, marks)| *marks == PerSide([None; 2]))
+        {
+            self.report(Report::Routes(routes));
+        }
     }
 
     /// Only the lane can tell a lapped CQ from a blocked direction or a thread that was stalled.

@@ -14,7 +14,7 @@ use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sen
 pub(crate) enum Command<Q: Queue> {
     /// Use these rules. The old ones come back.
     Rules(Box<Rules>),
-    /// Carry these groups. The old ones come back.
+    /// Carry these groups. The old ones come back when the rings hold nothing from before.
     Routes(Box<Routes>),
     /// Forget the peaks.
     Zap,

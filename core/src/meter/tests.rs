@@ -82,7 +82,7 @@ fn headroom_is_the_tolerance_over_the_worst_stall() {
 
 proptest! {
     #[test]
-    fn a_quantile_is_at_most_a_sixteenth_over(mut times in prop::collection::vec((0..40_u32, any::<u64>()), 1..50), share in 0.01..=1.0) {
+    fn a_quantile_is_at_most_a_sixteenth_over(mut times in prop::collection::vec((0..40_u32, any::<u64>()), 1..50), share in 0.01..=1.0_f64) {
         times.iter_mut().for_each(|(bits, nanos)| *nanos %= 2 << *bits);
         let mut times: Vec<_> = times.into_iter().map(|(_, nanos)| nanos).collect();
         let mut meter = meter();

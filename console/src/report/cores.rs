@@ -1,0 +1,273 @@
+//! `cores`: each worker's stalls, and what they leave of its lanes' tolerance.
+
+use std::fmt;
+use std::time::Duration;
+
+use ib2roce_core::meter::{Headroom, Reading, Stall};
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{PollMode, Side};
+use serde::Serialize;
+
+use super::channels::Channel;
+use super::{Scene, SideName, brief};
+
+const QUANTILES: [(&str, f64); 6] = [
+    ("p50", 0.5),
+    ("p90", 0.9),
+    ("p99", 0.99),
+    ("p99.9", 0.999),
+    ("p99.99", 0.9999),
+    ("p99.999", 0.99999),
+];
+
+#[derive(Serialize)]
+pub(crate) struct Cores {
+    poll: &'static str,
+    cores: Vec<Core>,
+}
+
+#[derive(Serialize)]
+struct Core {
+    core: usize,
+    cpu: Option<usize>,
+    numa_node: Option<usize>,
+    /// Left out while the feature `latency` is off.
+    #[serde(flatten)]
+    meter: Option<Metered>,
+    channels: Vec<Channel>,
+}
+
+#[derive(Serialize)]
+struct Metered {
+    /// The least of its lanes'.
+    headroom: Option<f64>,
+    worst_stall_ns: u64,
+    stall_threshold_ns: u64,
+    stalls: u64,
+    stalls_per_second: f64,
+    stolen_share: f64,
+    working_share: f64,
+    awake_seconds: f64,
+    turns: Turns,
+    worst_stalls: Vec<StallLine>,
+    lanes: Vec<LaneHeadroom>,
+}
+
+#[derive(Serialize)]
+struct Turns {
+    count: u64,
+    min_ns: u64,
+    max_ns: u64,
+    over_5us: u64,
+    over_5us_mean_ns: u64,
+    quantiles_ns: super::Keyed<u64>,
+    /// Each bucket's longest time, and its turns.
+    histogram_ns: Vec<(u64, u64)>,
+}
+
+#[derive(Serialize)]
+struct StallLine {
+    at: String,
+    length_ns: u64,
+    backlog: u32,
+    drain_ns: Option<u64>,
+}
+
+/// One direction of one lane, named after the side on which its packets arrive.
+#[derive(Serialize)]
+struct LaneHeadroom {
+    lane: usize,
+    side: SideName,
+    headroom: Option<f64>,
+    buffers: u32,
+    peak_pps: u64,
+    tolerance_ns: Option<u64>,
+    highest_pps: Option<u64>,
+    /// After the worst stall.
+    drain_ns: Option<u64>,
+    /// Of the whole port.
+    out_of_buffer: Option<u64>,
+}
+
+fn nanos(span: Duration) -> u64 {
+    span.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+fn time(nanos: u64) -> String {
+    brief(Duration::from_nanos(nanos))
+}
+
+fn or(value: Option<impl ToString>, missing: &str) -> String {
+    value.map_or_else(|| missing.to_owned(), |value| value.to_string())
+}
+
+fn ratio(headroom: Option<f64>) -> String {
+    // Rounded down, so that 1.00 is never a little less.
+    or(headroom.map(|ratio| format!("{:.2}", (ratio * 100.0).floor() / 100.0)), "none")
+}
+
+impl fmt::Display for Metered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Turns { min_ns, max_ns, over_5us, over_5us_mean_ns, quantiles_ns, .. } = &self.turns;
+        writeln!(
+            f,
+            " Loops over 5usecs={over_5us} Average={over_5us_mean_ns}ns, Max={max_ns}ns, Min={min_ns}ns"
+        )?;
+        let verdict = match self.headroom {
+            None if self.stalls > 0 => "there has been no traffic",
+            None => "there has been no stall",
+            Some(..1.0) => "the worst stall during the busiest millisecond LOSES PACKETS",
+            Some(_) => "the rings hold the worst stall at the peak rate",
+        };
+        writeln!(f, " Headroom={}: {verdict}", ratio(self.headroom))?;
+        for lane in self.lanes.iter().filter(|lane| lane.peak_pps > 0) {
+            let LaneHeadroom { side, buffers, peak_pps, .. } = lane;
+            writeln!(
+                f,
+                "  Lane {} from {side}: Headroom={} Tolerance={} ({buffers} buffers at peak_pps={peak_pps}) \
+                 highest_pps={} Drain={} out_of_buffer={}",
+                lane.lane,
+                ratio(lane.headroom),
+                or(lane.tolerance_ns.map(time), "none"),
+                or(lane.highest_pps, "none"),
+                or(lane.drain_ns.map(time), "unknown"),
+                or(lane.out_of_buffer, "unknown"),
+            )?;
+        }
+        f.write_str(" Turns:")?;
+        quantiles_ns
+            .0
+            .iter()
+            .try_for_each(|(name, nanos)| write!(f, " {name}={}", time(*nanos)))?;
+        writeln!(f, " max={}", time(*max_ns))?;
+        writeln!(
+            f,
+            " Stalls over {}: {} ({:.1} a second) Worst={} Stolen={:.3}% Working={:.1}%",
+            time(self.stall_threshold_ns),
+            self.stalls,
+            self.stalls_per_second,
+            time(self.worst_stall_ns),
+            100.0 * self.stolen_share,
+            100.0 * self.working_share,
+        )?;
+        self.worst_stalls.iter().take(5).try_for_each(
+            |StallLine { at, length_ns, backlog, drain_ns }| {
+                let drain = or(drain_ns.map(time), "unknown");
+                writeln!(f, "  {at} Stall={} Backlog={backlog} Drain={drain}", time(*length_ns))
+            },
+        )
+    }
+}
+
+impl fmt::Display for Cores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.poll == "event" && self.cores.len() == 1 {
+            writeln!(
+                f,
+                "No cores spin: one worker runs in single threaded mode, and sleeps when idle."
+            )?;
+        }
+        for Core { core, cpu, numa_node, meter, channels } in &self.cores {
+            writeln!(f, "Core {core}: NUMA={} CPU={}", or(*numa_node, "-1"), or(*cpu, "any"))?;
+            meter.iter().try_for_each(|meter| meter.fmt(f))?;
+            channels.iter().try_for_each(|channel| writeln!(f, " {channel}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl From<&Reading> for Turns {
+    fn from(reading: &Reading) -> Turns {
+        let quantiles = QUANTILES.map(|(name, share)| (name, nanos(reading.quantile(share))));
+        Turns {
+            count: reading.turns.count(),
+            min_ns: nanos(reading.shortest_turn),
+            max_ns: nanos(reading.longest_turn),
+            over_5us: reading.long_turns,
+            over_5us_mean_ns: nanos(reading.long_turn_time) / reading.long_turns.max(1),
+            quantiles_ns: super::Keyed(quantiles.into()),
+            histogram_ns: reading
+                .turns
+                .buckets()
+                .map(|(limit, count)| (nanos(limit), count))
+                .collect(),
+        }
+    }
+}
+
+impl<V: Verbs> Scene<'_, V> {
+    pub(crate) fn cores(&self) -> Cores {
+        let config = self.control.config();
+        let cores = (0..config.workers).map(|core| {
+            let place = self.console.placements.get(core).copied().unwrap_or_default();
+            let meter = config.meter.then(|| self.metered(core));
+            Core { core, cpu: place.cpu, numa_node: place.node, meter, channels: Vec::new() }
+        });
+        let mut cores: Vec<_> = cores.collect();
+        for channel in self.channels().channels {
+            cores[channel.lane % config.workers].channels.push(channel);
+        }
+        let poll = match config.poll {
+            PollMode::Event => "event",
+            PollMode::Adaptive => "adaptive",
+            _ => "busy",
+        };
+        Cores { poll, cores }
+    }
+
+    fn metered(&self, core: usize) -> Metered {
+        let (config, stats) = (self.control.config(), self.control.stats());
+        let (reading, worst) =
+            (self.console.baseline.meter(stats, core), self.control.worst_stalls(core));
+        let drain = worst
+            .first()
+            .filter(|it| it.length == reading.worst_stall)
+            .and_then(|it| it.drained_after);
+        let mut lanes = Vec::new();
+        for lane in (core..config.lanes).step_by(config.workers) {
+            lanes.extend(
+                self.ports()
+                    .map(|(side, _)| self.lane(lane, side, stats.headroom(lane, side), drain)),
+            );
+        }
+        let line = |stall: &Stall| StallLine {
+            at: self.console.utc(stall.at),
+            length_ns: nanos(stall.length),
+            backlog: stall.backlog,
+            drain_ns: stall.drained_after.map(nanos),
+        };
+        Metered {
+            headroom: lanes.iter().filter_map(|lane| lane.headroom).min_by(f64::total_cmp),
+            worst_stall_ns: nanos(reading.worst_stall),
+            stall_threshold_ns: nanos(config.stall_threshold),
+            stalls: reading.stalls,
+            stalls_per_second: reading.stalls_per_second(),
+            stolen_share: reading.stolen_share(),
+            working_share: reading.working_share(),
+            awake_seconds: reading.elapsed.as_secs_f64(),
+            turns: Turns::from(&reading),
+            worst_stalls: worst.iter().map(line).collect(),
+            lanes,
+        }
+    }
+
+    fn lane(
+        &self,
+        lane: usize,
+        side: Side,
+        headroom: Headroom,
+        drain: Option<Duration>,
+    ) -> LaneHeadroom {
+        LaneHeadroom {
+            lane,
+            side: SideName(side),
+            headroom: headroom.ratio(),
+            buffers: headroom.buffers,
+            peak_pps: headroom.peak_rate as u64,
+            tolerance_ns: headroom.tolerance().map(nanos),
+            highest_pps: headroom.highest_rate().map(|rate| rate as u64),
+            drain_ns: drain.map(nanos),
+            out_of_buffer: self.out_of_buffer(side),
+        }
+    }
+}
