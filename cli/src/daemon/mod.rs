@@ -10,7 +10,7 @@ mod worker;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use ib2roce_console::{Console, Placement};
@@ -70,7 +70,7 @@ fn serve<V: Backend>(
     log: &Log,
     daemon: Option<&mut Daemon>,
 ) -> Result<()> {
-    let (signals, clock) = (block_signals()?, Clock(Instant::now()));
+    let (signals, clock) = (block_signals()?, Clock::start());
     settings.warnings.iter().for_each(|warning| warn!("{warning}"));
     if settings.config.groups.is_empty() {
         warn!("there are no groups yet: give some, such as -m 239.1.2.3");

@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use ib2roce_core::Time;
@@ -10,14 +9,18 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// The monotonic clock, counted from the program's start.
+/// The time, counted from the program's start.
 #[derive(Clone, Copy)]
-pub(super) struct Clock(pub(super) Instant);
+pub(super) struct Clock(ib2roce_host::Clock);
 
 impl Clock {
+    pub(super) fn start() -> Clock {
+        Clock(ib2roce_host::Clock::start())
+    }
+
     #[inline]
     pub(super) fn now(self) -> Time {
-        Time::ZERO + self.0.elapsed()
+        self.0.now()
     }
 
     /// Waits until one of `fds` is readable, or `deadline`. It may also return for no reason.
