@@ -13,6 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use tracing::{debug, info, warn};
 
+use super::recorder::Recorder;
 use super::systemd::Systemd;
 use super::wait::{Bell, Clock, readable};
 use super::{Backend, Extension, Wish, worker};
@@ -40,6 +41,7 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) server: Option<Server>,
     pub(super) prompt: Option<Prompt>,
     pub(super) systemd: Systemd,
+    pub(super) recorder: Option<Recorder>,
     pub(super) log: &'a Log,
     pub(super) threads: &'a [worker::Thread],
 }
@@ -81,12 +83,16 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             }
             if wish.finished {
                 self.control.stop();
+                self.recorder.iter_mut().for_each(|it| it.collector.stopping());
                 phase = Phase::Leaving(now + STOP_TIMEOUT);
             }
             let Some(due) = self.step(now, wish) else { break };
             self.wait(due)?;
         }
         self.server.iter_mut().for_each(Server::drain);
+        if let Some(recorder) = self.recorder {
+            recorder.finish(&mut self.control, self.console.settings());
+        }
         Ok(())
     }
 
@@ -146,7 +152,9 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         }
         let serving = self.server.as_ref().and_then(Server::deadline);
         let serving = serving.map(|at| now + at.saturating_duration_since(Instant::now()));
-        let others = [wish.due, petting, serving, Some(self.console.deadline())];
+        let settings = self.console.settings();
+        let recording = self.recorder.as_mut().map(|it| it.step(&mut self.control, settings));
+        let others = [wish.due, recording, petting, serving, Some(self.console.deadline())];
         Some(others.into_iter().flatten().fold(due?, Time::min))
     }
 
@@ -157,7 +165,9 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             Severity::Info => info!("{text}"),
             Severity::Warning => warn!("{text}"),
         }
-        self.console.note(self.clock.now(), severity == Severity::Warning, text);
+        let (now, warning) = (self.clock.now(), severity == Severity::Warning);
+        self.console.note(now, warning, text);
+        self.recorder.iter_mut().for_each(|it| it.collector.note(now, warning, text));
     }
 
     fn wait(&self, until: Time) -> nix::Result<()> {

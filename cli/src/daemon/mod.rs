@@ -4,6 +4,7 @@
 mod control;
 mod cpus;
 mod extension;
+mod recorder;
 mod systemd;
 mod wait;
 mod worker;
@@ -25,6 +26,7 @@ use tracing::{error, info, warn};
 
 use control::ControlThread;
 pub(crate) use extension::{Extension, Wish};
+use recorder::Recorder;
 use systemd::Systemd;
 use wait::{Bell, Clock};
 
@@ -81,7 +83,10 @@ fn serve<V: Backend>(
     let has_socket = has_socket || settings.socket.is_some() || systemd.has_passed_sockets();
     let server = has_socket.then(|| Server::bind(settings.socket.as_deref())).transpose()?;
 
+    let simulated = extension.stays_in_foreground();
+    let recording = recorder::path(&settings, simulated);
     let config = &mut settings.config;
+    config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
     let Bridge { control, workers, .. } = ib2roce_core::start(backend()?, config, clock.now())?;
     config.clone_from(control.config());
@@ -96,6 +101,7 @@ fn serve<V: Backend>(
     }
     cpus::keep_off(&cpus);
 
+    let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
     let (role, stats) = (config.role, control.stats().clone());
     let prompt = (settings.mode == Mode::Foreground)
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
@@ -111,6 +117,7 @@ fn serve<V: Backend>(
         server,
         prompt,
         systemd,
+        recorder,
         log,
         threads: &threads,
     }

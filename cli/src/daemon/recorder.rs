@@ -1,0 +1,107 @@
+//! The flight recorder's thread, and the control thread's hand on it.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::time::{Duration, SystemTime};
+
+use ib2roce_core::verbs::Verbs;
+use ib2roce_core::{Control, Role, Time};
+use ib2roce_recorder::{Batch, Capacity, Collector, Error, PortCounters, Utc, Writer, usual_path};
+use ib2roce_settings::{self as options, Settings};
+use nix::sys::signal::SigSet;
+use tracing::{debug, warn};
+
+use super::wait::Clock;
+
+/// Batches that wait for a slow disk: five seconds' worth.
+const WAITING: usize = 256;
+
+/// How long the end of the program waits for the disk.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Two readings of the clock that are further apart say little about a third between them.
+const AT_ONCE: Duration = Duration::from_micros(50);
+
+/// Where to record, if anywhere. A `simulated` bridge does so only when it is told where.
+pub(super) fn path(settings: &Settings, simulated: bool) -> Option<PathBuf> {
+    match &settings.recorder {
+        options::Recorder::At(path) => Some(path.clone()),
+        options::Recorder::Usual if settings.config.role == Role::Bridge && !simulated => {
+            Some(usual_path(&settings.state_dir, settings.port))
+        }
+        _ => None,
+    }
+}
+
+/// Nothing here touches the file, so a slow disk holds up no lease and no command.
+pub(super) struct Recorder {
+    pub(super) collector: Collector,
+    clock: Clock,
+    batches: SyncSender<Batch>,
+    /// Disconnects when the thread has ended.
+    ended: Receiver<()>,
+}
+
+impl Recorder {
+    /// The thread inherits the caller's CPUs. If it fails it warns, and the bridge runs on.
+    pub(super) fn start(path: PathBuf, lanes: usize, simulated: bool, clock: Clock) -> Recorder {
+        let collector = Collector::new(clock.now(), SystemTime::now());
+        let ((batches, inbox), (alive, ended)) = (mpsc::sync_channel(WAITING), mpsc::channel());
+        let started = collector.utc(Time::ZERO);
+        let thread = std::thread::Builder::new().name("recorder".to_owned()).spawn(move || {
+            let _alive = alive;
+            // Among them SIGXFSZ, so that a limit on the size of files is only an error.
+            _ = SigSet::all().thread_block();
+            let counters =
+                if simulated { PortCounters::default() } else { PortCounters::of_host() };
+            if let Err(error) = record(&path, lanes, counters, started, inbox) {
+                warn!(
+                    "the flight recorder is off: cannot write {}: {error}. \
+                     Name another file with --recorder, or give --recorder off",
+                    path.display()
+                );
+            }
+        });
+        if let Err(error) = thread {
+            warn!("the flight recorder is off: cannot start its thread: {error}");
+        }
+        Recorder { collector, clock, batches, ended }
+    }
+
+    /// Returns when to step again.
+    pub(super) fn step<V: Verbs>(&mut self, control: &mut Control<V>, settings: &Settings) -> Time {
+        let now = self.clock.now();
+        if now >= self.collector.due() {
+            let wall = SystemTime::now();
+            if self.clock.now() < now + AT_ONCE {
+                self.collector.set_wall_clock(now, wall);
+            }
+            // Without a writer the account is still taken, or it would pile up.
+            if let Some(batch) = self.collector.collect(control, settings, now)
+                && let Err(TrySendError::Full(batch)) = self.batches.try_send(batch)
+            {
+                self.collector.lose(batch);
+            }
+        }
+        self.collector.due()
+    }
+
+    /// Records that the bridge has stopped in good order.
+    pub(super) fn finish<V: Verbs>(self, control: &mut Control<V>, settings: &Settings) {
+        _ = self.batches.try_send(self.collector.finish(control, settings, self.clock.now()));
+        drop(self.batches);
+        _ = self.ended.recv_timeout(PATIENCE);
+    }
+}
+
+fn record(
+    path: &Path,
+    lanes: usize,
+    counters: PortCounters,
+    started: Utc,
+    inbox: Receiver<Batch>,
+) -> Result<(), Error> {
+    let mut writer = Writer::create(path, Capacity::for_lanes(lanes), counters, started)?;
+    debug!("the flight recorder writes to {}", path.display());
+    inbox.into_iter().try_for_each(|batch| writer.write(batch))
+}

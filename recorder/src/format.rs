@@ -1,0 +1,90 @@
+//! The layout of the file: a header, and rings of frames.
+//!
+//! The header is the magic, the version, and a frame with the [`Header`]. A frame is a head of 28
+//! bytes and a body, padded to a multiple of 4. Nothing says where a ring begins or ends: a reader
+//! takes the frames whose checksums hold, in the order of their numbers. So a write may stop anywhere.
+
+use serde::{Deserialize, Serialize};
+
+use crate::entry::Utc;
+
+pub(crate) const MAGIC: &[u8; 12] = b"ib2roce-rec\n";
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const HEADER_BYTES: usize = 256;
+
+/// The body's length and CRC-32, the frame's number and time, and the CRC-32 of those. Little-endian.
+pub(crate) const HEAD_BYTES: usize = 28;
+pub(crate) const ALIGN: usize = 4;
+
+/// Each kind of entry has its own ring, so that a flood of one leaves the others alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ring {
+    /// Uneventful milliseconds and harmless stalls. An empty frame is a sign of life.
+    Milliseconds,
+    /// Milliseconds with a loss or a backlog.
+    Trouble,
+    Gaps,
+    Stalls,
+    Events,
+    /// Seconds, and the ports' counters.
+    Seconds,
+    Setups,
+}
+
+pub(crate) const RINGS: usize = 7;
+
+/// The size of a recorder's file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    unit: u32,
+    lanes: u32,
+}
+
+impl Capacity {
+    /// 16 MiB for one lane, and 9 MiB more for each further one up to the eighth.
+    pub fn for_lanes(lanes: usize) -> Capacity {
+        Capacity { unit: 512 << 10, lanes: lanes.clamp(1, 8) as u32 }
+    }
+
+    /// So many KiB, from 32 to 65,536, shared out as for one lane.
+    pub fn kibibytes(total: u32) -> Capacity {
+        Capacity { unit: total.clamp(32, 1 << 16) * 32, lanes: 1 }
+    }
+
+    /// The bytes of each [`Ring`].
+    pub(crate) fn rings(self) -> [u32; RINGS] {
+        [15 * self.lanes, 4, 4, 1, 2, 3 * self.lanes, 3].map(|units| units * self.unit)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(crate) rings: [u32; RINGS],
+    pub(crate) pid: u32,
+    pub(crate) release: String,
+}
+
+impl Header {
+    pub(crate) fn encode(&self, started: Utc) -> Vec<u8> {
+        let mut body = Vec::new();
+        append(&mut body, self);
+        [MAGIC, &VERSION.to_le_bytes()[..], &frame(0, started, &body)].concat()
+    }
+}
+
+pub(crate) fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {
+    // It fails only for a sequence of unknown length, and there is none.
+    *bytes = postcard::to_extend(value, std::mem::take(bytes)).unwrap_or_default();
+}
+
+pub(crate) fn frame(number: u64, at: Utc, body: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(HEAD_BYTES + body.len() + ALIGN);
+    bytes.extend((body.len() as u32).to_le_bytes());
+    bytes.extend(crc32fast::hash(body).to_le_bytes());
+    bytes.extend(number.to_le_bytes());
+    bytes.extend(at.0.to_le_bytes());
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes.extend(body);
+    bytes.resize(bytes.len().next_multiple_of(ALIGN), 0);
+    bytes
+}

@@ -1,0 +1,23 @@
+//! The flight recorder.
+//!
+//! A [`Collector`] on the control thread turns the workers' account into batches, and does no I/O.
+//! A [`Writer`] on another thread puts them into the file.
+
+mod collector;
+mod counters;
+mod entry;
+mod error;
+mod ethtool;
+mod file;
+mod format;
+mod map;
+mod setup;
+mod writer;
+
+pub use collector::{Batch, Collector};
+pub use counters::PortCounters;
+pub use entry::Utc;
+pub use error::Error;
+pub use file::{runs, usual_path};
+pub use format::Capacity;
+pub use writer::Writer;
