@@ -78,7 +78,7 @@ pub(crate) fn run_bcom(matches: &ArgMatches) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn socket_argument() -> Arg {
+pub(crate) fn socket_argument() -> Arg {
     Arg::new("socket").long("socket").value_name("PATH").value_parser(value_parser!(PathBuf)).help(
         format!("The bridge's control socket [default: ${SOCKET_VARIABLE}, or {DEFAULT_SOCKET}]"),
     )
@@ -94,7 +94,7 @@ fn words_argument() -> Arg {
         .help("The command and its parameters")
 }
 
-fn socket(matches: &ArgMatches) -> PathBuf {
+pub(crate) fn socket(matches: &ArgMatches) -> PathBuf {
     let inherited = || std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
     let given = matches.get_one::<PathBuf>("socket").cloned();
     given.unwrap_or_else(|| inherited().unwrap_or(DEFAULT_SOCKET.into()).into())

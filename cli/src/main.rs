@@ -9,6 +9,7 @@ mod daemon;
 mod devices;
 mod sim;
 mod tools;
+mod top;
 mod translate;
 
 use std::ffi::OsString;
@@ -27,6 +28,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (check::command, check::run),
     (devices::command, devices::run),
     (ctl::command, ctl::run),
+    (top::command, top::run),
     (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),
     (translate::command, |matches| translate::run(matches).map(|()| ExitCode::SUCCESS)),
     (tools::sender_command, tools::run_sender),

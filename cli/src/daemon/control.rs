@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use ib2roce_console::{Answer, Console, Effect, Extras};
 use ib2roce_core::{Control, Severity, Time};
+use ib2roce_metrics::Exporter;
 use ib2roce_service::{Input, Log, Prompt, Reply, Server};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
@@ -41,6 +42,7 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) server: Option<Server>,
     pub(super) prompt: Option<Prompt>,
     pub(super) systemd: Systemd,
+    pub(super) metrics: Option<Exporter>,
     pub(super) recorder: Option<Recorder>,
     pub(super) log: &'a Log,
     pub(super) threads: &'a [worker::Thread],
@@ -140,6 +142,8 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     fn step(&mut self, now: Time, wish: Wish) -> Option<Time> {
         let due = self.control.step(now);
         let petting = self.systemd.step(&mut self.control, now);
+        let groups = self.console.settings().metrics_groups;
+        let survey = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));
         if let Some(rates) = self.console.sample(&self.control, now) {
             info!("{rates}");
         }
@@ -154,7 +158,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let serving = serving.map(|at| now + at.saturating_duration_since(Instant::now()));
         let settings = self.console.settings();
         let recording = self.recorder.as_mut().map(|it| it.step(&mut self.control, settings));
-        let others = [wish.due, recording, petting, serving, Some(self.console.deadline())];
+        let others = [wish.due, recording, petting, survey, serving, Some(self.console.deadline())];
         Some(others.into_iter().flatten().fold(due?, Time::min))
     }
 

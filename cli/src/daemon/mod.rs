@@ -4,6 +4,7 @@
 mod control;
 mod cpus;
 mod extension;
+mod metrics;
 mod recorder;
 mod systemd;
 mod wait;
@@ -82,13 +83,14 @@ fn serve<V: Backend>(
     let has_socket = settings.mode != Mode::Foreground && !extension.stays_in_foreground();
     let has_socket = has_socket || settings.socket.is_some() || systemd.has_passed_sockets();
     let server = has_socket.then(|| Server::bind(settings.socket.as_deref())).transpose()?;
+    let listener = metrics::bind(&settings)?;
 
     let simulated = extension.stays_in_foreground();
     let recording = recorder::path(&settings, simulated);
     let config = &mut settings.config;
     config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
-    let Bridge { control, workers, .. } = ib2roce_core::start(backend()?, config, clock.now())?;
+    let Bridge { mut control, workers, .. } = ib2roce_core::start(backend()?, config, clock.now())?;
     config.clone_from(control.config());
 
     let near = Side::BOTH.map(|side| control.local_cpus(side));
@@ -103,6 +105,7 @@ fn serve<V: Backend>(
 
     let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
     let (role, stats) = (config.role, control.stats().clone());
+    let metrics = metrics::serve(listener, &mut control, &settings, clock.now())?;
     let prompt = (settings.mode == Mode::Foreground)
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
     let (prompt, console) = (prompt.transpose()?, Console::new(settings, placements, clock.now()));
@@ -117,6 +120,7 @@ fn serve<V: Backend>(
         server,
         prompt,
         systemd,
+        metrics,
         recorder,
         log,
         threads: &threads,

@@ -1,0 +1,81 @@
+//! Asks the bridge, and the more groups it has, the less often for what walks them all.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
+
+use super::reply::Sample;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// The wait that each group adds between two lists of them: 32 s for 16,000.
+const LIST_WAIT: Duration = Duration::from_millis(2);
+/// Likewise for `cores`, which only counts them.
+const CORES_WAIT: Duration = Duration::from_micros(250);
+
+pub(super) struct Fetcher {
+    socket: PathBuf,
+    uptime: f64,
+    /// When each was last asked for.
+    cores: Option<Instant>,
+    list: Option<Instant>,
+}
+
+impl Fetcher {
+    pub(super) fn new(socket: PathBuf) -> Fetcher {
+        Fetcher { socket, uptime: 0.0, cores: None, list: None }
+    }
+
+    /// Makes the next sample a whole one.
+    pub(super) fn forget(&mut self) {
+        (self.cores, self.list) = (None, None);
+    }
+
+    pub(super) fn fetch(&mut self) -> Result<Sample> {
+        let status: super::reply::Status = self.ask("status")?;
+        if status.uptime_seconds < std::mem::replace(&mut self.uptime, status.uptime_seconds) {
+            self.forget();
+        }
+        let (groups, now) = (status.groups, Instant::now());
+        let cores = is_due(&mut self.cores, CORES_WAIT, groups, now);
+        let list = is_due(&mut self.list, LIST_WAIT, groups, now);
+        Ok(Sample {
+            status,
+            // Right after `status`, whose uptime it is timed by.
+            multicast: list.then(|| self.ask("multicast")).transpose()?,
+            cores: cores.then(|| self.ask("cores")).transpose()?,
+            health: self.ask("health")?,
+            recent: self.ask("recent")?,
+        })
+    }
+
+    fn ask<T: DeserializeOwned>(&self, command: &str) -> Result<T> {
+        let reply = ib2roce_service::ask(&self.socket, command, true, TIMEOUT)?;
+        // `health` fails when the bridge is ill, and still has its report.
+        let parsed = serde_json::from_str(&reply.body);
+        if parsed.is_err() && !reply.ok {
+            let body = serde_json::from_str::<serde_json::Value>(&reply.body).unwrap_or_default();
+            let error = body["error"].as_str().unwrap_or("no reason given");
+            bail!("the bridge refused `{command}`: {}", super::sections::escape(error));
+        }
+        parsed.with_context(|| {
+            format!("cannot read the answer to `{command}`: do the versions match?")
+        })
+    }
+}
+
+/// Whether to ask `now`, which is then noted in `last`.
+pub(super) fn is_due(
+    last: &mut Option<Instant>,
+    each: Duration,
+    groups: usize,
+    now: Instant,
+) -> bool {
+    let wait = each.saturating_mul(groups.try_into().unwrap_or(u32::MAX));
+    let due = last.is_none_or(|last| now.duration_since(last) >= wait);
+    if due {
+        *last = Some(now);
+    }
+    due
+}

@@ -1,0 +1,285 @@
+//! What the screen says. Colour only repeats what the words and numbers tell.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ratatui::style::{Style, Stylize};
+use ratatui::text::{Line, Span};
+
+use super::model::{Count, Group, Model, OUT_OF_BUFFER, PGM_MISSED};
+use super::reply::{self, Core};
+use crate::units;
+
+pub(super) const BAD: Style = Style::new().red().bold();
+const DOUBTFUL: Style = Style::new().yellow();
+const GOOD: Style = Style::new().green();
+
+/// The age from which the bridge logs a backlog.
+const NOTABLE_BACKLOG: f64 = 0.001;
+
+pub(super) type Cells = Vec<Span<'static>>;
+
+/// A table. Its first heading is its name.
+pub(super) struct Section {
+    pub(super) columns: Vec<Column>,
+    pub(super) rows: Vec<Cells>,
+    /// What it says when it has no rows.
+    pub(super) empty: &'static str,
+}
+
+pub(super) struct Column {
+    pub(super) heading: String,
+    pub(super) width: Width,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Width {
+    Text(u16),
+    /// Aligned to the right, and left out rather than cut.
+    Number(u16),
+    /// All that is left.
+    Rest,
+}
+use Width::*;
+
+fn columns<S: Into<String>>(all: impl IntoIterator<Item = (S, Width)>) -> Vec<Column> {
+    all.into_iter().map(|(heading, width)| Column { heading: heading.into(), width }).collect()
+}
+
+/// The order of the groups.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Order {
+    #[default]
+    Busiest,
+    Quietest,
+    Lost,
+    Address,
+}
+
+impl Order {
+    pub(super) fn next(self) -> Order {
+        [Order::Quietest, Order::Lost, Order::Address, Order::Busiest][self as usize]
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        ["busiest", "quietest", "most lost", "address"][self as usize]
+    }
+}
+
+/// Text from the bridge, without what could steer a terminal or hide other text.
+pub(super) fn escape(text: &str) -> String {
+    let keep = |c| matches!(c, '\'' | '"' | '\\');
+    text.chars().map(|c| if keep(c) { c.into() } else { c.escape_debug().to_string() }).collect()
+}
+
+fn side_name(side: &str) -> String {
+    match side {
+        "ib" => "IB".to_owned(),
+        "roce" => "RoCE".to_owned(),
+        other => escape(other),
+    }
+}
+
+fn when(condition: bool, style: Style) -> Style {
+    if condition { style } else { Style::new() }
+}
+
+fn rate(count: Count) -> Span<'static> {
+    count.rate.map_or("-".to_owned(), units::metric).into()
+}
+
+/// Exact while it fits a column.
+fn total(count: u64) -> Span<'static> {
+    if count < 10_000_000 { units::count(count) } else { units::metric(count as f64) }.into()
+}
+
+fn seconds(seconds: f64) -> String {
+    units::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+fn nanos(nanos: Option<u64>) -> Span<'static> {
+    nanos.map_or("-".to_owned(), |nanos| units::span(Duration::from_nanos(nanos))).into()
+}
+
+/// The title, and a line for what is wrong, if anything is.
+pub(super) fn headline(model: &Model) -> Vec<Line<'static>> {
+    let Model { status, health, .. } = model;
+    let name = format!("ib2roce {}  ", escape(&status.version)).bold();
+    if let Some(failure) = &model.failure {
+        let title =
+            vec![name, Span::styled("NO ANSWER", BAD), "  trying again; below is the last".into()];
+        return vec![title.into(), Line::styled(escape(failure), BAD)];
+    }
+    let duty = match (status.active, status.lease_seconds) {
+        (false, _) => Span::styled("STANDBY", DOUBTFUL.bold()),
+        (true, None) => Span::styled("active", GOOD),
+        (true, Some(left)) => Span::styled(format!("active for {}", seconds(left)), GOOD),
+    };
+    let (word, style) = if health.healthy { ("healthy", GOOD) } else { ("UNHEALTHY", BAD) };
+    let joined = status.sides.iter().map(|side| side.joined).min().unwrap_or(0);
+    let [joined, all] = [joined, status.groups].map(|count| units::count(count as u64));
+    let up = status.uptime_seconds as u64;
+    let days = if up < 86_400 { String::new() } else { format!("{}d ", up / 86_400) };
+    let (hours, minutes) = (up / 3600 % 24, up / 60 % 60);
+    let rest =
+        format!("  up {days}{hours}:{minutes:02}:{:02}  {joined} of {all} groups joined", up % 60);
+    let title = vec![name, duty, "  ".into(), Span::styled(word, style), rest.into()];
+    let ailments: Vec<_> = health.ailments.iter().map(|it| escape(&it.text)).collect();
+    let style = if health.healthy { DOUBTFUL } else { BAD };
+    let ailments = (!ailments.is_empty()).then(|| Line::styled(ailments.join("; "), style));
+    [title.into()].into_iter().chain(ailments).collect()
+}
+
+pub(super) fn traffic(model: &Model, width: u16) -> Section {
+    let names = model.status.sides.iter().map(|it| {
+        let down = if it.up { "" } else { "DOWN " };
+        let text = format!("{:4} {down}{}:{}", side_name(&it.side), escape(&it.device), it.port);
+        Span::styled(text, when(!it.up, BAD))
+    });
+    let names: Vec<_> = names.collect();
+    let first = names.iter().map(Span::width).max().unwrap_or(0).clamp(16, 24) as u16;
+    let numbers = ["IN/s", "OUT/s", "OUT bit/s", "LOST/s", "BACKLOG"].into_iter();
+    let numbers = numbers.zip([7, 7, 10, 7, 8].map(Number));
+    let room = usize::from(width.saturating_sub(first + 46));
+    let sides = model.status.sides.iter().zip(&model.traffic);
+    let rows = sides.zip(names).map(|((side, it), name)| {
+        let age = side.backlog_age_seconds;
+        let backlog = if age > 0.0 { seconds(age) } else { "none".to_owned() };
+        let shown = it.history.iter().skip(it.history.len().saturating_sub(room));
+        vec![
+            name,
+            rate(it.received),
+            rate(it.forwarded),
+            rate(Count { rate: it.bytes.rate.map(|bytes| 8.0 * bytes), ..it.bytes }),
+            rate(it.lost).style(when(it.lost.is_rising(), BAD)),
+            Span::styled(backlog, when(age >= NOTABLE_BACKLOG, BAD)),
+            trend(shown.copied().collect()).cyan(),
+        ]
+    });
+    let all = [("TRAFFIC FROM", Text(first))].into_iter().chain(numbers).chain([("TREND", Rest)]);
+    Section { columns: columns(all), rows: rows.collect(), empty: "no ports" }
+}
+
+/// The bars stop short of the line's top, so that two trends do not touch.
+fn trend(rates: Vec<f64>) -> String {
+    let most = rates.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    let bars = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
+    rates.iter().map(|rate| bars[((rate / most * 7.0).ceil() as usize).min(7)]).collect()
+}
+
+/// The least headroom first.
+pub(super) fn cores(model: &Model) -> Section {
+    let headroom = |core: &Core| core.meter.as_ref().and_then(|it| it.headroom).unwrap_or(f64::MAX);
+    let mut cores: Vec<_> = model.cores.iter().collect();
+    cores.sort_by(|one, other| headroom(one).total_cmp(&headroom(other)));
+    let rows = cores.into_iter().map(|core| {
+        let cpu = core.cpu.map_or(String::new(), |cpu| format!(" on CPU {cpu}"));
+        let name = Span::from(format!("{}{cpu}", core.core));
+        let Some(meter) = &core.meter else { return vec![name, "latency off".into()] };
+        // Rounded down, so that 1.00 is never a little less.
+        let headroom = match meter.headroom {
+            None => "-".into(),
+            Some(it @ ..1.0) => {
+                Span::styled(format!("LOW {:.2}", (it * 100.0).floor() / 100.0), BAD)
+            }
+            Some(it) => Span::styled(
+                units::metric((it * 100.0).floor() / 100.0),
+                if it < 2.0 { DOUBTFUL } else { GOOD },
+            ),
+        };
+        vec![
+            name,
+            headroom,
+            nanos(meter.lanes.iter().filter_map(|lane| lane.tolerance_ns).min()),
+            nanos(Some(meter.worst_stall_ns).filter(|&nanos| nanos > 0)),
+            units::metric(meter.stalls_per_second).into(),
+            format!("{:.2}%", 100.0 * meter.stolen_share).into(),
+            format!("{:.1}%", 100.0 * meter.working_share).into(),
+        ]
+    });
+    let numbers = ["HEADROOM", "TOLERANCE", "WORST STALL", "STALLS/s", "STOLEN", "WORKING"];
+    let numbers = numbers.into_iter().zip([11, 10, 12, 9, 8, 8].map(Number));
+    let columns = columns([("CORE", Text(14))].into_iter().chain(numbers));
+    Section { columns, rows: rows.collect(), empty: "not known yet" }
+}
+
+/// Losses before what is intended, and of each, those that are rising first.
+pub(super) fn drops(model: &Model) -> Section {
+    let names: BTreeSet<_> = model.traffic.iter().flat_map(|it| it.drops.keys()).collect();
+    let counts = |name: &str| -> Vec<Count> {
+        model.traffic.iter().map(|it| it.drops.get(name).copied().unwrap_or_default()).collect()
+    };
+    let mut names: Vec<_> = names.into_iter().collect();
+    names.sort_by_key(|it| (reply::is_intended(it), !counts(it).into_iter().any(Count::is_rising)));
+    let rows = names.into_iter().map(|name| {
+        let (counts, lost) = (counts(name), !reply::is_intended(name));
+        let rates = counts.iter().filter_map(|count| count.rate);
+        let now = Count { total: 0, rate: rates.reduce(|sum, rate| sum + rate) };
+        let meaning = match name.as_str() {
+            OUT_OF_BUFFER => "the adapter found a ring full",
+            PGM_MISSED => "lost upstream, or in a full ring",
+            name => reply::reason(name).map_or("", |reason| reason.meaning()),
+        };
+        let style = when(lost, if now.is_rising() { BAD } else { DOUBTFUL });
+        let cells = [escape(name).into(), rate(now)].into_iter();
+        let cells = cells.chain(counts.iter().map(|count| total(count.total)));
+        cells.map(|cell: Span<'_>| cell.style(style)).chain([meaning.into()]).collect()
+    });
+    let first = [("DROPS".to_owned(), Text(16)), ("NOW/s".to_owned(), Number(7))];
+    let sides = model.status.sides.iter();
+    let sides = sides.map(|it| (format!("FROM {}", side_name(&it.side)), Number(9)));
+    let columns = columns(first.into_iter().chain(sides).chain([("WHY".to_owned(), Rest)]));
+    Section { columns, rows: rows.collect(), empty: "none" }
+}
+
+/// Those that are not joined come first, unless the order is by address.
+pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> Section {
+    let mut groups: Vec<_> = model.groups.iter().collect();
+    groups.sort_by_cached_key(|it| {
+        let busy = (it.rate().ceil() as i64, it.packets() as i64);
+        let rank = match order {
+            Order::Busiest => Reverse(busy),
+            Order::Quietest => Reverse((-busy.0, busy.1.saturating_neg())),
+            Order::Lost => Reverse((it.lost.total as i64, 0)),
+            Order::Address => Reverse((0, 0)),
+        };
+        (it.trouble.is_none() || order == Order::Address, rank, it.address)
+    });
+    let rows = groups.into_iter().skip(skip).take(take).map(|it| {
+        let lost = when(it.lost.total > 0, if it.lost.is_rising() { BAD } else { DOUBTFUL });
+        let cells =
+            [escape(&it.name).into()].into_iter().chain(it.received.iter().copied().map(rate));
+        cells.chain([total(it.packets()), total(it.lost.total).style(lost), state(it)]).collect()
+    });
+    let age = model.status.uptime_seconds - model.listed_at;
+    let old = age >= 1.0 && !model.groups.is_empty();
+    let name = if old { format!("GROUPS, {age:.0} s ago") } else { "GROUPS".to_owned() };
+    let sides =
+        model.status.sides.iter().map(|it| (format!("{}/s", side_name(&it.side)), Number(7)));
+    let last = [("PACKETS", Number(10)), ("DROPPED", Number(9)), ("STATE", Rest)];
+    let all = [(name, Text(24))].into_iter().chain(sides).chain(last.map(|it| (it.0.into(), it.1)));
+    let empty = if model.status.groups == 0 { "none" } else { "not known yet" };
+    Section { columns: columns(all), rows: rows.collect(), empty }
+}
+
+fn state(group: &Group) -> Span<'static> {
+    match &group.trouble {
+        Some((side, state)) => {
+            Span::styled(format!("{} on {}", escape(state), side_name(side)), BAD)
+        }
+        None if group.packets() == 0 => Span::styled("joined, silent", DOUBTFUL),
+        None => "joined".into(),
+    }
+}
+
+/// The latest first.
+pub(super) fn events(model: &Model) -> Section {
+    let rows = model.events.iter().rev().map(|event| {
+        let time = escape(event.at.get(11..23).unwrap_or(&event.at));
+        let text = format!("{}{}", if event.warning { "! " } else { "" }, escape(&event.text));
+        vec![time.into(), Span::styled(text, when(event.warning, DOUBTFUL))]
+    });
+    let columns = columns([("EVENTS (UTC)", Text(12)), ("", Rest)]);
+    Section { columns, rows: rows.collect(), empty: "none" }
+}

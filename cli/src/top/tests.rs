@@ -1,0 +1,178 @@
+use std::time::{Duration, Instant};
+
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::buffer::Buffer;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::style::Color;
+use serde_json::{Value, json};
+
+use super::model::Model;
+use super::screen::{View, text};
+
+/// A bridge that has been up for so long, and has counted for so many `seconds`.
+/// Group n has had n packets a second from each side.
+fn answers(uptime: u64, seconds: u64, groups: u64) -> Value {
+    let side = |side, device, rate: u64, dropped| {
+        json!({
+            "side": side, "device": device, "port": 1, "up": true, "joined": groups,
+            "received": rate * seconds, "forwarded": (rate - 10) * seconds,
+            "forwarded_bytes": 1000 * (rate - 10) * seconds, "dropped": dropped,
+            "out_of_buffer": 0, "backlog_age_seconds": 0.0025, "pgm": { "missed": 0 },
+        })
+    };
+    let group = |n: u64| {
+        let address = format!("239.1.{}.{}", n / 256, n % 256);
+        let sides = ["ib", "roce"].map(
+            |it| json!({ "side": it, "state": "Joined", "received": n * seconds, "dropped": {} }),
+        );
+        json!({ "name": address, "address": address, "sides": sides })
+    };
+    json!({
+        "status": {
+            "version": "1.2.3", "uptime_seconds": uptime, "active": true, "groups": groups,
+            "sides": [
+                side("ib", "mlx5_0", 2000, json!({ "too_big": 10 * seconds })),
+                side("roce", "mlx5_1", 500, json!({ "own_echo": 10 * seconds })),
+            ],
+        },
+        "health": { "healthy": true, "ailments": [] },
+        "recent": { "events": [
+            { "at": "2030-01-02T09:30:00.120456Z", "warning": false, "text": "earlier" },
+            { "at": "2030-01-02T09:30:01.000000Z", "warning": true, "text": "later" },
+        ] },
+        "cores": { "cores": [{ "core": 0, "cpu": 2 }, {
+            "core": 1, "cpu": 3, "headroom": 0.999, "worst_stall_ns": 11_000_000,
+            "stalls_per_second": 2.5, "stolen_share": 0.001, "working_share": 0.4,
+            "lanes": [{ "tolerance_ns": null }, { "tolerance_ns": 10_900_000 }],
+        }] },
+        "multicast": { "groups": (0..groups).map(group).collect::<Vec<_>>() },
+    })
+}
+
+fn model(rounds: impl IntoIterator<Item = Value>) -> Model {
+    let mut model = Model::default();
+    rounds.into_iter().for_each(|it| model.update(serde_json::from_value(it).unwrap()));
+    model
+}
+
+fn running(groups: u64) -> Model {
+    model([answers(10, 10, groups), answers(12, 12, groups)])
+}
+
+fn draw(model: &Model, view: &mut View, width: u16, height: u16) -> Buffer {
+    let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+    terminal.draw(|frame| view.draw(model, frame.buffer_mut())).unwrap();
+    terminal.backend().buffer().clone()
+}
+
+/// The screen at 80×24, with one blank between words.
+fn words(model: &Model, view: &mut View) -> String {
+    let screen = text(&draw(model, view, 80, 24));
+    screen
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n")
+        .collect()
+}
+
+#[track_caller]
+fn assert_shows(model: &Model, parts: &[&str]) {
+    let screen = words(model, &mut View::default());
+    parts.iter().for_each(|part| assert!(screen.contains(part), "no {part:?} in\n{screen}"));
+}
+
+#[test]
+fn everything_fits_in_80_by_24() {
+    let parts = [
+        "ib2roce 1.2.3 active healthy up 0:00:12 100 of 100 groups joined\n",
+        "IB mlx5_0:1 2 k 1.99 k 15.9 M 10 2.5 ms ▇\n",
+        "RoCE mlx5_1:1 500 490 3.92 M 0 2.5 ms ▇\n",
+        "WORKING\n1 on CPU 3 LOW 0.99 10.9 ms 11 ms 2.5 0.10% 40.0%\n0 on CPU 2 latency off\n",
+        "WHY\ntoo_big 10 120 0 it is larger",
+        "\nown_echo 10 0 120 the adapter echoed our own send\n",
+        "STATE\n239.1.0.99 99 99 2,376 0 joined\n",
+        "09:30:01.000 ! later\n09:30:00.120 earlier\n",
+        "q quit s sort: busiest",
+    ];
+    assert_shows(&running(100), &parts);
+}
+
+#[test]
+fn any_size_is_drawn_and_no_number_is_cut() {
+    let model = running(100);
+    for width in [0, 1, 2, 17, 30, 40, 47, 62, 63, 79, 300] {
+        for height in (0..32).chain([200]) {
+            let screen = text(&draw(&model, &mut View::default(), width, height));
+            assert_eq!(screen.contains("2 k"), width >= 24 && height >= 3, "{screen}");
+            assert_eq!(screen.contains("15."), screen.contains("15.9 M"), "{screen}");
+            assert_eq!(screen.contains("239.1.0.0"), width >= 17 && height == 200, "{screen}");
+        }
+    }
+}
+
+#[test]
+fn without_colour_it_says_the_same() {
+    let [coloured, plain] = [true, false]
+        .map(|colour| draw(&running(4), &mut View { colour, ..View::default() }, 80, 24));
+    let has_colour = |it: &Buffer| it.content.iter().any(|it| [it.fg, it.bg] != [Color::Reset; 2]);
+    assert!(has_colour(&coloured) && !has_colour(&plain));
+    assert_eq!(text(&coloured), text(&plain));
+}
+
+#[test]
+fn counters_that_fall_have_no_rate_until_the_next_round() {
+    // After a zap, and after a restart.
+    for uptime in [101, 1] {
+        let rounds = [answers(100, 100, 2), answers(uptime, 1, 2), answers(uptime + 1, 2, 2)];
+        assert_shows(&model(rounds[..2].to_vec()), &["mlx5_0:1 - - - -", "239.1.0.1 - - 2 0"]);
+        assert_shows(&model(rounds), &["mlx5_0:1 2 k", "239.1.0.1 1 1 4 0"]);
+    }
+}
+
+#[test]
+fn trouble_is_spelled_out_and_text_is_escaped() {
+    let mut ill = answers(10, 10, 50);
+    ill["status"]["active"] = false.into();
+    ill["status"]["sides"][0]["up"] = false.into();
+    ill["health"] = json!({ "healthy": false, "ailments": [{ "text": "a port is not usable" }] });
+    ill["multicast"]["groups"][0]["sides"][1]["state"] = "Error".into();
+    ill["multicast"]["groups"][0]["name"] = "a\x1b[2J\u{202e}b".into();
+    ill["recent"]["events"][1]["text"] = "it's\x07\u{9b}\n".into();
+    let mut model = model([ill]);
+    let group = "STATE\na\\u{1b}[2J\\u{202e}b - - 0 0 Error on RoCE\n";
+    assert_shows(
+        &model,
+        &["STANDBY UNHEALTHY", "not usable", "IB DOWN", group, r"it's\u{7}\u{9b}\n"],
+    );
+    model.failure = Some("nobody listens".to_owned());
+    assert_shows(&model, &["NO ANSWER", "nobody listens", "mlx5_0"]);
+}
+
+#[test]
+fn groups_are_sorted_and_scrolled() {
+    let (model, mut view) = (running(100), View::default());
+    for (key, expected) in [
+        (KeyCode::Up, "STATE\n239.1.0.99 "),
+        (KeyCode::Down, "STATE\n239.1.0.98 "),
+        (KeyCode::End, "-100 of 100\n"),
+        (KeyCode::Up, "-99 of 100\n"),
+        (KeyCode::Char('s'), "STATE\n239.1.0.0 0 0 0 0 joined, silent\n"),
+    ] {
+        view.press(key);
+        let screen = words(&model, &mut view);
+        assert!(screen.contains(expected), "{key}: {screen}");
+    }
+}
+
+#[test]
+fn many_groups_are_listed_seldom_and_their_age_is_shown() {
+    let (start, each) = (Instant::now(), Duration::from_millis(2));
+    let lists_a_minute = |groups| {
+        let (mut last, times) = (None, (0..60).map(|it| start + Duration::from_secs(it)));
+        times.filter(|&now| super::fetch::is_due(&mut last, each, groups, now)).count()
+    };
+    assert_eq!([4, 16_000].map(lists_a_minute), [60, 2]);
+    let mut brief = answers(17, 17, 2);
+    brief["multicast"] = Value::Null;
+    assert_shows(&model([answers(10, 10, 2), brief]), &["GROUPS, 7 s ago", "239.1.0.1 "]);
+}

@@ -1,0 +1,163 @@
+//! What the control thread posts for the serving thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ib2roce_core::stats::Stats;
+use ib2roce_core::verbs::{PortName, Verbs};
+use ib2roce_core::{Ailment, Control, Duty, GroupView, Side, Time};
+
+use crate::silence::Silence;
+
+/// A control thread that has missed its surveys for this long has hung.
+const HUNG: Duration = Duration::from_secs(3);
+
+/// One side that is switched on.
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub(crate) side: Side,
+    pub(crate) name: PortName,
+    pub(crate) up: bool,
+    pub(crate) joined: usize,
+}
+
+/// What costs something to find out, and so is found out once a second.
+#[derive(Debug)]
+pub(crate) struct Survey {
+    at: Time,
+    pub(crate) ports: Vec<Port>,
+    pub(crate) ailments: Vec<Ailment>,
+    pub(crate) ready: bool,
+    /// Whether the stall meter is on.
+    pub(crate) metered: bool,
+    /// Those that have series of their own.
+    pub(crate) groups: Vec<GroupView>,
+    pub(crate) omitted: usize,
+    /// The longest silence among the omitted groups.
+    pub(crate) omitted_silence: Duration,
+}
+
+impl Survey {
+    pub(crate) fn take<V: Verbs>(
+        control: &mut Control<V>,
+        cap: usize,
+        silence: &mut Silence,
+        now: Time,
+    ) -> Survey {
+        let ailments = control.ailments(now);
+        let ports = Side::BOTH.into_iter().filter_map(|side| {
+            let port = control.port(side)?;
+            let (up, joined) = (port.address.is_some(), control.joined(side));
+            Some(Port { side, name: port.name, up, joined })
+        });
+        let omitted = control.groups().skip(cap).filter(is_joined).map(|it| {
+            (it.group.address(), it.fates.0.iter().map(|fates| fates.total()).sum::<u64>())
+        });
+        Survey {
+            at: now,
+            ports: ports.collect(),
+            ailments,
+            ready: control.is_ready(),
+            metered: control.config().meter,
+            groups: control.groups().take(cap).collect(),
+            omitted: control.config().groups.len().saturating_sub(cap),
+            omitted_silence: silence.longest(omitted, now),
+        }
+    }
+}
+
+/// Whether a group is joined on every side that has a port.
+fn is_joined(group: &GroupView) -> bool {
+    group.joins.0.iter().flatten().all(|state| *state == ib2roce_core::JoinState::Joined)
+}
+
+/// Posted at every step, because a lease may be shorter than the time between surveys.
+#[derive(Clone, Debug)]
+pub(crate) struct Board {
+    pub(crate) stats: Arc<Stats>,
+    pub(crate) survey: Arc<Survey>,
+    duty: Duty,
+    pub(crate) activations: u64,
+    /// When it was posted, on both clocks.
+    posted: (Time, Instant),
+}
+
+impl Board {
+    pub(crate) fn new<V: Verbs>(control: &Control<V>, survey: Arc<Survey>, now: Time) -> Board {
+        Board {
+            stats: control.stats().clone(),
+            survey,
+            duty: control.duty(now),
+            activations: control.activations(),
+            posted: (now, Instant::now()),
+        }
+    }
+
+    /// The bridge's time.
+    pub(crate) fn now(&self) -> Time {
+        self.posted.0 + self.posted.1.elapsed()
+    }
+
+    /// A lease ends on time, whether or not the control thread says so.
+    pub(crate) fn duty(&self, now: Time) -> Duty {
+        match self.duty {
+            Duty::Leased(until) if now >= until => Duty::Standby,
+            duty => duty,
+        }
+    }
+
+    /// For how long the control thread has been away, if that is too long.
+    pub(crate) fn hung_for(&self, now: Time) -> Option<Duration> {
+        Some(now.since(self.survey.at)).filter(|&age| age >= HUNG)
+    }
+
+    pub(crate) fn is_healthy(&self, now: Time) -> bool {
+        self.hung_for(now).is_none() && !self.survey.ailments.iter().any(|it| it.is_local())
+    }
+
+    /// Whether the bridge is healthy, and the text of `/healthz`.
+    pub(crate) fn health(&self, now: Time) -> (bool, String) {
+        let healthy = self.is_healthy(now);
+        let mut text = format!(
+            "{}. {}\n",
+            if healthy { "Healthy" } else { "Unhealthy" },
+            if self.duty(now) == Duty::Standby { "Standby" } else { "Active" }
+        );
+        text.extend(
+            self.hung_for(now).map(|span| {
+                format!(" control_hung: the control thread has not run for {span:.1?}\n")
+            }),
+        );
+        text.extend(self.survey.ailments.iter().map(|it| format!(" {}: {it}\n", it.name())));
+        (healthy, text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ib2roce_backend_sim::live::{Live, Traffic};
+    use ib2roce_core::Config;
+
+    use super::*;
+
+    #[test]
+    fn a_control_thread_that_stops_posting_loses_its_health_and_its_lease() {
+        let live = Live::new(Default::default(), 1, Traffic::new(0.0, 64));
+        let at = |seconds| Time::ZERO + Duration::from_secs(seconds);
+        let mut config = Config::default();
+        config.buffers = Some(64);
+        let host = live.start(Default::default(), || {}).unwrap();
+        let mut control = ib2roce_core::start(host, &config, at(0)).unwrap().control;
+        control.activate(at(0), Duration::from_secs(2));
+        let survey = Survey::take(&mut control, 4, &mut Silence::default(), at(0));
+        let board = Board::new(&control, Arc::new(survey), at(0));
+        assert_eq!(board.health(at(1)), (true, "Healthy. Active\n".to_owned()));
+
+        let text = "Unhealthy. Standby\n control_hung: the control thread has not run for 4.0s\n";
+        assert_eq!(board.health(at(4)), (false, text.to_owned()));
+        let page = crate::series::write(&board, std::time::UNIX_EPOCH, at(4));
+        for line in ["_healthy 0\n", "_active 0\n", "_ailments{ailment=\"control_hung\"} 1\n"] {
+            assert!(page.contains(line), "{line}: {page}");
+        }
+    }
+}
