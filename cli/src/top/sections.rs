@@ -254,7 +254,7 @@ pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> S
     });
     let age = model.status.uptime_seconds - model.listed_at;
     let old = age >= 1.0 && !model.groups.is_empty();
-    let name = if old { format!("GROUPS, {age:.0} s ago") } else { "GROUPS".to_owned() };
+    let name = if old { format!("GROUPS {age:.0}s ago") } else { "GROUPS".to_owned() };
     let sides =
         model.status.sides.iter().map(|it| (format!("{}/s", side_name(&it.side)), Number(7)));
     let last = [("PACKETS", Number(10)), ("DROPPED", Number(9)), ("STATE", Rest)];

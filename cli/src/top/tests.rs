@@ -174,5 +174,5 @@ fn many_groups_are_listed_seldom_and_their_age_is_shown() {
     assert_eq!([4, 16_000].map(lists_a_minute), [60, 2]);
     let mut brief = answers(17, 17, 2);
     brief["multicast"] = Value::Null;
-    assert_shows(&model([answers(10, 10, 2), brief]), &["GROUPS, 7 s ago", "239.1.0.1 "]);
+    assert_shows(&model([answers(10, 10, 2), brief]), &["GROUPS 7s ago", "239.1.0.1 "]);
 }
