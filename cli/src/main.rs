@@ -7,6 +7,8 @@ mod ctl;
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only real adapters run on it"))]
 mod daemon;
 mod devices;
+mod doctor;
+mod jitter;
 mod sim;
 mod tools;
 mod top;
@@ -27,6 +29,8 @@ type Subcommand = (fn() -> Command, fn(&ArgMatches) -> Result<ExitCode>);
 const SUBCOMMANDS: &[Subcommand] = &[
     (check::command, check::run),
     (devices::command, devices::run),
+    (doctor::command, doctor::run),
+    (jitter::command, jitter::run),
     (ctl::command, ctl::run),
     (top::command, top::run),
     (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),

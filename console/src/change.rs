@@ -50,6 +50,7 @@ impl Console {
     pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> String {
         self.baseline = Baseline::take(control, now);
         self.rates.forget_peaks();
+        self.watch.iter_mut().for_each(ib2roce_host::Watch::reset);
         control.zap(now);
         "Ok".to_owned()
     }

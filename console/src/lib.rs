@@ -1,7 +1,8 @@
 //! The console commands of ib2roce, as text with the C tool's keys and as JSON.
 //!
-//! A [`Console`] does no I/O of its own, apart from reading config files for `reload`: it is given
-//! a line, the control plane and the time, and returns the answer.
+//! A [`Console`] does no I/O of its own, apart from reading config files for `reload` and the
+//! kernel's counts for `cores`: it is given a line, the control plane and the time, and returns
+//! the answer.
 
 #![forbid(unsafe_code)]
 
@@ -19,6 +20,7 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Time};
+use ib2roce_host::Watch;
 use ib2roce_settings::Settings;
 use serde::Serialize;
 
@@ -86,6 +88,7 @@ pub struct Placement {
 pub struct Console {
     settings: Settings,
     placements: Vec<Placement>,
+    watch: Option<Watch>,
     baseline: Baseline,
     rates: Rates,
     started_at: Time,
@@ -99,7 +102,22 @@ impl Console {
     pub fn new(settings: Settings, placements: Vec<Placement>, now: Time) -> Console {
         let rates = Rates::new(settings.config.lanes, now);
         let ((baseline, recent), wall) = (Default::default(), (now, SystemTime::UNIX_EPOCH));
-        Console { settings, placements, baseline, rates, started_at: now, wall, recent }
+        Console {
+            settings,
+            placements,
+            watch: None,
+            baseline,
+            rates,
+            started_at: now,
+            wall,
+            recent,
+        }
+    }
+
+    /// Has `cores` name suspects. `watch` has the workers' threads, in their order.
+    #[must_use]
+    pub fn watching(self, watch: Watch) -> Console {
+        Console { watch: Some(watch), ..self }
     }
 
     /// Says what the wall clock shows at `now`, so that times can be given in UTC.

@@ -3,11 +3,9 @@
 use std::cmp::Reverse;
 
 use anyhow::{Context, Result};
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
-use tracing::warn;
-
-const THIS_THREAD: Pid = Pid::from_raw(0);
+use ib2roce_host::System;
+use ib2roce_host::thread::{self, allowed};
+use tracing::{info, warn};
 
 /// The CPUs of the first workers, or of all. Workers that only sleep stay free unless `given` some.
 pub(super) fn place(
@@ -30,39 +28,35 @@ pub(super) fn place(
 }
 
 /// Those near both adapters come first, and high numbers before low: CPU 0 has the most chores.
-fn nearest(mut allowed: Vec<usize>, count: usize, near: [&[usize]; 2]) -> Vec<usize> {
+pub(crate) fn nearest(mut allowed: Vec<usize>, count: usize, near: [&[usize]; 2]) -> Vec<usize> {
     allowed
         .sort_by_key(|cpu| Reverse((near.iter().filter(|cpus| cpus.contains(cpu)).count(), *cpu)));
     allowed.truncate(count);
     allowed
 }
 
-/// Moves this thread off the workers' CPUs, if it has any other.
-pub(super) fn keep_off(taken: &[usize]) {
-    let others: Vec<_> =
-        allowed().into_iter().flatten().filter(|cpu| !taken.contains(cpu)).collect();
-    if !others.is_empty()
-        && let Err(error) = pin(others)
-    {
-        warn!("the control thread may run on a worker's CPU: {error}");
+/// Moves every thread that there is, and so all later ones, off the CPUs that workers will take.
+pub(super) fn clear(taken: &[usize], realtime: bool) {
+    match thread::keep_off(taken) {
+        Ok(true) => {}
+        Ok(false) if realtime => {
+            warn!("real-time workers take every CPU, and will starve the other threads: lower -k")
+        }
+        Ok(false) => info!("the workers take every CPU, so the other threads will stall them"),
+        Err(error) => warn!("other threads may run on a worker's CPU: {error}"),
+    }
+    if realtime && let Some(micros) = System::real().realtime_throttle() {
+        warn!(
+            "the kernel may stop a spinning real-time thread for {} ms at a time: set the sysctl \
+             kernel.sched_rt_runtime_us to -1",
+            micros / 1000
+        );
     }
 }
 
 /// The NUMA node of `cpu`, if the kernel says.
 pub(super) fn node(cpu: usize) -> Option<usize> {
-    let mut entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
-    entries.find_map(|entry| entry.ok()?.file_name().to_str()?.strip_prefix("node")?.parse().ok())
-}
-
-pub(super) fn pin(cpus: impl IntoIterator<Item = usize>) -> nix::Result<()> {
-    let mut set = CpuSet::new();
-    cpus.into_iter().try_for_each(|cpu| set.set(cpu))?;
-    sched_setaffinity(THIS_THREAD, &set)
-}
-
-fn allowed() -> nix::Result<Vec<usize>> {
-    let set = sched_getaffinity(THIS_THREAD)?;
-    Ok((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect())
+    System::real().node_of(cpu)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod control;
 mod cpus;
 mod extension;
 mod metrics;
+mod quiet;
 mod recorder;
 mod systemd;
 mod wait;
@@ -19,6 +20,7 @@ use ib2roce_console::{Console, Placement};
 use ib2roce_core::stats::Stats;
 use ib2roce_core::verbs::{Verbs, VerbsError};
 use ib2roce_core::{Bridge, PollMode, Role, Side};
+use ib2roce_host::{System, Watch};
 use ib2roce_service::{Daemon, Log, Prompt, Server, Target, daemonize, start_logging};
 use ib2roce_settings::{Mode, Settings};
 use nix::sys::signal::{SigSet, Signal};
@@ -26,6 +28,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tracing::{error, info, warn};
 
 use control::ControlThread;
+pub(crate) use cpus::nearest as nearest_cpus;
 pub(crate) use extension::{Extension, Wish};
 use recorder::Recorder;
 use systemd::Systemd;
@@ -90,18 +93,27 @@ fn serve<V: Backend>(
     let config = &mut settings.config;
     config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
-    let Bridge { mut control, workers, .. } = ib2roce_core::start(backend()?, config, clock.now())?;
+    let mut verbs = backend()?;
+    let memory = quiet::prepare(&mut verbs, config);
+    let Bridge { mut control, workers, .. } = ib2roce_core::start(verbs, config, clock.now())?;
     config.clone_from(control.config());
 
     let near = Side::BOTH.map(|side| control.local_cpus(side));
     let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
     let (bell, mut threads, mut placements) = (Bell::new()?, Vec::new(), Vec::new());
-    for (index, worker) in workers.into_iter().enumerate() {
-        let (cpu, application) = (cpus.get(index).copied(), extension.application());
-        threads.push(worker::spawn(index, worker, application, cpu, clock, bell.clone())?);
+    let workers: Vec<_> = workers.into_iter().map(|it| (it, extension.application())).collect();
+    let (mut locks, mut watched) = (vec![memory.lock_growth()], Vec::new());
+    cpus::clear(&cpus, settings.realtime.is_some());
+    for (index, (worker, application)) in workers.into_iter().enumerate() {
+        let (cpu, priority) = (cpus.get(index).copied(), settings.realtime);
+        let (thread, quiet) =
+            worker::spawn(index, worker, application, cpu, priority, clock, bell.clone())?;
+        threads.push(thread);
+        locks.push(quiet.stack_lock);
+        watched.push((quiet.id, cpu));
         placements.push(Placement { cpu, node: cpu.and_then(cpus::node) });
     }
-    cpus::keep_off(&cpus);
+    quiet::report(locks.into_iter());
 
     let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
     let (role, stats) = (config.role, control.stats().clone());
@@ -109,6 +121,7 @@ fn serve<V: Backend>(
     let prompt = (settings.mode == Mode::Foreground)
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
     let (prompt, console) = (prompt.transpose()?, Console::new(settings, placements, clock.now()));
+    let console = console.watching(Watch::new(System::real(), watched));
     daemon.into_iter().for_each(Daemon::started);
     ControlThread {
         control,

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use arrayvec::ArrayVec;
 use ib2roce_core::verbs::{Pool, Queue};
 use ib2roce_core::{Application, Config, Next, Time, Worker};
+use ib2roce_host::thread::{Quiet, quieten};
 use tracing::{error, info};
 
-use super::cpus;
 use super::wait::{Bell, Clock, readable};
 
 /// Two queues for each lane, and the bell.
@@ -29,23 +29,25 @@ impl Thread {
     }
 }
 
-/// Starts `worker`, pinned to `cpu` if there is one. It rings `control` when it has reported.
+/// Starts `worker`, pinned to `cpu` and at a real-time `priority` if there are any. It rings
+/// `control` when it has reported.
 pub(super) fn spawn<Q, P>(
     index: usize,
     mut worker: Worker<Q, P>,
     mut application: impl Application + Send + 'static,
     cpu: Option<usize>,
+    priority: Option<u8>,
     clock: Clock,
     control: Arc<Bell>,
-) -> Result<Thread>
+) -> Result<(Thread, Quiet)>
 where
     Q: Queue<Address: Send> + AsFd + Send + 'static,
     P: Pool + Send + 'static,
 {
-    let (bell, (tell, pinned)) = (Bell::new()?, mpsc::channel());
+    let (bell, (tell, ready)) = (Bell::new()?, mpsc::channel());
     let own_bell = bell.clone();
     let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
-        _ = tell.send(cpu.map_or(Ok(()), |cpu| cpus::pin([cpu])));
+        _ = tell.send(quieten(cpu, priority));
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             run(&mut worker, &mut application, clock, &own_bell, &control)
         }));
@@ -58,13 +60,11 @@ where
         }
     });
     let handle = handle.context("cannot start a thread")?;
+    let quiet = ready.recv()??;
     if let Some(cpu) = cpu {
-        pinned.recv()?.with_context(|| {
-            format!("cannot run on CPU {cpu}: it is offline, or outside this process's cpuset")
-        })?;
         info!("worker {index} runs on CPU {cpu}");
     }
-    Ok(Thread { bell, handle })
+    Ok((Thread { bell, handle }, quiet))
 }
 
 fn run<Q: Queue + AsFd, P: Pool>(

@@ -4,10 +4,12 @@ mod captures;
 mod chart;
 mod live;
 mod modes;
+mod replay;
 mod report;
 mod soak;
 mod text;
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -58,6 +60,8 @@ struct Described {
     /// Freeze the bridge for this long, 10 ms into the run; 0 for no stall
     #[arg(long, default_value = "10ms", value_name = "DURATION", value_parser = bounded, help_heading = "Load")]
     stall: Duration,
+    #[arg(skip = STALL_AT)]
+    stall_at: Duration,
     /// What the senders send
     #[arg(long, default_value = "steady", help_heading = "Load")]
     workload: Workload,
@@ -117,6 +121,12 @@ struct Arguments {
     /// Compare the polling modes at three packet rates, as a Markdown table
     #[arg(long, conflicts_with_all = ["described", "soak", "json", "trace"])]
     modes: bool,
+    /// Replay the stalls of a run that `ib2roce jitter --save` stored, at its load by default
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["soak", "modes", "stall", "wire", "pcap"])]
+    jitter: Option<PathBuf>,
+    /// Which of that run's CPUs to replay [default: the worst]
+    #[arg(long, value_name = "CPU", requires = "jitter")]
+    jitter_cpu: Option<usize>,
     /// Run the bridge itself in real time, with its own flags and console: see --live --help
     #[arg(long)]
     live: bool,
@@ -132,6 +142,7 @@ pub(crate) fn command() -> Command {
     let examples = "Examples:
   ib2roce sim --rate 100G --duration 50ms --stall 10ms    ride out a stall at line rate
   ib2roce sim --duration 300ms --stall 40ms               a stall that the ring cannot hold
+  ib2roce sim --jitter host.json --size 1024              would that host lose packets?
   ib2roce sim --soak 2000                                 random faults, with every checker on
   ib2roce sim --live -x                                   the bridge and its console, in real time";
     Arguments::augment_args(Command::new("sim"))
@@ -152,14 +163,14 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     if arguments.modes {
         return modes::run(out, arguments.seed);
     }
+    if let Some(path) = arguments.jitter.clone() {
+        return replay::run(out, &path, arguments, matches);
+    }
     let mut scenario = arguments.described.scenario(arguments.seed)?;
     scenario.wire = arguments.wire || arguments.pcap.is_some();
     let mut captures =
         arguments.pcap.map(|folder| Captures::create(&folder, &scenario.networks)).transpose()?;
-    let bar =
-        if arguments.trace { ProgressBar::hidden() } else { progress_bar(1000, "simulating") };
-    let outcome = observe(&scenario, arguments.trace, &bar, captures.as_mut());
-    bar.finish_and_clear();
+    let outcome = simulate(&scenario, arguments.trace, "simulating".into(), captures.as_mut());
     captures.map(Captures::finish).transpose()?;
     let outcome = outcome.map_err(|failure| match failure {
         Failure::Start(error) => anyhow::Error::new(error),
@@ -174,6 +185,18 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
         text::write(out, &report, &outcome)?;
     }
     Ok(())
+}
+
+fn simulate(
+    scenario: &Scenario,
+    trace: bool,
+    message: String,
+    captures: Option<&mut Captures>,
+) -> Result<Outcome, Failure> {
+    let bar = if trace { ProgressBar::hidden() } else { progress_bar(1000, message) };
+    let outcome = observe(scenario, trace, &bar, captures);
+    bar.finish_and_clear();
+    outcome
 }
 
 fn observe(
@@ -193,7 +216,7 @@ fn observe(
 }
 
 /// It draws on standard error, and only if that is a terminal.
-fn progress_bar(length: u64, message: &'static str) -> ProgressBar {
+fn progress_bar(length: u64, message: impl Into<Cow<'static, str>>) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {bar:40} {percent}%, {eta} left");
     ProgressBar::new(length)
         .with_message(message)
@@ -203,6 +226,10 @@ fn progress_bar(length: u64, message: &'static str) -> ProgressBar {
 impl Described {
     fn link(&self) -> Rate {
         self.link.unwrap_or(self.rate.max(Rate::gigabits(100)))
+    }
+
+    fn mean_size(&self) -> u16 {
+        if self.workload == Workload::Steady { self.size } else { (64 + 400) / 2 }
     }
 
     fn scenario(&self, seed: u64) -> Result<Scenario> {
@@ -233,7 +260,7 @@ impl Described {
             Pattern::Steady(self.size)
         };
         scenario.loads = PerSide([Some(Load::new(self.rate, pattern)); 2]);
-        scenario.faults.extend(self.stall().map(|stall| (STALL_AT, Fault::Stall(stall))));
+        scenario.faults.extend(self.stall().map(|stall| (self.stall_at, Fault::Stall(stall))));
         scenario.sample_period =
             Some(((self.duration + self.stall) / SAMPLES).max(Duration::from_micros(1)));
 
@@ -250,7 +277,7 @@ impl Described {
 
     /// The stall, if there is one and the senders are still sending when it begins.
     fn stall(&self) -> Option<Duration> {
-        (!self.stall.is_zero() && self.duration > STALL_AT).then_some(self.stall)
+        (!self.stall.is_zero() && self.duration > self.stall_at).then_some(self.stall)
     }
 }
 

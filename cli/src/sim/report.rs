@@ -8,7 +8,7 @@ use ib2roce_core::Side;
 use ib2roce_core::stats::DropReason;
 use serde::Serialize;
 
-use super::{Described, STALL_AT, Workload};
+use super::{Described, Workload};
 
 /// Losses that the bridge never sees, with what they mean.
 pub(super) const ADAPTER_REASONS: [(&str, &str); 3] = [
@@ -142,11 +142,10 @@ impl Direction {
         let reasons: Reasons =
             losses(it).filter(|&(name, _)| name != DropReason::OwnEcho.name()).collect();
 
-        let size =
-            if described.workload == Workload::Steady { described.size } else { (64 + 400) / 2 };
+        let size = described.mean_size();
         let offered_per_second = scenario.networks[side].packet_rate(described.rate, size);
         // Without a stall, what there is to drain is what the senders leave behind.
-        let from = described.stall().map_or(described.duration, |stall| STALL_AT + stall);
+        let from = described.stall().map_or(described.duration, |stall| described.stall_at + stall);
         // A bridge that keeps up still has a batch on its way, in each lane.
         let normal = ((scenario.config.batch * scenario.config.lanes) as u32).min(it.ring / 4);
         let drain_time = outcome.drain_time(side, from, normal).unwrap_or_default();

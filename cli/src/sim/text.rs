@@ -21,12 +21,13 @@ fn plural(count: usize, noun: &str) -> String {
 
 pub(super) fn write(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Result<()> {
     introduction(out, report)?;
+    stall(out, report)?;
     table(out, report)?;
     backlog(out, report, outcome)?;
     conclusion(out, report)
 }
 
-fn introduction(out: &mut impl Write, report: &Report) -> io::Result<()> {
+pub(super) fn introduction(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let it = &report.settings;
     writeln!(
         out,
@@ -51,8 +52,11 @@ fn introduction(out: &mut impl Write, report: &Report) -> io::Result<()> {
         out,
         "Bridge  {threads} with {} polling, {lanes}, adapters like {}, links of {link}",
         it.poll, it.profile
-    )?;
-    match it.stall_ns {
+    )
+}
+
+fn stall(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    match report.settings.stall_ns {
         0 => writeln!(out, "Stall   none"),
         stall => writeln!(
             out,
@@ -63,7 +67,7 @@ fn introduction(out: &mut impl Write, report: &Report) -> io::Result<()> {
     }
 }
 
-fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
+pub(super) fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(out, "\n{:32}{:>20}{:>20}", "", "InfiniBand to RoCE", "RoCE to InfiniBand")?;
     let mut row = |label: &str, cell: &dyn Fn(&Direction) -> String| {
         let [a, b] = report.directions.each_ref().map(cell);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ib2roce_core::meter::{Headroom, Reading, Stall};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{PollMode, Side};
+use ib2roce_host::{Suspects, Tally, Watch};
 use serde::Serialize;
 
 use super::channels::Channel;
@@ -51,6 +52,7 @@ struct Metered {
     turns: Turns,
     worst_stalls: Vec<StallLine>,
     lanes: Vec<LaneHeadroom>,
+    suspects: Suspects,
 }
 
 #[derive(Serialize)]
@@ -124,8 +126,8 @@ impl fmt::Display for Metered {
             let LaneHeadroom { side, buffers, peak_pps, .. } = lane;
             writeln!(
                 f,
-                "  Lane {} from {side}: Headroom={} Tolerance={} ({buffers} buffers at peak_pps={peak_pps}) \
-                 highest_pps={} Drain={} out_of_buffer={}",
+                "  Lane {} from {side}: Headroom={} Tolerance={} ({buffers} buffers)\n   \
+                 peak_pps={peak_pps} highest_pps={} Drain={} out_of_buffer={}",
                 lane.lane,
                 ratio(lane.headroom),
                 or(lane.tolerance_ns.map(time), "none"),
@@ -155,7 +157,30 @@ impl fmt::Display for Metered {
                 let drain = or(drain_ns.map(time), "unknown");
                 writeln!(f, "  {at} Stall={} Backlog={backlog} Drain={drain}", time(*length_ns))
             },
-        )
+        )?;
+        self.write_suspects(f)
+    }
+}
+
+impl Metered {
+    fn write_suspects(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let it = &self.suspects;
+        match it.likeliest {
+            Some(suspect) => writeln!(f, " Likeliest suspect: {suspect}; {}", suspect.remedy()),
+            None if self.stalls == 0 => writeln!(f, " Likeliest suspect: none"),
+            None => writeln!(f, " Likeliest suspect: unknown"),
+        }?;
+        writeln!(
+            f,
+            "  Ticks={} Switches={} Waited={} Faults={} Steal={}",
+            or(it.timer_ticks, "unknown"),
+            or(it.involuntary_switches, "unknown"),
+            or(it.waited_ns.map(time), "unknown"),
+            or(it.page_faults, "unknown"),
+            or(it.steal_ns.map(time), "unknown"),
+        )?;
+        let tally = |tally: &Option<Tally>| or(tally.as_ref().map(|it| it.summary(60)), "unknown");
+        writeln!(f, "  Interrupts={}\n  Softirqs={}", tally(&it.interrupts), tally(&it.softirqs))
     }
 }
 
@@ -198,9 +223,12 @@ impl From<&Reading> for Turns {
 impl<V: Verbs> Scene<'_, V> {
     pub(crate) fn cores(&self) -> Cores {
         let config = self.control.config();
+        let watch = self.console.watch.as_ref().filter(|_| config.meter);
+        let mut suspects = watch.map(Watch::read).unwrap_or_default().into_iter();
         let cores = (0..config.workers).map(|core| {
             let place = self.console.placements.get(core).copied().unwrap_or_default();
-            let meter = config.meter.then(|| self.metered(core));
+            let meter =
+                config.meter.then(|| self.metered(core, suspects.next().unwrap_or_default()));
             Core { core, cpu: place.cpu, numa_node: place.node, meter, channels: Vec::new() }
         });
         let mut cores: Vec<_> = cores.collect();
@@ -215,7 +243,7 @@ impl<V: Verbs> Scene<'_, V> {
         Cores { poll, cores }
     }
 
-    fn metered(&self, core: usize) -> Metered {
+    fn metered(&self, core: usize, suspects: Suspects) -> Metered {
         let (config, stats) = (self.control.config(), self.control.stats());
         let (reading, worst) =
             (self.console.baseline.meter(stats, core), self.control.worst_stalls(core));
@@ -248,6 +276,7 @@ impl<V: Verbs> Scene<'_, V> {
             turns: Turns::from(&reading),
             worst_stalls: worst.iter().map(line).collect(),
             lanes,
+            suspects: suspects.blamed_for(reading.stolen),
         }
     }
 

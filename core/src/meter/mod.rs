@@ -3,7 +3,8 @@
 //! The thread reads the clock once a turn, and says how many buffers the turn moved. The meter
 //! learns what moving a buffer costs, and so what each turn should have taken. A turn that is over
 //! that by more than the threshold, and by more than its own work, was stalled by the difference.
-//! A shorter stall in a busy turn shows only in the histogram.
+//! A shorter stall in a busy turn shows only in the histogram. Where empty turns are over the
+//! threshold as a rule, as with very many lanes, the meter raises the threshold.
 
 mod headroom;
 mod histogram;
@@ -31,6 +32,12 @@ const FIRST_GUESS: (u64, u64) = (200 * 64, 64);
 
 /// Older turns lose half their weight whenever this many buffers have been moved.
 const MEMORY: u64 = 1 << 18;
+
+/// The longest that an empty turn is believed to take by itself, in nanoseconds.
+const SLOWEST_LOOP: u64 = 50_000;
+
+/// Empty turns are slow by themselves if this many (stalls) come within this many (turns).
+const AS_A_RULE: (u32, u64) = (64, 256);
 
 /// Time that was taken from a thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +70,8 @@ pub struct Meter {
     moved: u64,
     /// Recent work, as (nanoseconds, buffers).
     cost: (u64, u64),
+    /// Short stalls in empty turns, and the count of all turns before the first of them.
+    doubts: (u32, u64),
 }
 
 impl Meter {
@@ -87,6 +96,7 @@ impl Meter {
             working: 0,
             moved: 0,
             cost: FIRST_GUESS,
+            doubts: (0, 0),
         }
     }
 
@@ -126,6 +136,9 @@ impl Meter {
             (self.working, self.moved) = (if moved > 0 { nanos } else { 0 }, moved);
             return None;
         }
+        if moved == 0 && nanos <= SLOWEST_LOOP {
+            self.doubt();
+        }
         // Where every packet is slow, as on a software device, this is how the meter finds out.
         self.cost = (self.cost.0 + 2 * expected, self.cost.1 + moved);
         self.stats.working.add(expected);
@@ -133,6 +146,16 @@ impl Meter {
         self.stats.stolen.add(excess);
         raise(&self.stats.worst_stall, excess);
         Some(Stall { at, length: Duration::from_nanos(excess), ..Stall::default() })
+    }
+
+    fn doubt(&mut self) {
+        self.doubts.0 += 1;
+        if self.doubts.0 == AS_A_RULE.0 {
+            let turns = self.stats.turns.iter().map(|bucket| bucket.get()).sum();
+            if turns - std::mem::replace(&mut self.doubts, (0, turns)).1 <= AS_A_RULE.1 {
+                self.threshold = 2 * self.threshold.max(1);
+            }
+        }
     }
 
     /// Begins a turn at `now` and leaves out the time since the last one, as after a sleep.

@@ -43,6 +43,15 @@ fn where_every_packet_is_slow_the_meter_learns_it() {
 }
 
 #[test]
+fn an_empty_turn_that_is_always_slow_is_no_stall_and_a_frequent_tick_stays_one() {
+    let (mut slow, mut ticked) = (meter(), meter());
+    assert_eq!(stalls(&mut slow, [(12_000, 0); 1000]).len(), 128);
+    assert_eq!(stalls(&mut slow, [(12_000, 0), (40_000, 0)]), [40_000]);
+    let turns = (1..=20_000).map(|turn| (if turn % 20 == 0 { 6000 } else { 50 }, 0));
+    assert_eq!(stalls(&mut ticked, turns).len(), 1000);
+}
+
+#[test]
 fn sleep_is_no_stall_and_a_zap_forgets_only_the_peaks() {
     let mut meter = meter();
     meter.resume(Time::from_nanos(1_000_000_000));

@@ -7,6 +7,7 @@ mod contract;
 mod forwarding;
 mod line_rate;
 mod live;
+mod meter;
 mod overrun;
 mod pgm;
 mod polling;
