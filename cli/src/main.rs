@@ -9,6 +9,7 @@ mod daemon;
 mod devices;
 mod doctor;
 mod jitter;
+mod report;
 mod sim;
 mod tools;
 mod top;
@@ -33,6 +34,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (jitter::command, jitter::run),
     (ctl::command, ctl::run),
     (top::command, top::run),
+    (report::command, report::run),
     (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),
     (translate::command, |matches| translate::run(matches).map(|()| ExitCode::SUCCESS)),
     (tools::sender_command, tools::run_sender),

@@ -12,7 +12,7 @@ use crate::setup;
 
 /// The time between batches while there is traffic, and while there is none.
 const BUSY: Duration = Duration::from_millis(20);
-const IDLE: Duration = Duration::from_millis(200);
+const IDLE: Duration = Duration::from_millis(100);
 
 /// Shorter stalls come by the thousand, and fill no ring. `cores` counts them.
 const SHORTEST_STALL: Duration = Duration::from_micros(50);

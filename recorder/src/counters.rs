@@ -117,3 +117,41 @@ fn is_of_interest(name: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     has(&["pause", "xoff", "discard"]) && !has(&["duration", "transition"])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::entry::SECOND;
+
+    #[test]
+    fn a_vlans_counters_are_those_of_the_adapters_interface_and_may_be_reset() {
+        let root = tempfile::tempdir().unwrap();
+        let set = |name: &str, text: &str| {
+            let path = root.path().join("class").join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        set("infiniband/mlx4_0/device/net/eth0/dev_port", "0\n");
+        set("infiniband/mlx4_0/device/net/eth1/dev_port", "1\n");
+        set("infiniband/mlx4_0/ports/2/counters/port_xmit_wait", "N/A (no PMA)\n");
+        let (device, interface) = ("mlx4_0".into(), Some("eth1.7".into()));
+        let port = Port {
+            device,
+            number: 2,
+            interface,
+            ethernet: true,
+            mtu: 1024,
+            ring: 64,
+            has_out_of_buffer: false,
+        };
+        let (ports, mut counters, mut now) =
+            ([None, Some(port)], PortCounters::under(root.path()), Utc(0));
+        let grown = ["40", "45", "45", "2"].map(|count| {
+            set("net/eth1/statistics/rx_missed_errors", count);
+            now = now + SECOND;
+            counters.read(&ports, now, SECOND).pop().map(|it| (it.known, it.grown))
+        });
+        let by = |count| Some((1, vec![("rx_missed_errors".to_owned(), count)]));
+        assert_eq!(grown, [Some((1, Vec::new())), by(5), None, by(2)]);
+    }
+}

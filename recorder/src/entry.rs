@@ -124,6 +124,11 @@ impl Sample {
         self.blocked || self.backlog_age_us >= NOTABLE_AGE_US
     }
 
+    /// Whether it dropped packets before their sequence numbers were read, which leaves gaps.
+    pub(crate) fn has_unread(&self) -> bool {
+        matches!(self.reason.as_deref(), Some("receive_failed" | "malformed"))
+    }
+
     /// Adds counts, and keeps the worst of the rest.
     pub(crate) fn absorb(&mut self, other: &Sample) {
         if other.lost > self.lost || self.lost == 0 && other.filtered > self.filtered {

@@ -2,7 +2,8 @@
 //!
 //! The header is the magic, the version, and a frame with the [`Header`]. A frame is a head of 28
 //! bytes and a body, padded to a multiple of 4. Nothing says where a ring begins or ends: a reader
-//! takes the frames whose checksums hold, in the order of their numbers. So a write may stop anywhere.
+//! takes the frames whose checksums hold, in the order of their numbers. So a write may stop
+//! anywhere.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,8 @@ pub(crate) const MAGIC: &[u8; 12] = b"ib2roce-rec\n";
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const HEADER_BYTES: usize = 256;
 
-/// The body's length and CRC-32, the frame's number and time, and the CRC-32 of those. Little-endian.
+/// The body's length and CRC-32, the frame's number and time, and the CRC-32 of those. Little-
+/// endian.
 pub(crate) const HEAD_BYTES: usize = 28;
 pub(crate) const ALIGN: usize = 4;
 
@@ -21,8 +23,10 @@ pub(crate) const ALIGN: usize = 4;
 pub(crate) enum Ring {
     /// Uneventful milliseconds and harmless stalls. An empty frame is a sign of life.
     Milliseconds,
-    /// Milliseconds with a loss or a backlog.
-    Trouble,
+    /// Milliseconds with a backlog.
+    Backlogs,
+    /// Other milliseconds with a loss.
+    Losses,
     Gaps,
     Stalls,
     Events,
@@ -31,7 +35,7 @@ pub(crate) enum Ring {
     Setups,
 }
 
-pub(crate) const RINGS: usize = 7;
+pub(crate) const RINGS: usize = 8;
 
 /// The size of a recorder's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +45,7 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// 16 MiB for one lane, and 9 MiB more for each further one up to the eighth.
+    /// 16 MiB for one lane, and 8.5 MiB more for each further one up to the eighth.
     pub fn for_lanes(lanes: usize) -> Capacity {
         Capacity { unit: 512 << 10, lanes: lanes.clamp(1, 8) as u32 }
     }
@@ -53,7 +57,7 @@ impl Capacity {
 
     /// The bytes of each [`Ring`].
     pub(crate) fn rings(self) -> [u32; RINGS] {
-        [15 * self.lanes, 4, 4, 1, 2, 3 * self.lanes, 3].map(|units| units * self.unit)
+        [14 * self.lanes, 3, 2, 4, 1, 2, 3 * self.lanes, 3].map(|units| units * self.unit)
     }
 }
 
@@ -87,4 +91,33 @@ pub(crate) fn frame(number: u64, at: Utc, body: &[u8]) -> Vec<u8> {
     bytes.extend(body);
     bytes.resize(bytes.len().next_multiple_of(ALIGN), 0);
     bytes
+}
+
+/// A frame whose head is sound.
+pub(crate) struct Frame<'a> {
+    pub(crate) number: u64,
+    pub(crate) at: Utc,
+    /// `None` if it is torn or damaged.
+    pub(crate) body: Option<&'a [u8]>,
+    /// The bytes that it takes up.
+    pub(crate) size: usize,
+}
+
+impl Frame<'_> {
+    /// The one at the start of `bytes`.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Frame<'_>> {
+        let (head, rest) = bytes.split_first_chunk::<HEAD_BYTES>()?;
+        let word = |at: usize| u32::from_le_bytes([0, 1, 2, 3].map(|byte| head[at + byte]));
+        let long = |at: usize| u64::from(word(at)) | u64::from(word(at + 4)) << 32;
+        let length = word(0) as usize;
+        if length > rest.len() || crc32fast::hash(&head[..24]) != word(24) {
+            return None;
+        }
+        Some(Frame {
+            number: long(8),
+            at: Utc(long(16)),
+            body: Some(&rest[..length]).filter(|body| crc32fast::hash(body) == word(4)),
+            size: HEAD_BYTES + length.next_multiple_of(ALIGN),
+        })
+    }
 }

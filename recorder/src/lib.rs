@@ -1,7 +1,8 @@
 //! The flight recorder.
 //!
 //! A [`Collector`] on the control thread turns the workers' account into batches, and does no I/O.
-//! A [`Writer`] on another thread puts them into the file.
+//! A [`Writer`] on another thread puts them into the file. A [`Recording`] is such a file, read
+//! back, and a [`Report`] says what was lost in it, and where.
 
 mod collector;
 mod counters;
@@ -11,6 +12,8 @@ mod ethtool;
 mod file;
 mod format;
 mod map;
+mod reader;
+mod report;
 mod setup;
 mod writer;
 
@@ -20,4 +23,6 @@ pub use entry::Utc;
 pub use error::Error;
 pub use file::{runs, usual_path};
 pub use format::Capacity;
+pub use reader::{Recording, State};
+pub use report::{Question, Report};
 pub use writer::Writer;

@@ -19,8 +19,9 @@ const MOST_MAPPED: usize = 128 << 10;
 
 /// The file, mapped.
 ///
-/// A store to a mapping raises SIGBUS if the file has been truncated, if a copy-on-write file system
-/// is full, or if the disk fails. So the kernel does the stores, out of a pipe, and returns an error.
+/// A store to a mapping raises SIGBUS if the file has been truncated, if a copy-on-write file
+/// system is full, or if the disk fails. So the kernel does the stores, out of a pipe, and returns
+/// an error.
 pub(crate) struct Map {
     pages: MmapRaw,
     pipe: (PipeReader, PipeWriter),

@@ -1,6 +1,6 @@
 //! Sorting entries into the file's rings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -39,8 +39,8 @@ pub struct Writer {
     counters: PortCounters,
     /// The seconds that are still being summed up, by start, lane and side.
     seconds: BTreeMap<(Utc, u16, Side), Sample>,
-    /// The directions whose last sample was behind.
-    behind: BTreeSet<(u16, Side)>,
+    /// The directions whose last sample was behind, and whether nothing moved in it.
+    behind: BTreeMap<(u16, Side), bool>,
     /// Holds the lock.
     _file: File,
 }
@@ -116,12 +116,20 @@ impl Writer {
                     .entry((at, sample.lane, sample.side))
                     .and_modify(|sum| sum.absorb(sample))
                     .or_insert_with(|| Sample { at, quiet_us: 0, ..sample.clone() });
-                // The sample that ends a backlog belongs to it.
-                let backlog = self.behind.remove(&direction) | sample.is_behind();
-                self.behind.extend(sample.is_behind().then_some(direction));
+                let stuck =
+                    sample.blocked && [sample.received, sample.forwarded, sample.lost] == [0; 3];
+                let before = self.behind.remove(&direction);
+                self.behind.extend(sample.is_behind().then_some((direction, stuck)));
                 let burst = sample.received >= self.buffers(sample.side) / 2;
-                let troubled = backlog || burst || sample.lost > 0 || sample.skipped > 0;
-                if troubled { Ring::Trouble } else { Ring::Milliseconds }
+                match before {
+                    // Its first and last milliseconds say all about a pause.
+                    Some(true) if stuck => Ring::Milliseconds,
+                    // The sample that ends a backlog belongs to it.
+                    Some(_) => Ring::Backlogs,
+                    None if sample.is_behind() || burst || sample.has_unread() => Ring::Backlogs,
+                    None if sample.lost > 0 || sample.skipped > 0 => Ring::Losses,
+                    None => Ring::Milliseconds,
+                }
             }
             Entry::Stall(stall) => {
                 let buffers = self.buffers(Side::Ib).min(self.buffers(Side::Roce));

@@ -17,16 +17,18 @@ use crate::frames::{emit, mend};
 mod config;
 mod console;
 mod pgm;
+mod recorder;
 
 pub use config::config;
 pub use console::console;
 pub use pgm::{pgm, streams};
+pub use recorder::recorder;
 
 /// What one target asserts of its input.
 pub type Target = fn(&[u8]);
 
 /// Every target, by the name of its corpus.
-pub const TARGETS: [(&str, Target); 9] = [
+pub const TARGETS: [(&str, Target); 10] = [
     ("prefix", prefix),
     ("frame", frame),
     ("translate", translate),
@@ -36,6 +38,7 @@ pub const TARGETS: [(&str, Target); 9] = [
     ("console", console),
     ("pgm", pgm),
     ("streams", streams),
+    ("recorder", recorder),
 ];
 
 /// A prefix is accepted exactly when it is multicast, says what its bytes say, and on RoCE depends

@@ -105,3 +105,21 @@ fn record(
     debug!("the flight recorder writes to {}", path.display());
     inbox.into_iter().try_for_each(|batch| writer.write(batch))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_bridge_records_unasked_and_beside_its_pid_file() {
+        let mut settings = Settings::default();
+        assert_eq!(path(&settings, false), Some("/var/lib/ib2roce/ib2roce.rec".into()));
+        assert_eq!(path(&settings, true), None);
+        settings.port = Some(5000);
+        assert_eq!(path(&settings, false), Some("/var/lib/ib2roce/ib2roce-5000.rec".into()));
+        settings.config.role = Role::Listener;
+        assert_eq!(path(&settings, false), None);
+        (settings.config.role, settings.recorder) = (Role::Bridge, options::Recorder::Off);
+        assert_eq!(path(&settings, false), None);
+    }
+}

@@ -12,6 +12,7 @@ mod overrun;
 mod pgm;
 mod polling;
 mod random;
+mod recorder;
 mod recovery;
 mod reload;
 mod repair;

@@ -1,0 +1,216 @@
+//! `ib2roce report`: finding the run that is asked about, in the flight recorder's files.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use ib2roce_recorder::{Error, Question, Recording, Report, State, Utc, runs, usual_path};
+use ib2roce_service::STATE_DIR;
+use serde::Serialize;
+
+use crate::units;
+
+const WINDOW: Duration = Duration::from_secs(1);
+const DAY_NS: u64 = 86_400_000_000_000;
+
+const EXAMPLES: &str = "\
+Examples:
+  ib2roce report                                  list the incidents
+  ib2roce report --at 09:30:00.120                what vanished then, and where
+  ib2roce report --at 09:30:00.120 --window 10ms  the same, millisecond by millisecond
+  ib2roce report --json --at '2030-01-02 09:30' saved.rec";
+
+#[derive(Args, Debug)]
+struct Arguments {
+    /// A time of day, or a date and a time, in UTC. Without it, the incidents are listed
+    #[arg(long, value_name = "TIME", value_parser = When::parse)]
+    at: Option<When>,
+    /// How far to look before and after --at [default: 1s], or else back from the end
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    window: Option<Duration>,
+    /// Answer in JSON
+    #[arg(long)]
+    json: bool,
+    /// The recorder's file, or the state folder that has it. Earlier runs are found beside it
+    #[arg(default_value = STATE_DIR)]
+    file: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum When {
+    Date(Utc),
+    /// Nanoseconds since midnight.
+    Daily(u64),
+}
+
+impl When {
+    fn parse(text: &str) -> Result<When> {
+        let upper = text.trim().to_ascii_uppercase();
+        let bare = ["Z", "UTC", "+00:00"].iter().find_map(|zone| upper.strip_suffix(zone));
+        let bare = bare.unwrap_or(&upper).trim_end();
+        let (date, time) =
+            bare.split_once(['T', ' ']).map_or((None, bare), |it| (Some(it.0), it.1));
+        // The log writes dates without dashes.
+        let date = date.map(|date| match date.len() {
+            8 if date.is_ascii() => format!("{}-{}-{}", &date[..4], &date[4..6], &date[6..]),
+            _ => date.to_owned(),
+        });
+        let hour = if time.find(':') == Some(1) { "0" } else { "" };
+        let seconds = if time.matches(':').count() == 1 { ":00" } else { "" };
+        let full = format!("{}T{hour}{time}{seconds}", date.as_deref().unwrap_or("1970-01-01"));
+        let plain = time.bytes().all(|byte| byte.is_ascii_digit() || b":.".contains(&byte));
+        let parsed = humantime::parse_rfc3339_weak(&full).ok().filter(|_| plain);
+        let at = Utc::from(parsed.with_context(|| {
+            format!("'{text}' is not a time in UTC, such as 09:30:00.120 or 2030-01-02T09:30:00Z")
+        })?);
+        Ok(if date.is_some() { When::Date(at) } else { When::Daily(at.0) })
+    }
+
+    /// A time of day is the last such time up to `limit`.
+    fn up_to(self, limit: Utc) -> Utc {
+        match self {
+            When::Date(at) => at,
+            When::Daily(time) => {
+                let back = (limit.0 % DAY_NS + DAY_NS - time % DAY_NS) % DAY_NS;
+                Utc(limit.0.saturating_sub(back))
+            }
+        }
+    }
+
+    /// The time that is meant in `run`, and how far outside the run that is.
+    fn within(self, run: &Recording) -> (Duration, Utc) {
+        let distance = |at: Utc| run.started().since(at).max(at.since(run.ended()));
+        let limits = [run.ended(), run.ended() + Duration::from_nanos(DAY_NS)];
+        let [last, next] = limits.map(|limit| self.up_to(limit)).map(|at| (distance(at), at));
+        last.min(next)
+    }
+}
+
+#[derive(Serialize)]
+struct Output<'a> {
+    file: String,
+    #[serde(flatten)]
+    report: &'a Report,
+    other_runs: Vec<OtherRun>,
+}
+
+#[derive(Serialize)]
+struct OtherRun {
+    file: String,
+    state: State,
+    started: String,
+    ended: String,
+}
+
+pub(crate) fn command() -> Command {
+    Arguments::augment_args(Command::new("report"))
+        .about("Say what was lost, when and where, from the flight recorder")
+        .after_help(EXAMPLES)
+}
+
+pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
+    let Arguments { at, window, json, file } = Arguments::from_arg_matches(matches)?;
+    let mut runs = open(&if file.is_dir() { find_in(&file)? } else { file })?;
+    let nearest = |at: When| (0..runs.len()).min_by_key(|&run| at.within(&runs[run].1).0);
+    let (path, recording) = runs.remove(at.and_then(nearest).unwrap_or(0));
+    let question = match at {
+        Some(at) => Question::Around(at.within(&recording).1, window.unwrap_or(WINDOW)),
+        None => Question::Incidents(window),
+    };
+    let others = runs.iter().map(|(path, run)| OtherRun {
+        file: path.display().to_string(),
+        state: run.state(),
+        started: run.started().to_string(),
+        ended: run.ended().to_string(),
+    });
+    let (file, report) = (path.display().to_string(), &Report::new(&recording, question));
+    let output = Output { file, report, other_runs: others.collect() };
+    let text = if json { serde_json::to_string(&output)? + "\n" } else { output.text() };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Output<'_> {
+    fn text(&self) -> String {
+        let mut text = format!("{}\n{}", self.file, self.report);
+        if !self.other_runs.is_empty() {
+            text += "\nOther runs, which --at searches too:\n";
+        }
+        for OtherRun { file, state, started, ended } in &self.other_runs {
+            let [started, ended] = [started, ended].map(|at| at[..19].replace('T', " "));
+            let end = match state {
+                State::Running => "is running",
+                State::Stopped => "stopped",
+                _ => "breaks off",
+            };
+            text += &format!("  {file}: {started} to {ended}, {end}\n");
+        }
+        text
+    }
+}
+
+/// The only recorder's file in `folder`.
+fn find_in(folder: &Path) -> Result<PathBuf> {
+    let listing = folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
+    let mut found: Vec<_> = listing.flatten().map(|entry| entry.path()).collect();
+    found.retain(|path| path.extension().is_some_and(|it| it == "rec"));
+    found.sort();
+    if found.len() > 1 {
+        let names: Vec<_> = found.iter().map(|path| path.display().to_string()).collect();
+        bail!("there are several recordings: name one of {}", names.join(", "));
+    }
+    Ok(found.pop().unwrap_or_else(|| usual_path(folder, None)))
+}
+
+/// The runs that can be read, the latest first. There is at least one.
+fn open(path: &Path) -> Result<Vec<(PathBuf, Recording)>> {
+    let (mut found, mut failures) = (Vec::new(), Vec::new());
+    for path in runs(path) {
+        match Recording::open(&path) {
+            Ok(recording) => found.push((path, recording)),
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("cannot read {}: only root and the bridge's own user may", path.display())
+            }
+            Err(error) => failures.push(anyhow!("cannot read {}: {error}", path.display())),
+        }
+    }
+    if found.is_empty() {
+        return Err(failures.into_iter().next().unwrap_or_else(|| {
+            let path = path.display();
+            anyhow!(
+                "there is no recording at {path}: name the bridge's --recorder file or state folder"
+            )
+        }));
+    }
+    failures.iter().for_each(|failure| _ = writeln!(io::stderr(), "ib2roce: {failure}"));
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_and_logs_write_them() {
+        let evening = When::parse("2030-01-02T20:00:00Z").unwrap().up_to(Utc(0));
+        for (text, meant) in [
+            ("09:30:00.120", "2030-01-02T09:30:00.120000Z"),
+            ("9:30", "2030-01-02T09:30:00.000000Z"),
+            ("20:00:00 utc", "2030-01-02T20:00:00.000000Z"),
+            ("20:00:00.001Z", "2030-01-01T20:00:00.001000Z"),
+            ("2029-12-31 23:59", "2029-12-31T23:59:00.000000Z"),
+            ("20300102 09:30:01", "2030-01-02T09:30:01.000000Z"),
+            ("2030-01-03t01:02:03.5+00:00", "2030-01-03T01:02:03.500000Z"),
+        ] {
+            assert_eq!(When::parse(text).unwrap().up_to(evening).to_string(), meant);
+        }
+        for bad in ["", "9", "25:00", "2030-01-02", "09:30:00.1+02:00", "2030-02-30 9:30", "é é"]
+        {
+            assert!(When::parse(bad).is_err(), "{bad}");
+        }
+    }
+}

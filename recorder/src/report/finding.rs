@@ -1,0 +1,304 @@
+//! Each sign of a loss, with a verdict.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ib2roce_core::Side;
+use serde::Serialize;
+
+use super::episode::{Cause, Episode};
+use super::index::{Direction, Index, millisecond, total};
+use super::spans::Span;
+use crate::State;
+use crate::entry::{Gap, Link, MILLISECOND, SECOND, Sample, Utc};
+use crate::format::Ring;
+use crate::reader::DELAY;
+
+/// Drivers cache their counters, and the control thread hears of a fault a little after the lane.
+pub(super) const SLACK: Duration = Duration::from_millis(20);
+
+/// Groups that take longer than this to be joined for the first time are down.
+const JOINING: Duration = Duration::from_secs(2);
+
+/// Intended drops that receivers miss all the same.
+const WITHHELD: [&str; 3] = ["standby", "test_drop", "bridging_off"];
+
+/// Where packets were lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Verdict {
+    Upstream,
+    Stall,
+    Overload,
+    BlockedEgress,
+    Dropped,
+    Down,
+    Reordered,
+    Undecided,
+}
+
+/// What the adapter's `out_of_buffer` says of some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Adapter {
+    Dropped(u64),
+    Quiet,
+    NoCounter,
+    NotYetRead,
+    Forgotten,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Finding<'a> {
+    pub(super) span: Span,
+    pub(super) side: Side,
+    pub(super) lane: Option<u16>,
+    pub(super) verdict: Verdict,
+    /// Otherwise the verdict is the likely one.
+    pub(super) certain: bool,
+    pub(super) reason: Option<&'a str>,
+    /// PGM sequence numbers, and their range if it is known.
+    pub(super) missing: u64,
+    pub(super) gap: Option<&'a Gap>,
+    pub(super) dropped: u64,
+    pub(super) episode: Option<&'a Episode>,
+    pub(super) link: Option<&'a Link>,
+}
+
+impl<'a> Finding<'a> {
+    fn new(span: Span, side: Side, lane: Option<u16>) -> Finding<'a> {
+        let (reason, gap, episode, link) = (None, None, None, None);
+        let (verdict, certain, missing, dropped) = (Verdict::Undecided, false, 0, 0);
+        Finding { span, side, lane, verdict, certain, reason, missing, gap, dropped, episode, link }
+    }
+
+    fn is(self, verdict: Verdict, certain: bool) -> Finding<'a> {
+        Finding { verdict, certain, ..self }
+    }
+
+    fn overflow(self, span: Span, episode: &'a Episode, certain: bool) -> Finding<'a> {
+        let verdict = match episode.cause {
+            Cause::Stall(..) | Cause::Silence(_) => Verdict::Stall,
+            Cause::Blocked(..) => Verdict::BlockedEgress,
+            Cause::Overload(_) => Verdict::Overload,
+        };
+        let certain = certain && !matches!(episode.cause, Cause::Silence(_));
+        Finding { span, lane: Some(episode.lane), episode: Some(episode), ..self }
+            .is(verdict, certain)
+    }
+}
+
+impl Index<'_> {
+    /// All of them, in the order of their times.
+    pub(super) fn findings(&self) -> Vec<Finding<'_>> {
+        let mut found = Vec::new();
+        for (&(side, lane), direction) in &self.directions {
+            self.read_direction(side, lane, direction, &mut found);
+        }
+        for side in Side::BOTH {
+            self.read_adapter(side, &mut found);
+            self.read_links(side, &mut found);
+        }
+        found.sort_by_key(|finding| finding.span);
+        found
+    }
+
+    pub(super) fn adapter(&self, side: Side, span: Span) -> Adapter {
+        let recording = self.recording;
+        match total(&self.sides[side].out_of_buffer, span.widened(SLACK)) {
+            0 if self.port(side).is_some_and(|port| !port.has_out_of_buffer) => Adapter::NoCounter,
+            0 if self.port(side).is_none() => Adapter::Forgotten,
+            0 if !self.has_all(Ring::Events, Span::new(span.from, span.to + DELAY)) => {
+                Adapter::Forgotten
+            }
+            0 if recording.state() != State::Stopped && recording.ended() < span.to + DELAY => {
+                Adapter::NotYetRead
+            }
+            0 => Adapter::Quiet,
+            count => Adapter::Dropped(count),
+        }
+    }
+
+    /// Gaps, then what the milliseconds have beyond them, then what only the seconds still have.
+    fn read_direction<'a>(
+        &'a self,
+        side: Side,
+        lane: u16,
+        Direction { milliseconds, seconds, gaps }: &'a Direction<'_>,
+        found: &mut Vec<Finding<'a>>,
+    ) {
+        let new = |span| Finding::new(span, side, Some(lane));
+        // By second: what is skipped and dropped, and not yet accounted for.
+        let mut left = BTreeMap::<Utc, (i64, i64, Option<&str>)>::new();
+        for second in seconds {
+            let rest = left.entry(second.at).or_default();
+            let reason = second.reason.as_deref().filter(|_| drops(second) > 0).or(rest.2);
+            *rest = (rest.0 + i64::from(second.skipped), rest.1 + i64::from(drops(second)), reason);
+        }
+        let mut settle = |at: Utc, skipped: u32, dropped: u32| {
+            if let Some(rest) = left.get_mut(&at.second()) {
+                (rest.0, rest.1) = (rest.0 - i64::from(skipped), rest.1 - i64::from(dropped));
+            }
+        };
+        let mut itemised = BTreeMap::<usize, (u64, Utc)>::new();
+        for &gap in gaps {
+            let span = Span::new(gap.after, gap.at);
+            found.push(self.judge(Finding {
+                missing: gap.count.into(),
+                gap: Some(gap),
+                ..new(span)
+            }));
+            let at = milliseconds.partition_point(|sample| sample.at <= gap.at).checked_sub(1);
+            match at.filter(|&at| gap.at < milliseconds[at].at + 2 * MILLISECOND) {
+                Some(at) => {
+                    let sum = itemised.entry(at).or_insert((0, gap.after));
+                    *sum = (sum.0 + u64::from(gap.count), sum.1.min(gap.after));
+                }
+                None => settle(gap.at, gap.count, 0),
+            }
+        }
+        let dropped = |span, dropped, reason| {
+            Finding { dropped, reason, ..new(span) }.is(Verdict::Dropped, true)
+        };
+        for (at, sample) in milliseconds.iter().enumerate() {
+            let (span, count) = (millisecond(sample), drops(sample));
+            settle(sample.at, sample.skipped, count);
+            let quiet_from =
+                sample.at - Duration::from_micros(sample.quiet_us.into()) - MILLISECOND;
+            let (known, after) = itemised.get(&at).copied().unwrap_or((0, quiet_from));
+            let missing = u64::from(sample.skipped).saturating_sub(known);
+            if missing > 0 {
+                found.push(self.judge(Finding { missing, ..new(Span::new(after, span.to)) }));
+            }
+            found
+                .extend((count > 0).then(|| dropped(span, count.into(), sample.reason.as_deref())));
+        }
+
+        for (at, (missing, count, reason)) in left {
+            let span = Span::new(at, at + SECOND);
+            if at < self.fine_since() || self.missed.meeting(span).next().is_some() {
+                let unlisted = Finding { missing: missing.max(0) as u64, ..new(span) };
+                found.extend((missing > 0).then(|| self.judge(unlisted)));
+                found.extend((count > 0).then(|| dropped(span, count as u64, reason)));
+            }
+        }
+    }
+
+    /// Where the packets went that are missing between two that were taken.
+    fn judge<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
+        let (ingress, near) = (&self.sides[gap.side], gap.span.widened(SLACK));
+        let names = |link: &Link| gap.gap.is_some_and(|gap| link.named.contains(&gap.group));
+        let outages = || ingress.links.meeting(gap.span).filter(|(_, link)| link.down > 0);
+        let down = |(span, link): (Span, &&'a Link), certain| {
+            Finding { span: span.with(gap.span), link: Some(*link), ..gap }
+                .is(Verdict::Down, certain)
+        };
+        if let Some(outage) = outages().find(|(_, link)| link.down >= link.groups || names(link)) {
+            return down(outage, true);
+        }
+        let mut episodes = ingress.episodes.meeting(gap.span).filter(|(_, it)| {
+            Some(it.lane) == gap.lane && it.full_at.is_some_and(|at| at <= gap.span.to)
+        });
+        if let Some((span, episode)) = episodes.next() {
+            match self.adapter(gap.side, span) {
+                Adapter::Dropped(_) => return gap.overflow(span, episode, true),
+                Adapter::Quiet => {}
+                // A small ring can pass a ring's worth in a millisecond, and never be full.
+                _ if episode.cause == Cause::Overload(Duration::ZERO) => return gap,
+                _ => return gap.overflow(span, episode, false),
+            }
+        }
+        let unread = ingress.unread.meeting(gap.span).filter(|(_, it)| Some(it.lane) == gap.lane);
+        let (count, reason) = unread.fold((0, None), |(sum, _), (_, sample)| {
+            (sum + u64::from(sample.lost), sample.reason.as_deref())
+        });
+        if count >= gap.missing {
+            return Finding { reason, ..gap }.is(Verdict::Dropped, true);
+        } else if ingress.queue_failures.meeting(near).next().is_some() {
+            return gap.is(Verdict::Down, false);
+        } else if let Some(outage) =
+            outages().find(|(_, link)| gap.gap.is_none() || link.down as usize > link.named.len())
+        {
+            return down(outage, false);
+        }
+        let has_rings = self.port(gap.side).is_some() && self.has_all(Ring::Backlogs, gap.span);
+        let has_events = self.has_all(Ring::Events, gap.span);
+        match self.adapter(gap.side, gap.span) {
+            Adapter::Quiet => gap.is(Verdict::Upstream, true),
+            _ if !has_rings || !has_events => gap,
+            // This ring was not full. But something was, and it had better be known what.
+            Adapter::Dropped(_) if !self.is_explained(gap.side, near) => gap,
+            _ => gap.is(Verdict::Upstream, false),
+        }
+    }
+
+    /// Whether each drop of the adapter's in `span` has a full ring to go with it.
+    fn is_explained(&self, side: Side, span: Span) -> bool {
+        let ingress = &self.sides[side];
+        let mut readings = ingress.out_of_buffer.meeting(span).take(16);
+        readings.all(|(read, _)| ingress.episodes.meeting(read.widened(SLACK)).next().is_some())
+    }
+
+    /// Overflows that need no PGM to show.
+    fn read_adapter<'a>(&'a self, side: Side, found: &mut Vec<Finding<'a>>) {
+        let ingress = &self.sides[side];
+        let judged: BTreeSet<_> = found
+            .iter()
+            .filter(|it| it.side == side)
+            .filter_map(|it| Some(key(it.episode?)))
+            .collect();
+        for (span, episode) in ingress.episodes.iter().filter(|(_, it)| !judged.contains(&key(it)))
+        {
+            let finding = Finding::new(span, side, Some(episode.lane));
+            // A backlog that is still growing has yet to show how full the ring is.
+            let suspect = match episode.cause {
+                Cause::Stall(..) | Cause::Blocked(..) if !episode.unfinished => true,
+                _ => episode.unfinished && episode.oldest >= SLACK,
+            };
+            match self.adapter(side, span) {
+                Adapter::Dropped(_) => found.push(finding.overflow(span, episode, true)),
+                Adapter::Quiet => {}
+                _ => found.extend(suspect.then_some(Finding { episode: Some(episode), ..finding })),
+            }
+        }
+        for (span, _) in ingress.out_of_buffer.iter() {
+            if ingress.episodes.meeting(span.widened(SLACK)).next().is_none() {
+                found.push(Finding::new(span, side, None));
+            }
+        }
+    }
+
+    /// Outages. A group that has only just been added is not down.
+    fn read_links<'a>(&'a self, side: Side, found: &mut Vec<Finding<'a>>) {
+        let links: Vec<_> = self.sides[side].links.iter().collect();
+        let mut groups_before = 0;
+        for run in links.chunk_by(|a, b| (a.1.down > 0) == (b.1.down > 0)) {
+            let span = run[0].0.with(run[run.len() - 1].0);
+            let added =
+                run.iter().map(|it| it.1.groups).max().unwrap_or(0).saturating_sub(groups_before);
+            let worst = worst(run.iter().map(|(_, link)| **link));
+            if worst
+                .is_some_and(|it| it.down > added || it.down > 0 && span.to >= span.from + JOINING)
+            {
+                found.push(
+                    Finding { link: worst, ..Finding::new(span, side, None) }
+                        .is(Verdict::Down, true),
+                );
+            }
+            groups_before = run[run.len() - 1].1.groups;
+        }
+    }
+}
+
+pub(super) fn worst<'a>(links: impl Iterator<Item = &'a Link>) -> Option<&'a Link> {
+    links.max_by_key(|link| (link.down, !link.open))
+}
+
+pub(super) fn key(episode: &Episode) -> (Span, u16) {
+    (episode.span, episode.lane)
+}
+
+/// The packets of `sample` that a receiver would miss.
+fn drops(sample: &Sample) -> u32 {
+    let withheld = sample.reason.as_deref().is_some_and(|reason| WITHHELD.contains(&reason));
+    if withheld { sample.filtered } else { sample.lost }
+}

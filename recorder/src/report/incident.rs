@@ -1,0 +1,293 @@
+//! Findings that belong together, and the evidence for them in words.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use ib2roce_core::Side;
+use ib2roce_core::pgm::Tsi;
+use ib2roce_core::stats::DropReason;
+use ib2roce_settings::units::{count, span as length};
+use serde::Serialize;
+
+use super::episode::{Cause, Episode};
+use super::finding::{Adapter, Finding, SLACK, Verdict, key, worst};
+use super::index::{Index, total};
+use super::spans::Span;
+use super::{Moment, context};
+use crate::entry::{Link, MILLISECOND, SECOND, SideName};
+use crate::format::Ring;
+
+/// The ranges and the backlogs that one incident names.
+const MOST_RANGES: usize = 1000;
+const MOST_EPISODES: usize = 3;
+
+/// How long the control thread may take to see that a packet came late.
+const LATE: Duration = Duration::from_millis(250);
+
+/// Losses of one direction that have the same verdict, and lie within a second of each other.
+#[derive(Debug, Serialize)]
+pub(super) struct Incident {
+    pub(super) from: Moment,
+    pub(super) to: Moment,
+    #[serde(with = "SideName")]
+    pub(super) side: Side,
+    pub(super) lanes: BTreeSet<u16>,
+    pub(super) verdict: Verdict,
+    pub(super) certain: bool,
+    pub(super) reason: Option<String>,
+    /// PGM sequence numbers.
+    pub(super) missing: u64,
+    pub(super) dropped: u64,
+    pub(super) out_of_buffer: Option<u64>,
+    pub(super) ranges: Vec<Range>,
+    pub(super) evidence: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Range {
+    pub(super) group: Ipv4Addr,
+    pub(super) tsi: String,
+    pub(super) first: u32,
+    pub(super) last: u32,
+    pub(super) count: u32,
+    pub(super) seen_at: Moment,
+}
+
+/// `findings` are in the order of their times.
+pub(super) fn group<'a>(
+    findings: impl Iterator<Item = Finding<'a>>,
+) -> Vec<(Span, Vec<Finding<'a>>)> {
+    let (mut groups, mut open) = (Vec::<(Span, Vec<_>)>::new(), BTreeMap::new());
+    for finding in findings {
+        let at = open.entry((finding.side, finding.verdict, finding.reason)).or_insert(usize::MAX);
+        match groups.get_mut(*at).filter(|(span, _)| finding.span.from <= span.to + SECOND) {
+            Some((span, members)) => {
+                *span = span.with(finding.span);
+                members.push(finding);
+            }
+            None => {
+                *at = groups.len();
+                groups.push((finding.span, vec![finding]));
+            }
+        }
+    }
+    groups
+}
+
+impl Incident {
+    /// There is at least one finding.
+    pub(super) fn new(index: &Index<'_>, span: Span, findings: &[Finding<'_>]) -> Incident {
+        let Finding { side, verdict, reason, .. } = findings[0];
+        let sum =
+            |of: fn(&Finding<'_>) -> u64| findings.iter().map(of).fold(0, u64::saturating_add);
+        let (adapter, missing) = (index.adapter(side, span), sum(|it| it.missing));
+        let mut gaps: Vec<_> = findings.iter().filter_map(|it| it.gap).collect();
+        gaps.sort_by_key(|gap| gap.at);
+        let ranges = gaps.iter().take(MOST_RANGES).map(|gap| Range {
+            group: gap.group,
+            tsi: Tsi(gap.tsi).to_string(),
+            first: gap.first,
+            last: gap.first.wrapping_add(gap.count).wrapping_sub(1),
+            count: gap.count,
+            seen_at: Moment(gap.at),
+        });
+        let late = total(&index.sides[side].late, Span::new(span.from, span.to + LATE));
+        let reordered = verdict == Verdict::Upstream && late >= missing;
+        let mut incident = Incident {
+            from: Moment(span.from),
+            to: Moment(span.to),
+            side,
+            lanes: findings.iter().filter_map(|it| it.lane).collect(),
+            verdict: if reordered { Verdict::Reordered } else { verdict },
+            // The count of latecomers is the whole side's.
+            certain: !reordered && findings.iter().all(|it| it.certain),
+            reason: reason.map(str::to_owned),
+            missing,
+            dropped: sum(|it| it.dropped),
+            out_of_buffer: match adapter {
+                Adapter::Dropped(count) => Some(count),
+                Adapter::Quiet => Some(0),
+                _ => None,
+            },
+            ranges: ranges.collect(),
+            evidence: Vec::new(),
+        };
+        incident.evidence = incident.argue(index, span, findings, adapter);
+        if late > 0 && verdict == Verdict::Upstream {
+            incident
+                .evidence
+                .insert(0, format!("{} packets came late, and filled gaps", count(late)));
+        }
+        incident
+    }
+
+    fn argue(
+        &self,
+        index: &Index<'_>,
+        span: Span,
+        findings: &[Finding<'_>],
+        adapter: Adapter,
+    ) -> Vec<String> {
+        let (side, mut lines) = (self.side, Vec::new());
+        let episodes: BTreeMap<_, _> =
+            findings.iter().filter_map(|it| it.episode).map(|it| (key(it), it)).collect();
+        lines.extend(episodes.values().take(MOST_EPISODES).flat_map(|it| backlog(it, side)));
+        if episodes.len() > MOST_EPISODES {
+            lines.push(format!("there were {} such backlogs in all", episodes.len()));
+        }
+        match self.verdict {
+            Verdict::Dropped => {
+                let known =
+                    DropReason::ALL.iter().find(|it| Some(it.name()) == self.reason.as_deref());
+                lines.extend(known.map(|it| format!("{it}: {}", it.meaning())));
+                if matches!(known, Some(DropReason::QueueDown | DropReason::NotJoined)) {
+                    let links = index.sides[side.other()].links.meeting(span.widened(SLACK));
+                    let down = worst(links.map(|(_, link)| *link).filter(|link| link.down > 0));
+                    lines.extend(down.map(|link| outage(Some(link), side.other())));
+                }
+                return lines;
+            }
+            Verdict::Down => {
+                lines.push(outage(worst(findings.iter().filter_map(|it| it.link)), side));
+            }
+            _ if episodes.is_empty() => lines.extend(self.calm(index, span)),
+            _ => {}
+        }
+        if self.verdict != Verdict::Down {
+            lines.extend(self.of_adapter(adapter, episodes.is_empty()));
+        }
+        let port = if self.verdict == Verdict::BlockedEgress { side.other() } else { side };
+        lines.push(context::counters(index, port, span.widened(SLACK)).to_string());
+        lines
+    }
+
+    /// What is known of the rings, where none is to blame.
+    fn calm(&self, index: &Index<'_>, span: Span) -> Vec<String> {
+        let port = index.port(self.side).filter(|_| index.has_all(Ring::Backlogs, span));
+        let Some(port) = port else {
+            return vec!["the file no longer has the backlog of that time".to_owned()];
+        };
+        let ours = |lane| self.lanes.is_empty() || self.lanes.contains(&lane);
+        let mut full = index.sides[self.side].episodes.meeting(span);
+        let mut lines = vec![match full.find(|(_, it)| ours(it.lane) && it.full_at.is_some()) {
+            Some((_, it)) if self.verdict == Verdict::Undecided => {
+                format!(
+                    "lane {} took a ring's worth of packets at once, which may have filled it",
+                    it.lane
+                )
+            }
+            Some((_, it)) if self.out_of_buffer == Some(0) => {
+                format!("the ring of lane {} came close to being full", it.lane)
+            }
+            Some((_, it)) => {
+                format!(
+                    "these gaps came before any that the backlog of lane {} could have made",
+                    it.lane
+                )
+            }
+            None => format!("no backlog came near the {} buffers of the ring", count(port.ring)),
+        }];
+        let stalls = self.lanes.iter().filter_map(|&lane| index.stalls_of(lane));
+        let longest =
+            stalls.flat_map(|it| it.meeting(span)).map(|(span, _)| span.to.since(span.from));
+        if let Some(stall) =
+            longest.max().filter(|it| *it >= MILLISECOND && self.verdict == Verdict::Upstream)
+        {
+            lines.push(format!(
+                "a stall of {} fell in that time, and did not cause this",
+                length(stall)
+            ));
+        }
+        lines
+    }
+
+    fn of_adapter(&self, adapter: Adapter, unexplained: bool) -> Vec<String> {
+        let name = format!("the {} adapter", self.side);
+        let mut lines = vec![match adapter {
+            Adapter::Dropped(dropped) => {
+                format!(
+                    "{name} dropped {} packets that found a ring full (out_of_buffer)",
+                    count(dropped)
+                )
+            }
+            Adapter::Quiet => format!("{name} found no ring full (out_of_buffer stood still)"),
+            Adapter::NoCounter => format!("{name} has no out_of_buffer counter to settle it"),
+            Adapter::NotYetRead => format!("the file ends before the next out_of_buffer of {name}"),
+            Adapter::Forgotten => format!("the file no longer has the out_of_buffer of {name}"),
+        }];
+        match adapter {
+            Adapter::Dropped(_) if unexplained => lines.push(
+                "that count is the whole port's, by the second: it may be another lane's or \
+                 program's"
+                    .to_owned(),
+            ),
+            Adapter::Dropped(dropped) if dropped < self.missing => lines.push(format!(
+                "{} more are missing: lost upstream as well, or not yet counted",
+                count(self.missing - dropped)
+            )),
+            _ => {}
+        }
+        lines
+    }
+}
+
+fn backlog(episode: &Episode, side: Side) -> [String; 2] {
+    let Episode { lane, packets, ring, .. } = *episode;
+    let cause = match episode.cause {
+        Cause::Stall(stall, all) => {
+            let longest = Duration::from_nanos(stall.length_ns);
+            let more = if all > longest * 11 / 10 {
+                format!(" ({} in all)", length(all))
+            } else {
+                String::new()
+            };
+            let (worker, at) = (stall.worker, Moment(stall.at).clock());
+            format!("worker {worker} was stalled for {} at {at}{more}", length(longest))
+        }
+        Cause::Silence(quiet) => format!(
+            "lane {lane} took nothing for {}: a stall that sleep hid from the meter, \
+             or a lull and a burst",
+            length(quiet)
+        ),
+        Cause::Blocked(blocked, stuck) => {
+            let flow = match stuck {
+                _ if stuck < blocked / 10 => ": that link is too slow for the load".to_owned(),
+                _ if stuck > blocked * 9 / 10 => {
+                    ", with nothing sent: flow control, as a rule".to_owned()
+                }
+                _ => format!(", with nothing sent for {}", length(stuck)),
+            };
+            format!(
+                "the {} send queue of lane {lane} was full for {}{flow}",
+                side.other(),
+                length(blocked)
+            )
+        }
+        Cause::Overload(_) => {
+            format!("lane {lane} was neither stalled nor blocked for long, and could not keep up")
+        }
+    };
+    let (packets, ring) = (count(packets), count(ring));
+    let outcome = if episode.unfinished {
+        format!("it is still behind where the file ends, by up to {}", length(episode.oldest))
+    } else {
+        format!("it took {packets} packets before it had caught up, and its ring holds {ring}")
+    };
+    [cause, outcome]
+}
+
+fn outage(link: Option<&Link>, side: Side) -> String {
+    let Some(link) = link else { return format!("a queue on {side} failed, and was replaced") };
+    if !link.open {
+        return format!("the {side} port was down, or closed to be opened again");
+    }
+    let named: Vec<_> = link.named.iter().take(4).map(Ipv4Addr::to_string).collect();
+    let more = if link.down as usize > named.len() { ", ..." } else { "" };
+    format!(
+        "{} of {} groups were not joined on {side}: {}{more}",
+        link.down,
+        link.groups,
+        named.join(", ")
+    )
+}

@@ -1,0 +1,293 @@
+//! The report as an operator reads it.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+use ib2roce_core::Side;
+use ib2roce_settings::units::{count, span};
+
+use super::context::{Config, Step, Traffic};
+use super::finding::Verdict;
+use super::incident::Incident;
+use super::{Moment, Report};
+use crate::State;
+
+/// What the text shows of each list. The JSON has more.
+const INCIDENTS: usize = 40;
+const EVENTS: usize = 15;
+const STREAMS: usize = 8;
+const RANGES: usize = 4;
+const STALLS: usize = 3;
+
+const WIDTH: usize = 100;
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = String::new();
+        self.write(&mut text)?;
+        // The file may come from anywhere, and must not drive the terminal.
+        f.write_str(&text.replace(|c: char| c.is_control() && c != '\n', "?"))
+    }
+}
+
+impl Report {
+    fn write(&self, out: &mut String) -> fmt::Result {
+        let (started, ended) = (self.started.dated(), self.ended.dated());
+        writeln!(out, "Process {}, from {started} to {ended} UTC", self.pid)?;
+        out.push_str(match self.state {
+            State::Running => "It is still running.\n",
+            State::Stopped => "It stopped in good order.\n",
+            State::Interrupted => {
+                "The recording breaks off there: it was killed, crashed or could not write.\n"
+            }
+        });
+        match self.at {
+            Some(at) if !self.recorded => writeln!(out, "\n{} is not in this file.", at.dated())?,
+            Some(at) => self.write_moment(at, out)?,
+            None => self.write_list(out)?,
+        }
+        if !self.caveats.is_empty() {
+            writeln!(out, "\n{}", self.caveats.join("\n"))?;
+        }
+        Ok(())
+    }
+
+    fn write_list(&self, out: &mut String) -> fmt::Result {
+        let Some(last) = self.incidents.last() else {
+            return writeln!(out, "\nNo loss is recorded since {}.", self.from.dated());
+        };
+        writeln!(
+            out,
+            "\n{:<23}  {:>8}  {:<10}  {:>11}  Verdict",
+            "Began", "Lasted", "Direction", "Packets"
+        )?;
+        let left_out = self.incidents.len().saturating_sub(INCIDENTS);
+        if left_out > 0 {
+            writeln!(out, "({left_out} earlier ones are left out: see --json)")?;
+        }
+        for it in &self.incidents[left_out..] {
+            let (began, lasted) = (it.from.dated(), span(it.to.0.since(it.from.0)));
+            let packets = it.packets().map_or("unknown".to_owned(), count);
+            writeln!(
+                out,
+                "{began}  {lasted:>8}  {}  {packets:>11}  {}",
+                direction(it.side),
+                it.verdict()
+            )?;
+        }
+        writeln!(
+            out,
+            "\nFor streams, ranges and evidence, add a time, such as --at {}",
+            last.from.clock()
+        )
+    }
+
+    fn write_moment(&self, at: Moment, out: &mut String) -> fmt::Result {
+        let window = span(self.to.0.since(at.0));
+        if self.incidents.is_empty() {
+            writeln!(out, "\nNo loss is recorded within {window} of {}.", at.dated())?;
+            writeln!(
+                out,
+                "The bridge cannot see a loss downstream, or one upstream without a PGM gap."
+            )?;
+            for (which, at) in [
+                ("previous loss ended", self.previous_incident),
+                ("next loss began", self.next_incident),
+            ] {
+                at.map_or(Ok(()), |at| writeln!(out, "The {which} at {}.", at.dated()))?;
+            }
+        } else {
+            writeln!(out, "\nWithin {window} of {}:", at.dated())?;
+        }
+        self.incidents.iter().take(INCIDENTS).try_for_each(|incident| incident.write(out))?;
+        if self.incidents.len() > INCIDENTS {
+            writeln!(
+                out,
+                "\n{} more are left out: narrow --window",
+                self.incidents.len() - INCIDENTS
+            )?;
+        }
+        for traffic in &self.traffic {
+            let hit = |it: &Incident| it.side == traffic.side && it.lanes.contains(&traffic.lane);
+            if self.incidents.iter().any(hit) {
+                traffic.write_steps(out)?;
+            }
+        }
+        writeln!(out, "\nAround that time")?;
+        self.traffic.iter().try_for_each(|traffic| traffic.write_sum(out))?;
+        if self.traffic.is_empty() {
+            writeln!(out, "  no traffic is recorded")?;
+        }
+        self.port_counters.iter().try_for_each(|it| wrap(out, "  ", &it.to_string()))?;
+        for it in self.stalls.iter().take(STALLS) {
+            let (length, backlog) = (span(Duration::from_nanos(it.length_ns)), count(it.backlog));
+            writeln!(
+                out,
+                "  {}  worker {} stalled for {length}, backlog {backlog}",
+                it.at.clock(),
+                it.worker
+            )?;
+        }
+        if !self.events.is_empty() {
+            writeln!(out, "\nEvents")?;
+        }
+        for event in self.events.iter().take(EVENTS) {
+            wrap(out, &format!("  {}  ", event.at.clock()), &event.text)?;
+        }
+        if self.events.len() > EVENTS {
+            writeln!(out, "  and {} more: see --json", self.events.len() - EVENTS)?;
+        }
+        self.config.iter().try_for_each(|config| config.write(out))
+    }
+}
+
+impl Incident {
+    /// The counts overlap, so this is the most exact one.
+    fn packets(&self) -> Option<u64> {
+        let own = [Verdict::Stall, Verdict::Overload, Verdict::BlockedEgress, Verdict::Undecided];
+        let adapter = self.out_of_buffer.filter(|_| own.contains(&self.verdict));
+        [self.missing, self.dropped, adapter.unwrap_or(0)].into_iter().find(|&count| count > 0)
+    }
+
+    fn verdict(&self) -> String {
+        let words = match self.verdict {
+            Verdict::Upstream => "lost upstream",
+            Verdict::Stall => "ring overflow after a stall",
+            Verdict::Overload => "ring overflow from overload",
+            Verdict::BlockedEgress => "ring overflow behind a blocked egress",
+            Verdict::Down => "a port, queue or join was down",
+            Verdict::Reordered => "reordered upstream, and not lost",
+            Verdict::Undecided => return "the evidence does not decide".to_owned(),
+            Verdict::Dropped => {
+                return format!(
+                    "dropped by the bridge: {}",
+                    self.reason.as_deref().unwrap_or("unknown")
+                );
+            }
+        };
+        format!("{}{words}", if self.certain { "" } else { "probably " })
+    }
+
+    fn write(&self, out: &mut String) -> fmt::Result {
+        let lanes: Vec<_> = self.lanes.iter().map(u16::to_string).collect();
+        let lanes =
+            if lanes.is_empty() { String::new() } else { format!(", lane {}", lanes.join(", ")) };
+        let (from, to) = (self.from.clock(), self.to.clock());
+        writeln!(out, "\n{from} to {to}, {}{lanes}: {}", direction(self.side), self.verdict())?;
+        if self.dropped > 0 {
+            writeln!(out, "  Dropped   {} packets", count(self.dropped))?;
+        }
+        if self.missing > 0 {
+            writeln!(out, "  Missing   {} PGM sequence numbers", count(self.missing))?;
+            self.write_ranges(out)?;
+        }
+        for (at, line) in self.evidence.iter().enumerate() {
+            wrap(out, if at == 0 { "  Evidence  - " } else { "            - " }, line)?;
+        }
+        Ok(())
+    }
+
+    fn write_ranges(&self, out: &mut String) -> fmt::Result {
+        let mut streams = BTreeMap::<_, Vec<_>>::new();
+        self.ranges.iter().for_each(|it| streams.entry((it.group, &it.tsi)).or_default().push(it));
+        for ((group, tsi), ranges) in streams.iter().take(STREAMS) {
+            let named = ranges.iter().take(RANGES).map(|it| match it.count {
+                1 => it.first.to_string(),
+                _ => format!("{}-{}", it.first, it.last),
+            });
+            let more = ranges.len().checked_sub(RANGES).filter(|&more| more > 0);
+            let named: Vec<_> = named.chain(more.map(|more| format!("and {more} more"))).collect();
+            wrap(out, &format!("            {group} TSI {tsi}: "), &named.join(", "))?;
+        }
+        if streams.len() > STREAMS {
+            writeln!(out, "            and {} more streams: see --json", streams.len() - STREAMS)?;
+        }
+        match self.missing.saturating_sub(self.ranges.iter().map(|it| u64::from(it.count)).sum()) {
+            0 => Ok(()),
+            rest => writeln!(out, "            {} are counted, and not itemised", count(rest)),
+        }
+    }
+}
+
+impl Traffic {
+    fn write_steps(&self, out: &mut String) -> fmt::Result {
+        let step = span(Duration::from_nanos(self.step_ns));
+        writeln!(out, "\n{}, lane {}, in steps of {step}", direction(self.side), self.lane)?;
+        let [a, b, c, d, e, f] =
+            ["Received", "Forwarded", "Filtered", "Dropped", "Missing", "Backlog"];
+        writeln!(out, "  {:<12}{a:>12}{b:>12}{c:>11}{d:>11}{e:>11}{f:>10}", "Time")?;
+        for it in &self.steps {
+            let [a, b, c, d, e] =
+                [it.received, it.forwarded, it.filtered, it.dropped, it.missing].map(count);
+            let age = if it.backlog_age_ns == 0 {
+                "-".to_owned()
+            } else {
+                span(Duration::from_nanos(it.backlog_age_ns))
+            };
+            let blocked = if it.blocked { "  send queue full" } else { "" };
+            writeln!(
+                out,
+                "  {}{a:>12}{b:>12}{c:>11}{d:>11}{e:>11}{age:>10}{blocked}",
+                it.at.clock()
+            )?;
+        }
+        Ok(())
+    }
+
+    fn write_sum(&self, out: &mut String) -> fmt::Result {
+        let sum = |of: fn(&Step) -> u64| count(self.steps.iter().map(of).sum::<u64>());
+        let (received, forwarded) = (sum(|it| it.received), sum(|it| it.forwarded));
+        let (side, lane, filtered) = (direction(self.side), self.lane, sum(|it| it.filtered));
+        writeln!(
+            out,
+            "  {side}, lane {lane}: received {received}, forwarded {forwarded}, filtered {filtered}"
+        )
+    }
+}
+
+impl Config {
+    fn write(&self, out: &mut String) -> fmt::Result {
+        writeln!(out, "\nConfig, as of {}", self.since.dated())?;
+        for port in &self.ports {
+            let (interface, ring) =
+                (port.interface.as_deref().unwrap_or("closed"), count(port.ring_buffers));
+            writeln!(
+                out,
+                "  {}: {} ({interface}), MTU {}, {ring} buffers a lane",
+                port.side, port.name, port.mtu
+            )?;
+        }
+        let named: Vec<_> = self.groups.iter().take(4).map(|it| it.address.to_string()).collect();
+        let more = if self.groups.len() > named.len() { ", ..." } else { "" };
+        writeln!(out, "  groups: {} ({}{more})", self.groups.len(), named.join(", "))?;
+        let settings =
+            self.settings.iter().map(|(name, value)| format!("{name}={}", value.replace(' ', "")));
+        let settings: Vec<_> = settings.collect();
+        wrap(
+            out,
+            "  ",
+            &format!("lanes={} cores={} {}", self.lanes, self.workers, settings.join(" ")),
+        )
+    }
+}
+
+fn direction(side: Side) -> &'static str {
+    match side {
+        Side::Ib => "IB to RoCE",
+        Side::Roce => "RoCE to IB",
+    }
+}
+
+/// Writes `text` after `lead`, and indents its further lines as far.
+fn wrap(out: &mut String, lead: &str, text: &str) -> fmt::Result {
+    let (mut line, mut is_fresh) = (lead.to_owned(), true);
+    for word in text.split_whitespace() {
+        if !is_fresh && line.len() + word.len() >= WIDTH {
+            writeln!(out, "{}", std::mem::replace(&mut line, " ".repeat(lead.len())))?;
+            is_fresh = true;
+        }
+        write!(line, "{}{word}", if std::mem::take(&mut is_fresh) { "" } else { " " })?;
+    }
+    writeln!(out, "{line}")
+}

@@ -1,0 +1,39 @@
+//! The property of the flight recorder's reader.
+
+use std::time::Duration;
+
+use ib2roce_recorder::{Question, Recording, Report};
+
+const STORED: &[u8] = include_bytes!("../../stored/recorder-1.rec");
+const HEADER_BYTES: usize = 256;
+
+/// Any file is refused, or reported on in valid JSON and in text without control characters.
+///
+/// Checksums would stop nearly every mutation. So the input is also tried as the entries of one
+/// sound frame, behind a sound header.
+pub fn recorder(input: &[u8]) {
+    Recording::parse(input).iter().for_each(report);
+
+    let mut file = STORED[..HEADER_BYTES].to_vec();
+    let started = Recording::parse(&file).expect("the header is whole").started();
+    file.extend((input.len() as u32).to_le_bytes());
+    file.extend(crc32fast::hash(input).to_le_bytes());
+    file.extend(0_u64.to_le_bytes());
+    file.extend((started + Duration::from_secs(20)).0.to_le_bytes());
+    file.extend(crc32fast::hash(&file[HEADER_BYTES..]).to_le_bytes());
+    file.extend(input);
+    file.resize(STORED.len(), 0);
+    report(&Recording::parse(&file).expect("the header is whole"));
+}
+
+fn report(recording: &Recording) {
+    for question in [
+        Question::Incidents(None),
+        Question::Around(recording.started(), Duration::from_secs(10)),
+        Question::Around(recording.ended(), Duration::MAX),
+    ] {
+        let report = Report::new(recording, question);
+        assert!(report.to_string().chars().all(|c| c == '\n' || !c.is_control()));
+        assert!(serde_json::to_value(&report).expect("it is JSON")["incidents"].is_array());
+    }
+}
