@@ -43,12 +43,13 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Such as `12 (TLB shootdowns 9, mlx5_comp3 3)`, with the sources that fit in `width`.
+    /// Such as `12 (TLB shootdowns 9, ...)`, with the sources that fit in `width`.
     pub fn summary(&self, width: usize) -> String {
         let named: Vec<_> =
             self.sources.iter().map(|(name, count)| format!("{name} {count}")).collect();
-        let texts =
-            (1..=named.len()).map(|n| format!("{} ({})", self.total, named[..n].join(", ")));
+        let more = |shown: usize| if shown < named.len() { ", ..." } else { "" };
+        let text = |shown| format!("{} ({}{})", self.total, named[..shown].join(", "), more(shown));
+        let texts = (1..=named.len()).map(text);
         texts.rev().find(|text| text.len() <= width).unwrap_or_else(|| self.total.to_string())
     }
 }

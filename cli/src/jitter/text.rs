@@ -150,7 +150,7 @@ fn details(run: &Run, cpu: &Cpu, out: &mut dyn Write) -> io::Result<()> {
     wrap(out, "  Stalls     ", &stalls)?;
     let remedy = it.likeliest.map(|it| format!(": {}", it.remedy())).unwrap_or_default();
     wrap(out, "  Suspect    ", &format!("{}{remedy}", cpu.suspect()))?;
-    let tally = |tally: &Option<Tally>| known(tally.as_ref().map(|it| it.summary(55)));
+    let tally = |tally: &Option<Tally>| known(tally.as_ref().map(|it| it.summary(57)));
     let waited = it.waited_ns.map(|it| format!(" ({} of waiting)", time(it))).unwrap_or_default();
     let counts = [
         ("timer ticks", known(it.timer_ticks.map(count))),

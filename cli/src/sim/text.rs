@@ -31,7 +31,8 @@ pub(super) fn introduction(out: &mut impl Write, report: &Report) -> io::Result<
     let it = &report.settings;
     writeln!(
         out,
-        "The real bridge on a simulated fabric. All times are simulated, and no figure is from hardware.\n"
+        "The real bridge on a simulated fabric. All times are simulated, and no figure\n\
+         is from hardware.\n"
     )?;
     let packets = it
         .size

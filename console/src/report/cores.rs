@@ -137,14 +137,13 @@ impl fmt::Display for Metered {
             )?;
         }
         f.write_str(" Turns:")?;
-        quantiles_ns
-            .0
-            .iter()
-            .try_for_each(|(name, nanos)| write!(f, " {name}={}", time(*nanos)))?;
+        for (index, (name, nanos)) in quantiles_ns.0.iter().enumerate() {
+            write!(f, "{} {name}={}", if index == 4 { "\n " } else { "" }, time(*nanos))?;
+        }
         writeln!(f, " max={}", time(*max_ns))?;
         writeln!(
             f,
-            " Stalls over {}: {} ({:.1} a second) Worst={} Stolen={:.3}% Working={:.1}%",
+            " Stalls over {}: {} ({:.1} a second) Worst={}\n  Stolen={:.3}% Working={:.1}%",
             time(self.stall_threshold_ns),
             self.stalls,
             self.stalls_per_second,
@@ -179,7 +178,7 @@ impl Metered {
             or(it.page_faults, "unknown"),
             or(it.steal_ns.map(time), "unknown"),
         )?;
-        let tally = |tally: &Option<Tally>| or(tally.as_ref().map(|it| it.summary(60)), "unknown");
+        let tally = |tally: &Option<Tally>| or(tally.as_ref().map(|it| it.summary(66)), "unknown");
         writeln!(f, "  Interrupts={}\n  Softirqs={}", tally(&it.interrupts), tally(&it.softirqs))
     }
 }

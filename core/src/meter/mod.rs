@@ -177,7 +177,9 @@ impl Meter {
         self.stats.working.add(working);
         self.stats.longest_turn.store(self.longest, Relaxed);
         self.stats.shortest_turn.store(self.shortest.min(self.longest), Relaxed);
-        self.cost = (self.cost.0 + working, self.cost.1 + moved);
+        // Nothing outweighs all that went before: filling a ring moves many buffers for little.
+        let parts = moved.div_ceil(self.cost.1).max(1);
+        self.cost = (self.cost.0 + working / parts, self.cost.1 + moved / parts);
         if self.cost.1 > MEMORY {
             self.cost = (self.cost.0 / 2, self.cost.1 / 2);
         }

@@ -52,6 +52,14 @@ fn an_empty_turn_that_is_always_slow_is_no_stall_and_a_frequent_tick_stays_one()
 }
 
 #[test]
+fn filling_the_rings_does_not_make_later_work_a_stall() {
+    let mut meter = meter();
+    stalls(&mut meter, [(100, 65_536)]);
+    meter.publish();
+    assert_eq!(stalls(&mut meter, [(25_000, 1024); 100]), []);
+}
+
+#[test]
 fn sleep_is_no_stall_and_a_zap_forgets_only_the_peaks() {
     let mut meter = meter();
     meter.resume(Time::from_nanos(1_000_000_000));
