@@ -36,6 +36,8 @@ pub(crate) struct Account {
     meter: Meter,
     metering: bool,
     sampling: bool,
+    /// The most packets of one direction in a turn.
+    budget: u64,
     /// When the current millisecond ends.
     next_tick: Time,
     /// A stall whose backlog is being worked off, and when it ended.
@@ -65,6 +67,7 @@ impl Account {
             ),
             metering: config.meter,
             sampling: config.timeline,
+            budget: config.budget as u64,
             next_tick: now + TICK,
             open: None,
             marks: lanes.map(|lane| (lane, PerSide([mark; 2]))).collect(),
@@ -168,7 +171,10 @@ impl Account {
                 && rate > direction.peak_rate()
             {
                 direction.peak_rate.store(rate, Relaxed);
-                direction.in_flight_at_peak.store(direction.unfinished(), Relaxed);
+                // A stall may strike with more buffers out, and a ring goes on filling after it
+                // until its own turn comes.
+                let reserve = self.budget.min(u64::from(direction.ring()) / 4);
+                direction.in_flight_at_peak.store(direction.unfinished() + reserve, Relaxed);
             }
             let sample = self.sampling.then(|| mark.sample(direction, *lane, side, began, now));
             if let Some(sample) = sample.flatten() {

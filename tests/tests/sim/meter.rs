@@ -31,7 +31,7 @@ fn a_loaded_workers_stall_is_measured_exactly_and_catching_up_is_none() {
     let run = run(&scenario);
     assert_eq!((reading(&run).stalls, reading(&run).worst_stall), (1, us(2_500)));
     // 32,768 buffers at 2.398 M packets a second last 13.66 ms.
-    assert!((5.4..5.47).contains(&headroom(&run)), "{}", headroom(&run));
+    assert!((5.35..5.47).contains(&headroom(&run)), "{}", headroom(&run));
 }
 
 #[test]
@@ -76,8 +76,8 @@ proptest! {
         let (headroom, lost) = (headroom(&run), run.lost());
         let it = run.stats.headroom(0, Side::Ib);
         prop_assert!((it.peak_rate / per_second as f64 - 1.0).abs() < 0.05, "{it:?}");
-        // Buffers that are on their way out do not count, so it errs on the safe side.
-        prop_assert!((0.5..1.01).contains(&(headroom * worst)), "{it:?}");
+        // It holds some buffers in reserve, and so errs on the safe side.
+        prop_assert!((0.25..1.0).contains(&(headroom * worst)), "{it:?}");
         prop_assert!(headroom <= 1.0 || lost == [0, 0], "{headroom} and yet {lost:?}");
         prop_assert!(worst < 1.1 || !lost.contains(&0), "{headroom} and yet {lost:?}");
     }
