@@ -64,7 +64,7 @@ impl Profile {
         work_requests: 32_768,
         completions: 4_194_303,
         groups: 2_097_152,
-        features: Self::MLX4.features.with(Feature::IgnoreOverrun),
+        features: Self::MLX4.features.with(Feature::IgnoreOverrun).with(Feature::ThreadDomain),
         counts_out_of_buffer: true,
         ..Self::MLX4
     };
@@ -95,7 +95,10 @@ impl Profile {
         work_requests: 1_048_576,
         completions: 32_767,
         groups: 8192,
-        features: Features::NONE.with(Feature::SingleThreaded),
+        features: Features::NONE
+            .with(Feature::SingleThreaded)
+            .with(Feature::Inline)
+            .with(Feature::RelaxedOrdering),
         rounds_cqs_up: true,
         fires_on_arming: false,
         counts_out_of_buffer: false,

@@ -140,14 +140,24 @@ impl Chain<ibv_recv_wr> {
 
 impl Chain<ibv_send_wr> {
     #[inline]
-    pub(crate) fn set(&mut self, at: usize, id: u64, slot: *mut u8, send: &Outgoing, to: &Address) {
+    pub(crate) fn set(
+        &mut self,
+        at: usize,
+        id: u64,
+        slot: *mut u8,
+        send: &Outgoing,
+        to: &Address,
+        inline_limit: u16,
+    ) {
         let (request, segment) = self.link(at);
         segment.addr = (slot.expose_provenance() + PREFIX_LEN) as u64;
         segment.length = send.length.into();
         request.wr_id = id;
         // To some adapters a segment of length 0 is one of 2 GiB.
         request.num_sge = (send.length != 0).into();
-        request.send_flags = if send.signaled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        let flag = |flag: ibv_send_flags, on| if on { flag.0 } else { 0 };
+        request.send_flags = flag(ibv_send_flags::IBV_SEND_SIGNALED, send.signaled)
+            | flag(ibv_send_flags::IBV_SEND_INLINE, (1..=inline_limit).contains(&send.length));
         request.wr.ud = to.destination();
         request.opcode = match send.immediate {
             Some(Immediate(bytes)) => {

@@ -88,7 +88,9 @@ impl CompletionQueue {
     ) -> Result<CompletionQueue, VerbsError> {
         let create = |features| CompletionQueue::create(channel, role, size, features);
         match create(features) {
-            Err(error) if is_refusal(&error) => Err(blame(features, create).unwrap_or(error)),
+            Err(error) if is_refusal(&error) => {
+                Err(blame(EXTENDED, features, create).unwrap_or(error))
+            }
             result => result,
         }
     }
@@ -180,7 +182,8 @@ impl Drop for CompletionQueue {
 }
 
 /// Adds the features one by one until `create` fails. Its failure without any is nobody's fault.
-fn blame<T>(
+pub(crate) fn blame<T>(
+    suspects: [Feature; 3],
     features: Features,
     create: impl Fn(Features) -> Result<T, VerbsError>,
 ) -> Option<VerbsError> {
@@ -188,7 +191,7 @@ fn blame<T>(
     if let Err(error) = create(tried) {
         return Some(error);
     }
-    EXTENDED.into_iter().filter(|&feature| features.has(feature)).find_map(|feature| {
+    suspects.into_iter().filter(|&feature| features.has(feature)).find_map(|feature| {
         tried = tried.with(feature);
         let error = create(tried).err()?;
         Some(if is_refusal(&error) { VerbsError::Unsupported(feature) } else { error })
@@ -228,7 +231,7 @@ mod tests {
 
     fn blamed(refuses: impl Fn(Features) -> bool) -> Option<VerbsError> {
         let all = EXTENDED.into_iter().fold(Features::NONE, Features::with);
-        blame(all, |features| if refuses(features) { Err(REFUSAL) } else { Ok(()) })
+        blame(EXTENDED, all, |features| if refuses(features) { Err(REFUSAL) } else { Ok(()) })
     }
 
     #[test]

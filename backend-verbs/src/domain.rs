@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, mem};
 
-use ib2roce_core::verbs::{Errno, Path, PortName, VerbsError};
+use ib2roce_core::verbs::{Errno, Feature, Path, PortName, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
 use crate::inventory::{device_directory, device_name, mtu_bytes};
-use crate::os::{check_code, check_errno, check_pinned, check_pointer, set_nonblocking};
+use crate::os::{
+    check_code, check_errno, check_pinned, check_pointer, is_refusal, set_nonblocking,
+};
 use crate::pool::Pool;
 
 /// An rdma_cm id that is bound to a port, with its own event channel and a PD.
@@ -172,12 +174,27 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    pub(crate) fn new(domain: &Arc<Domain>, pool: &Pool) -> Result<Registration, VerbsError> {
+    /// `relaxed` is a wish: the library drops it for a kernel that does not know it, and the driver
+    /// for a device without it. A completion still follows its packet's bytes, and no buffer is read before that.
+    pub(crate) fn new(
+        domain: &Arc<Domain>,
+        pool: &Pool,
+        relaxed: bool,
+    ) -> Result<Registration, VerbsError> {
+        use ibv_access_flags as Access;
         let (start, bytes) = pool.region();
-        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
+        let wish = if relaxed { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
+        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | wish;
         // SAFETY: the registration keeps both the PD and the mapping alive.
-        let region = unsafe { ibv_reg_mr(domain.pd, start.cast(), bytes, access) };
-        let region = check_pinned("ibv_reg_mr", region)?;
+        let region = unsafe {
+            ibv_reg_mr_iova2(domain.pd, start.cast(), bytes, start.addr() as u64, access)
+        };
+        let region = match check_pinned("ibv_reg_mr", region) {
+            Err(error) if relaxed && is_refusal(&error) => {
+                return Err(VerbsError::Unsupported(Feature::RelaxedOrdering));
+            }
+            region => region?,
+        };
         Ok(Registration { region, pool: pool.clone(), domain: domain.clone() })
     }
 

@@ -12,7 +12,8 @@ use std::ptr;
 
 use rdma_sys::{
     ibv_context, ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_device_attr_ex, ibv_modify_cq_attr,
-    ibv_qp, ibv_qp_init_attr_ex, ibv_values_ex, verbs_context,
+    ibv_parent_domain_init_attr, ibv_pd, ibv_qp, ibv_qp_init_attr_ex, ibv_td, ibv_td_init_attr,
+    ibv_values_ex, verbs_context,
 };
 
 /// The provider's function for `$verb`, if it has one.
@@ -72,4 +73,27 @@ pub(crate) unsafe fn query_device(context: *mut ibv_context) -> Option<ibv_devic
 pub(crate) unsafe fn query_values(context: *mut ibv_context, values: &mut ibv_values_ex) -> c_int {
     // SAFETY: the caller vouches for the context.
     unsafe { operation!(context, query_rt_values).map_or(libc::EOPNOTSUPP, |f| f(context, values)) }
+}
+
+pub(crate) unsafe fn alloc_td(context: *mut ibv_context) -> *mut ibv_td {
+    let mut attributes = ibv_td_init_attr { comp_mask: 0 };
+    // SAFETY: the caller vouches for the context.
+    unsafe {
+        operation!(context, alloc_td).map_or_else(unsupported, |f| f(context, &mut attributes))
+    }
+}
+
+pub(crate) unsafe fn dealloc_td(td: *mut ibv_td) -> c_int {
+    // SAFETY: the caller vouches for the thread domain, and for its context.
+    unsafe { operation!((*td).context, dealloc_td).map_or(libc::EOPNOTSUPP, |f| f(td)) }
+}
+
+pub(crate) unsafe fn alloc_parent_domain(pd: *mut ibv_pd, td: *mut ibv_td) -> *mut ibv_pd {
+    // SAFETY: the caller vouches for both domains. The attributes are plain data.
+    unsafe {
+        let (context, mut attributes) =
+            ((*pd).context, ibv_parent_domain_init_attr { pd, td, ..mem::zeroed() });
+        operation!(context, alloc_parent_domain)
+            .map_or_else(unsupported, |f| f(context, &mut attributes))
+    }
 }

@@ -25,6 +25,7 @@ mod poll;
 mod pool;
 mod port;
 mod queue;
+mod thread_domain;
 mod udev;
 mod unicast;
 
@@ -121,6 +122,10 @@ impl Verbs for Rdma {
 
     fn allocate(&mut self, count: u32) -> Result<(Pool, Vec<Buffer>), VerbsError> {
         Pool::allocate(count)
+    }
+
+    fn allocate_huge(&mut self, count: u32) -> Result<(Pool, Vec<Buffer>), VerbsError> {
+        Pool::allocate_huge(count)
     }
 
     fn create_queue(

@@ -5,16 +5,23 @@ use std::mem;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ib2roce_core::verbs::{Errno, Feature, Lid, Path, QueueSpec, QueueState, VerbsError};
+use ib2roce_core::verbs::{Errno, Feature, Features, Lid, Path, QueueSpec, QueueState, VerbsError};
 use ib2roce_core::wire::Gid;
 use rdma_sys::*;
 
-use crate::cq::CompletionQueue;
+use crate::cq::{CompletionQueue, blame};
 use crate::domain::Domain;
 use crate::extended;
 use crate::os::{check_code, check_pinned, is_refusal};
+use crate::thread_domain::ThreadDomain;
 
 const STATE: i32 = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
+
+/// The features that belong to the QP itself.
+const OPTIONAL: [Feature; 3] = [Feature::BlockLoopback, Feature::ThreadDomain, Feature::Inline];
+
+/// What fills an mlx5 UD send slot of four, three and two cache lines. Every slot grows with it.
+const INLINE_SIZES: [u32; 3] = [188, 124, 60];
 
 /// What the two halves share. The packet path never takes its lock.
 #[derive(Debug)]
@@ -29,6 +36,7 @@ struct State {
 }
 
 // SAFETY: verbs on a QP may be called from any thread, also while another posts to it.
+// That holds in a thread domain too, whose missing locks only posting and a move to RESET take.
 unsafe impl Send for State {}
 
 impl Shared {
@@ -69,27 +77,34 @@ impl State {
 pub(crate) struct Pair {
     /// A copy for the packet path, valid until `destroy` succeeds.
     qp: NonNull<ibv_qp>,
+    /// The longest send that goes inline.
+    inline: u16,
     shared: Arc<Shared>,
+    _threads: Option<ThreadDomain>,
 }
 
 impl Pair {
     /// A QP that is ready to send.
     pub(crate) fn new(
-        domain: &Domain,
+        domain: &Arc<Domain>,
         receive_cq: &CompletionQueue,
         send_cq: &CompletionQueue,
         spec: &QueueSpec,
     ) -> Result<Pair, VerbsError> {
-        let block_loopback = spec.features.has(Feature::BlockLoopback);
-        let create = |block| Pair::create(domain, receive_cq, send_cq, spec, block);
-        let pair = match create(block_loopback) {
-            Err(error) if block_loopback && is_refusal(&error) => {
-                // The same error may mean a queue too deep, so see whether the flag was at fault.
-                create(false)?;
-                return Err(VerbsError::Unsupported(Feature::BlockLoopback));
-            }
-            result => result?,
+        let create = |features: Features| {
+            // No attribute gives the inline limit, so it is found by asking for less and less.
+            let sizes = if features.has(Feature::Inline) { &INLINE_SIZES[..] } else { &[0] };
+            let attempt = |size| Pair::create(domain, [receive_cq, send_cq], spec, features, size);
+            sizes[1..].iter().fold(attempt(sizes[0]), |made, &size| match made {
+                Err(error) if is_refusal(&error) => attempt(size),
+                made => made,
+            })
         };
+        // The same errors may mean a queue too deep, so see whether a feature was at fault.
+        let pair = create(spec.features).map_err(|error| match error {
+            _ if is_refusal(&error) => blame(OPTIONAL, spec.features, create).unwrap_or(error),
+            _ => error,
+        })?;
         let (mut initial, mask) = domain.initial_attributes()?;
         let state = pair.shared.lock();
         state.modify(&mut initial, mask)?;
@@ -100,13 +115,18 @@ impl Pair {
     }
 
     fn create(
-        domain: &Domain,
-        receive_cq: &CompletionQueue,
-        send_cq: &CompletionQueue,
+        domain: &Arc<Domain>,
+        [receive_cq, send_cq]: [&CompletionQueue; 2],
         spec: &QueueSpec,
-        block_loopback: bool,
+        features: Features,
+        inline: u32,
     ) -> Result<Pair, VerbsError> {
         use ibv_qp_init_attr_mask as Mask;
+        let threads = features.has(Feature::ThreadDomain).then(|| ThreadDomain::new(domain));
+        let threads = threads
+            .map(|it| it.ok_or(VerbsError::Unsupported(Feature::ThreadDomain)))
+            .transpose()?;
+        let pd = threads.as_ref().map_or(domain.pd(), ThreadDomain::pd);
         let mut attributes = ibv_qp_init_attr_ex {
             send_cq: send_cq.raw(),
             recv_cq: receive_cq.raw(),
@@ -115,11 +135,11 @@ impl Pair {
                 max_recv_wr: spec.receives,
                 max_send_sge: 1,
                 max_recv_sge: 1,
-                max_inline_data: 0,
+                max_inline_data: inline,
             },
             qp_type: ibv_qp_type::IBV_QPT_UD,
             comp_mask: (Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS).0,
-            pd: domain.pd(),
+            pd,
             create_flags: ibv_qp_create_flags::IBV_QP_CREATE_BLOCK_SELF_MCAST_LB.0,
             // SAFETY: the structure is plain data.
             ..unsafe { mem::zeroed() }
@@ -127,20 +147,33 @@ impl Pair {
         // SAFETY: the PD and the CQs are live and of one context. The plain attributes are the
         // start of the extended ones, and end before the mask and the flags.
         let qp = unsafe {
-            if block_loopback {
+            if features.has(Feature::BlockLoopback) {
                 extended::create_qp(domain.context(), &mut attributes)
             } else {
-                ibv_create_qp(domain.pd(), (&raw mut attributes).cast())
+                ibv_create_qp(pd, (&raw mut attributes).cast())
             }
         };
         let qp = check_pinned("ibv_create_qp", qp)?;
         let state = State { qp: Some(qp), attached: HashSet::new() };
-        Ok(Pair { qp, shared: Arc::new(Shared(Mutex::new(state))) })
+        // Providers round up, and some offer inline room that nobody asked for.
+        let inline =
+            if inline == 0 { 0 } else { attributes.cap.max_inline_data.min(INLINE_SIZES[0]) };
+        Ok(Pair {
+            qp,
+            inline: inline as u16,
+            shared: Arc::new(Shared(Mutex::new(state))),
+            _threads: threads,
+        })
     }
 
     #[inline]
     pub(crate) fn raw(&self) -> NonNull<ibv_qp> {
         self.qp
+    }
+
+    #[inline]
+    pub(crate) fn inline_limit(&self) -> u16 {
+        self.inline
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

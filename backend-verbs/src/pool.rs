@@ -1,11 +1,12 @@
 //! The memory behind buffers.
 
+use std::io;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
 use ib2roce_core::verbs::{self, Buffer, Errno, PoolId, VerbsError};
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
 use crate::os::failed;
 
@@ -27,13 +28,31 @@ unsafe impl Sync for Pool {}
 
 impl Pool {
     pub(crate) fn allocate(count: u32) -> Result<(Pool, Vec<Buffer>), VerbsError> {
+        // Room to align both ends. What is never touched costs nothing.
+        Pool::map(count, |bytes| MmapOptions::new().len(bytes + 2 * HUGE_PAGE).map_anon())
+    }
+
+    /// The kernel reserves the pages now, or refuses, so touching them later cannot fail.
+    pub(crate) fn allocate_huge(count: u32) -> Result<(Pool, Vec<Buffer>), VerbsError> {
+        Pool::map(count, |bytes| {
+            let mut options = MmapOptions::new();
+            options
+                .len(bytes.next_multiple_of(HUGE_PAGE))
+                .huge(Some(HUGE_PAGE.ilog2() as u8))
+                .map_anon()
+        })
+    }
+
+    /// `map` must give room for so many bytes from its first huge page boundary on.
+    fn map(
+        count: u32,
+        map: impl FnOnce(usize) -> io::Result<MmapMut>,
+    ) -> Result<(Pool, Vec<Buffer>), VerbsError> {
         let too_big = VerbsError::Os { call: "mmap", errno: Errno::NO_MEMORY };
         // An empty region cannot be registered.
-        let bytes = (count.max(1) as usize).checked_mul(Buffer::STRIDE).ok_or(too_big.clone())?;
-        // Room to align both ends. What is never touched costs nothing.
-        let padded = bytes.checked_add(2 * HUGE_PAGE).ok_or(too_big.clone())?;
-        let mapping = MmapOptions::new().len(padded).map_anon().map_err(failed("mmap"))?;
-        let mapping = MmapRaw::from(mapping);
+        let bytes = (count.max(1) as usize).checked_mul(Buffer::STRIDE);
+        let bytes = bytes.filter(|&bytes| bytes < usize::MAX / 2).ok_or(too_big.clone())?;
+        let mapping = MmapRaw::from(map(bytes).map_err(failed("mmap"))?);
         let start = mapping.as_mut_ptr();
         let first = start.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
         // A kernel without transparent huge pages refuses, and small pages work too.
@@ -60,24 +79,29 @@ impl Pool {
         self.first.as_ptr().wrapping_add(buffer.index() * Buffer::STRIDE)
     }
 
-    /// Starts to fetch the cache line with the prefix and the first 24 bytes of payload.
+    /// Starts to fetch the prefix and the PGM header, whose options begin on the second line.
     #[inline]
     pub(crate) fn prefetch(&self, buffer: &Buffer) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch cannot fault, and every x86-64 has SSE.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.slot(buffer).cast());
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch cannot fault, and changes no register or memory.
-        unsafe {
-            let line = self.slot(buffer);
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly));
-        }
-        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        let _ = buffer;
+        prefetch(self.slot(buffer));
+        prefetch(self.slot(buffer).wrapping_add(64));
     }
+}
+
+#[inline]
+fn prefetch(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and every x86-64 has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(line.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch cannot fault, and changes no register or memory.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = line;
 }
 
 impl verbs::Pool for Pool {

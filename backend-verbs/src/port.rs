@@ -59,17 +59,18 @@ impl Port {
         pool: &Pool,
         spec: &QueueSpec,
     ) -> Result<(Queue, QueueControl), VerbsError> {
-        let (queue, control) = Queue::new(self.register(pool)?, spec)?;
+        let (queue, control) = Queue::new(self.register(pool, spec)?, spec)?;
         self.queues.retain(Identity::is_alive);
         self.queues.push(queue.identity());
         Ok((queue, control))
     }
 
-    fn register(&mut self, pool: &Pool) -> Result<Arc<Registration>, VerbsError> {
+    fn register(&mut self, pool: &Pool, spec: &QueueSpec) -> Result<Arc<Registration>, VerbsError> {
         if let Some(known) = self.registrations.iter().find(|known| known.pool.id() == pool.id()) {
             return Ok(known.clone());
         }
-        let registration = Arc::new(Registration::new(&self.domain, pool)?);
+        let relaxed = spec.features.has(ib2roce_core::verbs::Feature::RelaxedOrdering);
+        let registration = Arc::new(Registration::new(&self.domain, pool, relaxed)?);
         self.registrations.push(registration.clone());
         Ok(registration)
     }

@@ -130,7 +130,14 @@ impl Queue {
         let mut ready = 0;
         let admitted = sends.iter().take(count).try_for_each(|send| {
             let (id, address) = self.sends.admit(ready, send)?;
-            self.send_chain.set(ready, id, self.pool.slot(&send.buffer), send, address);
+            self.send_chain.set(
+                ready,
+                id,
+                self.pool.slot(&send.buffer),
+                send,
+                address,
+                self.pair.inline_limit(),
+            );
             ready += 1;
             Ok(())
         });

@@ -111,7 +111,6 @@ impl Console {
             ("realtime", keep(&mut new.realtime, &old.realtime)),
             ("metrics", keep(&mut new.metrics, &old.metrics)),
             ("recorder", keep(&mut new.recorder, &old.recorder)),
-            ("huge", keep(&mut new.huge, &old.huge)),
         ];
         new.port = old.port;
         let warnings = new.warnings.clone();

@@ -103,6 +103,14 @@ pub struct Config {
     pub ignore_overrun: bool,
     /// Asks the adapter not to echo our own sends. Echoes are filtered either way.
     pub block_loopback: bool,
+    /// Asks the adapter to take small sends inline.
+    pub inline: bool,
+    /// Asks for queue pairs without locks.
+    pub thread_domains: bool,
+    /// Lets the adapter reorder its writes to the buffers.
+    pub relaxed_ordering: bool,
+    /// Puts the buffers in reserved huge pages, if there are enough, and not in transparent ones.
+    pub huge_pages: bool,
     /// A backlog older than this is shed.
     pub max_age: Option<Duration>,
     /// The TTL of what is sent on RoCE.
@@ -155,6 +163,10 @@ impl Default for Config {
             moderation: None,
             ignore_overrun: false,
             block_loopback: true,
+            inline: true,
+            thread_domains: true,
+            relaxed_ordering: true,
+            huge_pages: false,
             max_age: None,
             ttl: 1,
             static_rate: 0,
@@ -298,6 +310,9 @@ impl Config {
         let wanted = [
             (Feature::SingleThreaded, true),
             (Feature::Timestamps, true),
+            (Feature::Inline, self.inline),
+            (Feature::ThreadDomain, self.thread_domains),
+            (Feature::RelaxedOrdering, self.relaxed_ordering),
             (Feature::BlockLoopback, self.block_loopback),
             (Feature::IgnoreOverrun, self.ignore_overrun),
             (Feature::Moderation, self.moderation.is_some()),

@@ -113,9 +113,9 @@ static FEATURES: &[Feature] = &[
         name: "huge",
         kind: Kind::Switch,
         run_time: false,
-        help: "accepted: the buffers always ask for transparent huge pages",
-        get: |it| it.huge.into(),
-        set: |it, on| it.huge = on != 0,
+        help: "put the buffers in reserved huge pages, not transparent ones",
+        get: |it| it.config.huge_pages.into(),
+        set: |it, on| it.config.huge_pages = on != 0,
     },
     Feature {
         name: "mcqp",
@@ -180,6 +180,30 @@ static FEATURES: &[Feature] = &[
         help: "drop all but the valid, fresh PGM of a side's own senders, as the C tool does",
         get: |it| it.config.pgm.strict.into(),
         set: |it, on| it.config.pgm.strict = on != 0,
+    },
+    Feature {
+        name: "inline",
+        kind: Kind::Switch,
+        run_time: false,
+        help: "copy small packets into their work requests",
+        get: |it| it.config.inline.into(),
+        set: |it, on| it.config.inline = on != 0,
+    },
+    Feature {
+        name: "thread_domain",
+        kind: Kind::Switch,
+        run_time: false,
+        help: "create queue pairs without locks",
+        get: |it| it.config.thread_domains.into(),
+        set: |it, on| it.config.thread_domains = on != 0,
+    },
+    Feature {
+        name: "relaxed_ordering",
+        kind: Kind::Switch,
+        run_time: false,
+        help: "let the adapter reorder its writes to the buffers",
+        get: |it| it.config.relaxed_ordering.into(),
+        set: |it, on| it.config.relaxed_ordering = on != 0,
     },
 ];
 

@@ -97,8 +97,7 @@ pub struct Settings {
     pub metrics_groups: usize,
     /// Where the flight recorder writes.
     pub recorder: Recorder,
-    /// The feature `huge`. The buffers ask for transparent huge pages either way.
-    pub huge: bool,
+
     /// mcsender's packets a second for each group. 0 sends no data.
     pub send_rate: u32,
     /// The size to which mcsender pads its packets.
@@ -135,7 +134,7 @@ impl Default for Settings {
             metrics: None,
             metrics_groups: 256,
             recorder: Recorder::Usual,
-            huge: false,
+
             send_rate: 5,
             send_length: 32,
             format: MgidFormat::default(),

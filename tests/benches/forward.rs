@@ -1,7 +1,10 @@
-//! Nanoseconds a packet for the real core over the null backend, beside a loop that makes the same
-//! calls and only moves buffers.
+//! Nanoseconds a packet for the real core over the null backend, with all that is on by default,
+//! beside a loop that makes the same calls and only moves buffers.
+//!
+//! `-- --count PACKETS` forwards so many and times nothing, for `tests/instructions`.
 
 use std::hint::black_box;
+use std::sync::Barrier;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -12,22 +15,65 @@ use ib2roce_tests::null::Null;
 
 const PACKETS: u64 = 5_000_000;
 const ROUNDS: usize = 9;
-const SIZE: u16 = 1024;
+
+#[derive(Clone, Copy)]
+struct Case {
+    size: u16,
+    /// These three are of each thread's one lane.
+    groups: u16,
+    streams: usize,
+    ring: u32,
+    threads: usize,
+}
+
+const CACHED: Case = Case { size: 1024, groups: 1, streams: 1, ring: 1024, threads: 1 };
+const DEEP: Case = Case { ring: 32_768, ..CACHED };
+
+const CASES: [Case; 8] = [
+    Case { size: 64, ..CACHED },
+    CACHED,
+    Case { size: 4096, ..CACHED },
+    DEEP,
+    Case { groups: 200, streams: 200, ..DEEP },
+    Case { groups: 16_000, streams: 16_000, ..DEEP },
+    Case { streams: 10_000, ..DEEP },
+    Case { threads: 2, ..CACHED },
+];
 
 fn main() {
+    let mut arguments = std::env::args().skip_while(|argument| argument != "--count");
+    if let Some(packets) = arguments.nth(1) {
+        Case { groups: 200, streams: 200, ..CACHED }.core(packets.parse().expect("a number"));
+        return;
+    }
     println!(
-        "{SIZE}-byte packets, one way, no adapter. The median of {ROUNDS} rounds of {PACKETS} packets, in ns a packet.\n"
+        "One way, no adapter. The median of {ROUNDS} rounds of {PACKETS} packets, in ns a packet.\n"
     );
-    println!("| Groups | Ring | Moving buffers | The core | Difference |\n|---|---|---|---|---|");
-    for (groups, ring) in [(1, 1024), (1, 32_768), (200, 32_768), (16_000, 32_768)] {
-        let mut config = Config::default();
-        (config.groups, config.buffers, config.poll) =
-            (Scenario::groups(groups), Some(2 * ring), PollMode::Busy);
-        // In turns, so that both see the same noise.
-        let rounds: Vec<_> =
-            (0..ROUNDS).map(|_| [moving_buffers(&config, ring), the_core(&config)]).collect();
-        let [floor, core] = [0, 1].map(|which| median(rounds.iter().map(|round| round[which])));
-        println!("| {groups} | {ring} | {floor:.1} | {core:.1} | {:.1} |", core - floor);
+    println!(
+        "| Bytes | Groups | Streams | Ring | Threads | Moving buffers | The core | Difference |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
+    for case @ Case { size, groups, streams, ring, threads } in CASES {
+        // In turns, so that all see the same noise.
+        let alone = Case { threads: 1, ..case };
+        let round = |_| {
+            let (floor, core) = (case.moving_buffers(), case.core(PACKETS));
+            [
+                floor,
+                core,
+                if threads > 1 { alone.core(PACKETS) * threads as f64 / core } else { 1.0 },
+            ]
+        };
+        let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+        let [floor, core, gain] =
+            [0, 1, 2].map(|which| median(rounds.iter().map(|round| round[which])));
+        let more = core - floor;
+        println!(
+            "| {size} | {groups} | {streams} | {ring} | {threads} | {floor:.1} | {core:.1} | {more:.1} |"
+        );
+        if threads > 1 {
+            println!("\n{threads} threads forward {gain:.2} times what one does.");
+        }
     }
 }
 
@@ -38,52 +84,79 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// Times `step`, which returns the packets forwarded so far.
-fn time(mut step: impl FnMut() -> u64) -> f64 {
+fn time(packets: u64, mut step: impl FnMut() -> u64) -> f64 {
     let began = Instant::now();
-    let packets =
-        std::iter::repeat_with(&mut step).find(|&packets| packets >= PACKETS).unwrap_or(1);
-    began.elapsed().as_nanos() as f64 / packets as f64
+    let done = std::iter::repeat_with(&mut step).find(|&done| done >= packets).unwrap_or(1);
+    began.elapsed().as_nanos() as f64 / done as f64
 }
 
-fn the_core(config: &Config) -> f64 {
-    let (backend, flowing) = Null::new(&config.groups, SIZE);
-    let mut bridge = backend.bridge(config);
-    let stats = bridge.control.stats().clone();
-    flowing.store(true, Relaxed);
-    let nanos = time(|| {
-        _ = black_box(bridge.workers[0].step(Time::ZERO));
-        stats.lanes()[0].directions[Side::Ib].received()
-    });
-    assert_eq!(stats.direction(Side::Ib).drops().count(), 0, "a dropped packet costs less");
-    nanos
-}
+impl Case {
+    fn config(self) -> Config {
+        let mut config = Config::default();
+        config.groups = Scenario::groups(self.groups * self.threads as u16);
+        (config.lanes, config.workers) = (self.threads, self.threads);
+        config.buffers = Some(2 * self.ring * self.threads as u32);
+        (config.poll, config.timeline) = (PollMode::Busy, true);
+        config
+    }
 
-fn moving_buffers(config: &Config, ring: u32) -> f64 {
-    let (mut backend, flowing) = Null::new(&config.groups, SIZE);
-    let (pool, mut free) = backend.allocate(ring).unwrap();
-    let spec = QueueSpec::new(ring, config.batch as u32, 1);
-    let [mut ingress, mut egress] =
-        Side::BOTH.map(|side| backend.create_queue(side, &pool, &spec).unwrap().0);
-    egress.install_address(GroupId(0), ()).unwrap();
-    let (mut received, mut sends, mut sent, mut packets) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    flowing.store(true, Relaxed);
-    time(|| {
-        ingress.post_receives(&mut free).unwrap();
-        ingress.poll_receives(config.batch, &mut received).unwrap();
-        let count = black_box(&mut received).len();
-        sends.extend(received.drain(..).zip(1..).map(
-            |(Received { buffer, immediate, .. }, nth)| Outgoing {
-                buffer,
-                length: SIZE,
-                group: GroupId(0),
-                immediate,
-                signaled: nth == count,
-            },
-        ));
-        egress.post_sends(&mut sends, count).unwrap();
-        egress.poll_sends(&mut sent).unwrap();
-        free.extend(sent.drain(..).map(|sent| sent.buffer));
-        packets += count as u64;
-        packets
-    })
+    /// The time of the slowest thread. Its clock is a count, so that instructions can be compared.
+    fn core(self, packets: u64) -> f64 {
+        let config = self.config();
+        let (backend, flowing) = Null::dealt(&config.groups, self.threads, self.streams, self.size);
+        let mut bridge = backend.bridge(&config);
+        let (stats, start) = (&bridge.control.stats().clone(), &Barrier::new(self.threads));
+        flowing.store(true, Relaxed);
+        let nanos = std::thread::scope(|scope| {
+            let threads = bridge.workers.iter_mut().zip(stats.lanes()).map(|(worker, lane)| {
+                scope.spawn(move || {
+                    let received = || lane.directions[Side::Ib].received();
+                    start.wait();
+                    time(packets, || {
+                        _ = black_box(worker.step(Time::from_nanos(20 * received())));
+                        received()
+                    })
+                })
+            });
+            let threads: Vec<_> = threads.collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
+        });
+        let (fates, pgm) = (stats.direction(Side::Ib), stats.pgm(Side::Ib));
+        assert_eq!(fates.drops().count(), 0, "a dropped packet costs less");
+        assert!(pgm.odata >= fates.forwarded() && pgm.gaps == 0, "every packet is tracked");
+        nanos
+    }
+
+    fn moving_buffers(self) -> f64 {
+        let config = self.config();
+        let (mut backend, flowing) =
+            Null::dealt(&config.groups, self.threads, self.streams, self.size);
+        let (pool, mut free) = backend.allocate(self.ring).unwrap();
+        let spec = QueueSpec::new(self.ring, config.batch as u32, 1);
+        let [mut ingress, mut egress] =
+            Side::BOTH.map(|side| backend.create_queue(side, &pool, &spec).unwrap().0);
+        egress.install_address(GroupId(0), ()).unwrap();
+        let (mut received, mut sends, mut sent, mut packets) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        flowing.store(true, Relaxed);
+        time(PACKETS, || {
+            ingress.post_receives(&mut free).unwrap();
+            ingress.poll_receives(config.batch, &mut received).unwrap();
+            let count = black_box(&mut received).len();
+            sends.extend(received.drain(..).zip(1..).map(
+                |(Received { buffer, immediate, .. }, nth)| Outgoing {
+                    buffer,
+                    length: self.size,
+                    group: GroupId(0),
+                    immediate,
+                    signaled: nth == count,
+                },
+            ));
+            egress.post_sends(&mut sends, count).unwrap();
+            egress.poll_sends(&mut sent).unwrap();
+            free.extend(sent.drain(..).map(|sent| sent.buffer));
+            packets += count as u64;
+            packets
+        })
+    }
 }

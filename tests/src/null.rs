@@ -4,32 +4,39 @@
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use ib2roce_core::verbs::{
     Buffer, Cq, Event, Fired, GidEntry, GidKind, GroupId, Interface, Inventory, JoinTarget,
-    LinkLayer, Membership, NotDestroyed, Outgoing, Path, Pool, PortInfo, PortName, Qpn, Queue,
-    QueueError, QueueSpec, QueueState, ReceiveLedger, Received, Remains, SendLedger, Sent, Status,
-    Verbs, VerbsError, Withdrawal,
+    LinkLayer, Membership, NotDestroyed, Outgoing, Path, Pool, PoolId, PortInfo, PortName, Qpn,
+    Queue, QueueError, QueueSpec, QueueState, ReceiveLedger, Received, Remains, SendLedger, Sent,
+    Status, Verbs, VerbsError, Withdrawal,
 };
 use ib2roce_core::wire::{Gid, PREFIX_LEN};
 use ib2roce_core::{Bridge, Config, Group, Next, Side, Time};
 
-/// Slots overlap, one cache line apart: only their first line is ever read.
-const SPACING: usize = 64;
+/// Slots overlap, two cache lines apart: no more of them is ever read.
+const SPACING: usize = 128;
+const SEQUENCE: usize = PREFIX_LEN + 16;
 
 /// The backend.
 pub struct Null {
-    /// The MGIDs that the slots of a pool are addressed to, in turn.
-    traffic: Vec<Gid>,
+    /// By lane, the MGIDs that its slots are addressed to, in turn.
+    traffic: VecDeque<Vec<Gid>>,
+    /// The PGM streams of each lane, which are at least as many as its groups.
+    streams: usize,
     size: u16,
     flowing: Arc<AtomicBool>,
     events: VecDeque<(Side, Event)>,
 }
 
-/// Slots that each hold one packet for good.
+/// Slots that each hold a packet of one stream for good. Only its sequence number changes.
 #[derive(Clone)]
-pub struct NullPool(Arc<[u8]>, ib2roce_core::verbs::PoolId);
+pub struct NullPool {
+    bytes: Arc<[AtomicU8]>,
+    id: PoolId,
+    streams: usize,
+}
 
 /// A queue of the null backend.
 pub struct NullQueue {
@@ -43,24 +50,51 @@ pub struct NullQueue {
     length: u32,
     /// Only on the InfiniBand side.
     flowing: Option<Arc<AtomicBool>>,
+    pool: NullPool,
+    /// By slot, its stream; by stream, its last sequence number.
+    stream_of: Vec<u16>,
+    sequences: Vec<u32>,
 }
 
 impl Null {
-    /// A backend with packets of `size` bytes for `groups`. They flow while the flag is set.
+    /// A backend with packets of `size` bytes for `groups`, each of which has one stream. They flow
+    /// while the flag is set.
     pub fn new(groups: &[Group], size: u16) -> (Null, Arc<AtomicBool>) {
-        let (traffic, flowing) =
-            (groups.iter().map(|group| group.gid(LinkLayer::InfiniBand)).collect(), Arc::default());
-        (Null { traffic, size, flowing: Arc::clone(&flowing), events: VecDeque::new() }, flowing)
+        Null::dealt(groups, 1, 1, size)
     }
 
-    /// Starts a bridge of one worker, and steps it until every group is in service.
+    /// The same for a bridge with so many `lanes`, each with at least so many `streams`.
+    pub fn dealt(
+        groups: &[Group],
+        lanes: usize,
+        streams: usize,
+        size: u16,
+    ) -> (Null, Arc<AtomicBool>) {
+        let gids = |lane| {
+            groups
+                .iter()
+                .skip(lane)
+                .step_by(lanes)
+                .map(|it| it.gid(LinkLayer::InfiniBand))
+                .collect()
+        };
+        let (traffic, flowing) = ((0..lanes).map(gids).collect(), Arc::default());
+        (
+            Null { traffic, streams, size, flowing: Arc::clone(&flowing), events: VecDeque::new() },
+            flowing,
+        )
+    }
+
+    /// Starts a bridge, and steps it until every group is in service.
     pub fn bridge(self, config: &Config) -> Bridge<Null> {
         let mut bridge = ib2roce_core::start(self, config, Time::ZERO).expect("the bridge starts");
         while {
             let due = bridge.control.step(Time::ZERO);
             let mut worked = false;
-            while bridge.workers[0].step(Time::ZERO) == Next::Work {
-                worked = true;
+            for worker in &mut bridge.workers {
+                while worker.step(Time::ZERO) == Next::Work {
+                    worked = true;
+                }
             }
             worked || due == Some(Time::ZERO) || !bridge.control.is_ready()
         } {}
@@ -68,14 +102,27 @@ impl Null {
     }
 }
 
+impl NullPool {
+    /// The part of an adapter: gives the packet in `buffer`, which it holds, its sequence number.
+    #[inline]
+    fn number(&self, buffer: &Buffer, sequence: u32) {
+        let field = &self.bytes[buffer.index() * SPACING + SEQUENCE..][..4];
+        // SAFETY: the bytes are interior-mutable. A lane's one thread both polls and reads, and no
+        // slice of `read` outlives its call.
+        unsafe { field.as_ptr().cast::<[u8; 4]>().cast_mut().write(sequence.to_be_bytes()) }
+    }
+}
+
 impl Pool for NullPool {
     #[inline]
     fn read<R>(&self, buffer: &Buffer, reader: impl FnOnce(&[u8]) -> R) -> R {
-        reader(&self.0[buffer.index() * SPACING..][..Buffer::SIZE])
+        let slot = &self.bytes[buffer.index() * SPACING..][..Buffer::SIZE];
+        // SAFETY: as in `number`, nothing writes meanwhile.
+        reader(unsafe { std::slice::from_raw_parts(slot.as_ptr().cast(), slot.len()) })
     }
 
     fn write<R>(&self, _: &mut Buffer, _: impl FnOnce(&mut [u8]) -> R) -> R {
-        panic!("forwarding writes to no buffer")
+        panic!("forwarding data writes to no buffer")
     }
 }
 
@@ -98,6 +145,9 @@ impl Queue for NullQueue {
         let flowing = self.flowing.as_ref().is_some_and(|flag| flag.load(Relaxed));
         for _ in 0..(self.posted - self.polled).min(if flowing { limit as u64 } else { 0 }) {
             let buffer = self.receives.complete(self.polled)?;
+            let sequence = &mut self.sequences[usize::from(self.stream_of[buffer.index()])];
+            *sequence = sequence.wrapping_add(1);
+            self.pool.number(&buffer, *sequence);
             out.push(Received {
                 buffer,
                 status: Status::SUCCESS,
@@ -188,15 +238,21 @@ impl Verbs for Null {
     }
 
     fn allocate(&mut self, count: u32) -> Result<(NullPool, Vec<Buffer>), VerbsError> {
-        let mut bytes = vec![0; count as usize * SPACING + Buffer::SIZE];
-        for (slot, mgid) in bytes.chunks_exact_mut(SPACING).zip(self.traffic.iter().cycle()) {
+        let gids = self.traffic.pop_front().expect("there is traffic for each lane");
+        let (mut bytes, streams) =
+            (vec![0; count as usize * SPACING + Buffer::SIZE], self.streams.max(gids.len()));
+        for (slot, stream) in bytes.chunks_exact_mut(SPACING).zip((0..streams).cycle()) {
             slot[..10].copy_from_slice(b"\x60\0\0\0\0\0\x1b\0\xfe\x80");
-            slot[24..PREFIX_LEN].copy_from_slice(&mgid.0);
-            // PGM data from 192.0.2.50.
-            slot[PREFIX_LEN..][..12].copy_from_slice(b"\xaa\xaa\x12\x67\x04\0\0\0\xc0\0\x02\x32");
+            slot[24..PREFIX_LEN].copy_from_slice(&gids[stream % gids.len()].0);
+            // PGM data from 192.0.2.50, whose port tells its streams apart.
+            slot[PREFIX_LEN..][..12].copy_from_slice(b"PO\x12\x67\x04\0\0\0\xc0\0\x02\x32");
+            slot[PREFIX_LEN..][..2].copy_from_slice(&(stream as u16).to_be_bytes());
         }
         let (id, buffers) = Buffer::mint(count);
-        Ok((NullPool(bytes.into(), id), buffers))
+        Ok((
+            NullPool { bytes: bytes.into_iter().map(AtomicU8::new).collect(), id, streams },
+            buffers,
+        ))
     }
 
     fn create_queue(
@@ -205,13 +261,27 @@ impl Verbs for Null {
         pool: &NullPool,
         spec: &QueueSpec,
     ) -> Result<(NullQueue, ()), VerbsError> {
-        let (receives, sends) = (ReceiveLedger::new(pool.1, spec), SendLedger::new(pool.1, spec));
+        let (receives, sends) = (ReceiveLedger::new(pool.id, spec), SendLedger::new(pool.id, spec));
         let (length, flowing) = (
             PREFIX_LEN as u32 + u32::from(self.size),
             (side == Side::Ib).then(|| self.flowing.clone()),
         );
         Ok((
-            NullQueue { receives, sends, posted: 0, polled: 0, signaled: None, length, flowing },
+            NullQueue {
+                receives,
+                sends,
+                posted: 0,
+                polled: 0,
+                signaled: None,
+                length,
+                flowing,
+                pool: pool.clone(),
+                stream_of: (0..pool.streams as u16)
+                    .cycle()
+                    .take(pool.bytes.len() / SPACING)
+                    .collect(),
+                sequences: vec![0; pool.streams],
+            },
             (),
         ))
     }

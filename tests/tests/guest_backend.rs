@@ -143,15 +143,15 @@ fn a_lookup_of_nobody_ends_by_itself() {
     assert!(matches!(host.event(), Event::Unreachable(ENDPOINT, _)));
 }
 
-/// Soft-RoCE takes one flag and refuses the others, which it can only do if it is given them.
+/// Soft-RoCE takes some flags and refuses the others, which it can only do if it is given them.
 fn flags_reach_the_provider() {
     use Feature::*;
     let mut host = SoftRoce::open(Node::Host, Side::Ib);
     let (pool, _buffers) = host.verbs.allocate(1).unwrap();
     let mut spec = spec();
-    spec.features = Features::NONE.with(SingleThreaded);
+    spec.features = Features::NONE.with(SingleThreaded).with(Inline).with(RelaxedOrdering);
     host.verbs.create_queue(Side::Ib, &pool, &spec).unwrap();
-    for feature in [BlockLoopback, IgnoreOverrun, Timestamps, Moderation] {
+    for feature in [BlockLoopback, IgnoreOverrun, Timestamps, Moderation, ThreadDomain] {
         spec.features = Features::NONE.with(SingleThreaded).with(feature);
         let refusal = host.verbs.create_queue(Side::Ib, &pool, &spec).unwrap_err();
         assert_eq!(refusal, VerbsError::Unsupported(feature));

@@ -223,8 +223,17 @@ impl World {
         if spec.receives.max(spec.sends) > profile.work_requests {
             return Err(os("ibv_create_qp", Errno::INVALID));
         }
-        let mut asked =
-            [SingleThreaded, IgnoreOverrun, Timestamps, Moderation, BlockLoopback].into_iter();
+        let mut asked = [
+            SingleThreaded,
+            IgnoreOverrun,
+            Timestamps,
+            Moderation,
+            BlockLoopback,
+            Inline,
+            ThreadDomain,
+            RelaxedOrdering,
+        ]
+        .into_iter();
         if let Some(feature) =
             asked.find(|&feature| spec.features.has(feature) && !profile.features.has(feature))
         {

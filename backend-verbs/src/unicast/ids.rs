@@ -16,8 +16,11 @@ use rdma_sys::*;
 use crate::domain::{Address, Domain};
 use crate::os::{check_errno, check_pointer, returned_errno, set_nonblocking};
 
-/// For each of a lookup's first two steps. The kernel times the third.
-const TIMEOUT_MS: ffi::c_int = 2000;
+/// For a lookup's first step. The kernel can miss a quick ARP reply, and then looks again only when
+/// this is up. A slower reply is there for the next lookup.
+const ADDRESS_TIMEOUT_MS: ffi::c_int = 200;
+/// For the second. The kernel times the third.
+const ROUTE_TIMEOUT_MS: ffi::c_int = 2000;
 /// Requests that may wait for an answer. The kernel holds it to its own limit.
 const BACKLOG: ffi::c_int = 1024;
 /// The most events handled in one call, so that a flood of requests cannot hold the caller.
@@ -114,7 +117,7 @@ impl Ids {
             [SocketAddrV4::new(self.domain.address(), 0), address].map(SockaddrIn::from);
         let [from, to] = [&from, &to].map(|address| address.as_ptr().cast_mut());
         // SAFETY: the id is live, and both addresses are whole `sockaddr_in`s that are only read.
-        let code = unsafe { rdma_resolve_addr(id.0.as_ptr(), from, to, TIMEOUT_MS) };
+        let code = unsafe { rdma_resolve_addr(id.0.as_ptr(), from, to, ADDRESS_TIMEOUT_MS) };
         check_errno("rdma_resolve_addr", code)?;
         self.lookups.insert(endpoint, id);
         Ok(())
@@ -187,7 +190,7 @@ impl Ids {
                 return Err(Errno(libc::ENETUNREACH));
             }
             // SAFETY: the id is live, and has a channel, so the call returns at once.
-            RDMA_CM_EVENT_ADDR_RESOLVED => unsafe { rdma_resolve_route(id, TIMEOUT_MS) },
+            RDMA_CM_EVENT_ADDR_RESOLVED => unsafe { rdma_resolve_route(id, ROUTE_TIMEOUT_MS) },
             // SAFETY: as above. The parameters are copied.
             RDMA_CM_EVENT_ROUTE_RESOLVED => unsafe { rdma_connect(id, &mut self.parameters()) },
             RDMA_CM_EVENT_ESTABLISHED => {

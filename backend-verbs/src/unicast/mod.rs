@@ -63,7 +63,7 @@ impl Unicast {
     pub(crate) fn new(domain: &Arc<Domain>, port: Option<u16>) -> Result<Unicast, VerbsError> {
         let (depth, mtu) = (UNICAST_DEPTH as u32, domain.mtu()?);
         let (pool, mut free) = Pool::allocate(2 * depth)?;
-        let registration = Arc::new(Registration::new(domain, &pool)?);
+        let registration = Arc::new(Registration::new(domain, &pool, false)?);
         let spec = QueueSpec::new(depth, depth, MOST_ADDRESSES);
         let (mut queue, _) = Queue::new(registration, &spec)?;
         let mut receives = free.split_off(UNICAST_DEPTH);

@@ -46,9 +46,8 @@ fn behaviour(settings: &Settings) -> Vec<(bool, &'static str)> {
              buffers of 8 KiB",
         ),
         (
-            settings.huge,
-            "The buffers use transparent huge pages, with or without huge. The C tool takes \
-             reserved ones",
+            settings.config.huge_pages,
+            "With too few reserved huge pages, the buffers take transparent ones, with a warning",
         ),
         (
             config.workers > 1,

@@ -53,7 +53,9 @@ pub struct Control<V: Verbs> {
     pub(super) history: History,
     /// Whether the end of a lease is yet to be logged.
     pub(super) leased: bool,
+    /// As of the last audit: packets from a peer while active, and all packets.
     pub(super) rival_packets: u64,
+    pub(super) received: u64,
     pub(super) timers: Vec<(Time, Option<Side>, &'static str)>,
     pub(super) rules: Rules,
     pub(super) backoff: Backoff,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Control;
 use crate::lease::Lease;
 use crate::verbs::Verbs;
-use crate::{Side, Time};
+use crate::{PollMode, Side, Time};
 
 /// A worker that has given no turn for this long has hung.
 const HUNG: Duration = Duration::from_millis(300);
@@ -149,6 +149,19 @@ impl<V: Verbs> Control<V> {
             });
         }
         all
+    }
+
+    /// Gives the first to ask an earlier look to go by. An idle worker that sleeps is left to it,
+    /// and one that has had packets is woken once, to hand in its last millisecond.
+    pub(super) fn look_at_workers(&mut self) {
+        let directions = self.stats.lanes.iter().flat_map(|lane| &lane.directions.0);
+        let received = directions.map(|it| it.received()).sum();
+        if std::mem::replace(&mut self.received, received) != received && self.config.timeline {
+            self.silent_worker(self.now);
+        } else if self.config.poll == PollMode::Busy {
+            self.take_pulses(self.now);
+        }
+        Side::BOTH.into_iter().for_each(|side| _ = self.blocked_for(side, self.now));
     }
 
     fn blocked_for(&mut self, egress: Side, now: Time) -> Option<Duration> {

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Control;
 use super::duty::Outflow;
+use super::{Control, Severity};
 use crate::forward::{Command, Fault, Mailbox, Report, Returned};
 use crate::verbs::{
     Feature, NotDestroyed, Path, Qpn, Queue, QueueState, Status, Verbs, VerbsError,
@@ -180,27 +180,12 @@ impl<V: Verbs> Control<V> {
             match self.verbs.create_queue(side, &link.pool, &port.spec) {
                 Err(VerbsError::Unsupported(feature)) if port.spec.features.has(feature) => {
                     port.spec.features = port.spec.features.without(feature);
-                    let text = |outcome| {
-                        format!("{} does not support {feature}: {outcome}", port.info.name)
-                    };
-                    match feature {
-                        Feature::IgnoreOverrun => {
-                            self.log.warn("feature", side, text("using ordinary CQs"))
-                        }
-                        Feature::Moderation => {
-                            self.log.warn("feature", side, text("interrupts are not held back"))
-                        }
-                        Feature::BlockLoopback => self.log.info(
-                            "feature",
-                            side,
-                            text("echoes use the ring and are filtered here"),
-                        ),
-                        Feature::SingleThreaded => {
-                            self.log.info("feature", side, text("using CQs with a lock"))
-                        }
-                        Feature::Timestamps => {
-                            self.log.debug(side, text("a backlog's age is an upper bound"))
-                        }
+                    let (severity, outcome) = fallback(feature);
+                    let text = format!("{} does not support {feature}: {outcome}", port.info.name);
+                    match severity {
+                        Severity::Debug => self.log.debug(side, text),
+                        Severity::Info => self.log.info("feature", side, text),
+                        Severity::Warning => self.log.warn("feature", side, text),
                     }
                 }
                 result => break result?,
@@ -326,5 +311,19 @@ impl<V: Verbs> Control<V> {
                 );
             }
         }
+    }
+}
+
+/// How much it matters that an adapter lacks `feature`, and what happens instead.
+fn fallback(feature: Feature) -> (Severity, &'static str) {
+    match feature {
+        Feature::IgnoreOverrun => (Severity::Warning, "using ordinary CQs"),
+        Feature::Moderation => (Severity::Warning, "interrupts are not held back"),
+        Feature::BlockLoopback => (Severity::Info, "echoes use the ring and are filtered here"),
+        Feature::SingleThreaded => (Severity::Info, "using CQs with a lock"),
+        Feature::Timestamps => (Severity::Debug, "a backlog's age is an upper bound"),
+        Feature::Inline => (Severity::Debug, "the adapter reads small packets like any other"),
+        Feature::ThreadDomain => (Severity::Debug, "using queue pairs with locks"),
+        Feature::RelaxedOrdering => (Severity::Debug, "its writes stay in order"),
     }
 }

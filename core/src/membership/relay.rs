@@ -19,7 +19,7 @@ const MOST_UNREAD: usize = 1024;
 /// The kernel would try for a minute. By then, receivers have long asked again.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Nothing says that a peer has restarted with another queue, so an answer is trusted this long.
-const TRUSTED: Duration = Duration::from_secs(5);
+const TRUSTED: Duration = Duration::from_secs(1);
 /// An endpoint that has had nothing to send for this long is forgotten.
 const EXPIRY: Duration = Duration::from_secs(60);
 /// The time between attempts to open the unicast queue, or to find an endpoint that failed.

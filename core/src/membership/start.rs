@@ -13,7 +13,7 @@ use super::queues::LaneLink;
 use super::{ChoiceError, Control, plan, reconfigure, select};
 use crate::forward::{Account, Lane, LaneParts, Rules, mailboxes};
 use crate::stats::Stats;
-use crate::verbs::{Inventory, Verbs, VerbsError};
+use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
 use crate::{Config, ConfigError, PerSide, Role, Side, Time, Worker};
 
 const MIB: u64 = 1 << 20;
@@ -71,6 +71,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         history: Default::default(),
         leased: false,
         rival_packets: 0,
+        received: 0,
         stats,
         next_audit: now,
         silence_check: None,
@@ -144,7 +145,17 @@ impl<V: Verbs> Control<V> {
 
     fn add_lane(&mut self, index: usize) -> Result<Lane<V::Queue, V::Pool>, StartError> {
         let PerSide([ib, roce]) = self.ring_sizes();
-        let allocated = self.verbs.allocate(ib + roce);
+        let huge = self.config.huge_pages.then(|| self.verbs.allocate_huge(ib + roce));
+        if let Some(Err(error)) = &huge {
+            let need = (u64::from(ib + roce) * Buffer::STRIDE as u64).div_ceil(MIB);
+            let text = format!(
+                "lane {index} has transparent huge pages instead of reserved ones ({error}): it needs \
+                 {need} MiB of them, so raise vm.nr_hugepages"
+            );
+            self.log.warn("huge", None, text);
+        }
+        let allocated =
+            huge.filter(Result::is_ok).unwrap_or_else(|| self.verbs.allocate(ib + roce));
         let (pool, mut buffers) = allocated.map_err(|error| {
             self.refused(format!("cannot allocate {} buffers", ib + roce), error)
         })?;

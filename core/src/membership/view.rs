@@ -128,6 +128,12 @@ impl<V: Verbs> Control<V> {
     /// Each call asks every worker for a turn, through [`poll_wake`](Self::poll_wake). One that is
     /// busy gives it without noticing.
     pub fn silent_worker(&mut self, now: Time) -> Option<(usize, Duration)> {
+        self.wake_workers();
+        self.take_pulses(now)
+    }
+
+    /// Compares each worker with the last look, and expects a turn of it by the next.
+    pub(super) fn take_pulses(&mut self, now: Time) -> Option<(usize, Duration)> {
         let mut worst = None;
         for (worker, pulse) in self.pulses.iter_mut().enumerate() {
             let turns = self.stats.lanes[worker].turns.get();
@@ -137,7 +143,6 @@ impl<V: Verbs> Control<V> {
             worst = worst.max(pulse.asked_at.map(|at| (now.since(at), worker)));
             pulse.asked_at.get_or_insert(now);
         }
-        self.wake_workers();
         worst.map(|(silence, worker)| (worker, silence))
     }
 }

@@ -51,8 +51,7 @@ impl<V: Verbs> Control<V> {
             self.log_backlog(side);
         }
         self.log_rival();
-        // So that the first to ask has an earlier look to go by, and a sleeper hands in its account.
-        self.ailments(self.now);
+        self.look_at_workers();
         if self.silence_check.take_if(|at| *at <= self.now).is_some() {
             self.log_silent_groups();
         }

@@ -77,6 +77,11 @@ pub trait Verbs {
     /// Makes a pool of `count` buffers and hands out the only handle of each.
     fn allocate(&mut self, count: u32) -> Result<(Self::Pool, Vec<Buffer>), VerbsError>;
 
+    /// The same in the huge pages that the host has set aside. It fails if there are too few.
+    fn allocate_huge(&mut self, _count: u32) -> Result<(Self::Pool, Vec<Buffer>), VerbsError> {
+        Err(VerbsError::Os { call: "mmap", errno: Errno::NO_MEMORY })
+    }
+
     /// Creates a UD queue pair that is ready to send, with a CQ for each direction.
     ///
     /// The pool is registered with the side's device on first use, until the side is closed.

@@ -246,6 +246,12 @@ pub enum Feature {
     Timestamps,
     /// Events of the receive CQ are held back as [`QueueSpec::moderation`] says.
     Moderation,
+    /// Small sends are copied into their work requests, which spares the adapter a read.
+    Inline,
+    /// The queue pair has no locks, because it is in a thread domain of its own.
+    ThreadDomain,
+    /// The adapter may reorder its writes to the pool (`IBV_ACCESS_RELAXED_ORDERING`).
+    RelaxedOrdering,
 }
 
 impl fmt::Display for Feature {
@@ -256,6 +262,9 @@ impl fmt::Display for Feature {
             Feature::IgnoreOverrun => "CQs that ignore overruns",
             Feature::Timestamps => "completion timestamps",
             Feature::Moderation => "CQ moderation",
+            Feature::Inline => "inline sends",
+            Feature::ThreadDomain => "thread domains",
+            Feature::RelaxedOrdering => "relaxed ordering",
         })
     }
 }

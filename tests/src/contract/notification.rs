@@ -10,7 +10,10 @@ use super::{Bench, Host, Station};
 
 const RECEIVE: Fired = Fired { receive: true, send: false };
 const SEND: Fired = Fired { receive: false, send: true };
-const FEATURES: [Feature; 5] = [
+const FEATURES: [Feature; 8] = [
+    Feature::Inline,
+    Feature::ThreadDomain,
+    Feature::RelaxedOrdering,
     Feature::BlockLoopback,
     Feature::SingleThreaded,
     Feature::IgnoreOverrun,
@@ -172,6 +175,17 @@ pub(super) fn a_queue_works_with_every_feature_that_it_was_granted<V: Verbs>(ben
     assert_eq!(host.clock.until("the reply", heard).source, station.queue.number());
     if features.has(Feature::BlockLoopback) {
         station.expect_silence();
+    }
+
+    // On both sides of every limit for inline sends.
+    for length in [0, 1, 60, 61, 124, 125, 188, 189, 1000] {
+        let (payload, immediate) =
+            ((0..length).map(|at| at as u8).collect::<Vec<_>>(), Some(Immediate([1; 4])));
+        station.send_chain(&[(payload.clone(), immediate)]);
+        let heard =
+            || other.arrived().into_iter().find(|packet| packet.source == station.queue.number());
+        let heard = host.clock.until("a small packet", heard);
+        assert_eq!((heard.payload, heard.immediate), (payload, immediate));
     }
 }
 

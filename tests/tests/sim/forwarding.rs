@@ -125,7 +125,11 @@ fn two_bridges_do_not_feed_each_other() {
         let mut scenario = gentle(ms(1200));
         scenario.second_bridge = Some(second);
         let run = run(&scenario);
-        assert_eq!((run.lost(), run.count("Warning")), ([0, 0], 0));
+        let alarms = run.count("TWO BRIDGES ARE ACTIVE");
+        assert_eq!(
+            (run.lost(), run.count("Warning"), alarms > 0),
+            ([0, 0], alarms, reason == BridgedPeer)
+        );
         assert_eq!(run.from(Side::Roce).fates.dropped(reason), run.from(Side::Ib).offered);
         assert_eq!(run.from(Side::Ib).fates.dropped(BridgedMarker), run.from(Side::Roce).offered);
     }
