@@ -10,6 +10,7 @@ mod direction;
 mod end;
 mod lane;
 mod mailbox;
+mod routes;
 mod rules;
 mod worker;
 
@@ -20,5 +21,6 @@ pub(crate) use account::Account;
 pub use application::{Application, Offer};
 pub(crate) use lane::{Lane, LaneParts};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};
-pub(crate) use rules::{PortRules, Routes, Rules, Verdict};
+pub(crate) use routes::Routes;
+pub(crate) use rules::{PortRules, Rules, Verdict};
 pub use worker::{Next, Worker};

@@ -110,6 +110,12 @@ impl Kind {
 pub struct Tsi(pub [u8; 8]);
 
 impl Tsi {
+    /// Its bytes as one number.
+    #[inline]
+    pub(super) fn word(self) -> u64 {
+        u64::from_le_bytes(self.0)
+    }
+
     /// The GSI's first four bytes, where many senders put their address.
     #[inline]
     pub fn origin(self) -> Ipv4Addr {
@@ -221,12 +227,16 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
     array(bytes, at).map(u32::from_be_bytes)
 }
 
-/// The GSI of `header`, and the port at `port`.
-#[inline]
-fn tsi(header: &[u8], port: usize) -> Option<Tsi> {
-    let gsi = u64::from_le_bytes(array(header, field::GSI).ok()?) & (u64::MAX >> 16);
-    let port = u64::from(u16::from_le_bytes(array(header, port).ok()?));
-    Some(Tsi((gsi | port << 48).to_le_bytes()))
+#[inline(always)]
+fn word<const N: usize>(header: &[u8; N], at: usize) -> u32 {
+    u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
+}
+
+/// The GSI of `header` and the port at `port`, as [`Tsi::word`] has them.
+#[inline(always)]
+fn tsi<const N: usize>(header: &[u8; N], port: usize) -> u64 {
+    let gsi = u64::from_le_bytes(std::array::from_fn(|at| header[field::GSI + at]));
+    gsi & (u64::MAX >> 16) | u64::from(u16::from_le_bytes([header[port], header[port + 1]])) << 48
 }
 
 /// The address whose family is at `at`, and where it ends.
@@ -310,24 +320,23 @@ impl<'a> Packet<'a> {
             end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
         }
         // What travels upstream has the two ports swapped.
-        let tsi = tsi(&header, if kind.is_downstream() { 0 } else { 2 }).ok_or(Malformed::Short)?;
+        let tsi = Tsi(tsi(&header, if kind.is_downstream() { 0 } else { 2 }).to_le_bytes());
         Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
     }
 
     /// The stream, sequence number and trail of original data whose options, if any, say nothing:
     /// nearly every packet of a feed, so it is spared the rest of [`parse`](Self::parse).
-    #[inline]
-    pub(super) fn plain_data(bytes: &[u8]) -> Option<(Tsi, u32, u32)> {
-        const LENGTH_ALONE: [u8; 4] = [option::LENGTH | option::END, 4, 0, 4];
-        let header = bytes.first_chunk::<SHORTEST_DOWNSTREAM>()?;
-        let plain = header[field::FLAGS] & option::PRESENT == 0
-            || array(bytes, SHORTEST_DOWNSTREAM) == Ok(LENGTH_ALONE);
-        let [sequence, trail] = [field::SEQUENCE, field::TRAIL].map(|at| number(header, at).ok());
-        (header[field::KIND] == Kind::Odata as u8 && plain).then_some((
-            tsi(header, 0)?,
-            sequence?,
-            trail?,
-        ))
+    #[inline(always)]
+    pub(super) fn plain_data(bytes: &[u8]) -> Option<(u64, u32, u32)> {
+        const LENGTH_ALONE: u32 = u32::from_be_bytes([option::LENGTH | option::END, 4, 0, 4]);
+        let (header, rest) = bytes.split_first_chunk::<SHORTEST_DOWNSTREAM>()?;
+        if header[field::KIND] != Kind::Odata as u8
+            || header[field::FLAGS] & option::PRESENT != 0
+                && word(rest.first_chunk::<4>()?, 0) != LENGTH_ALONE
+        {
+            return None;
+        }
+        Some((tsi(header, 0), word(header, field::SEQUENCE), word(header, field::TRAIL)))
     }
 
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
@@ -368,9 +377,15 @@ impl Options {
 /// from its source. Upstream packets carry the far source's GSI by design, so they have no origin.
 #[inline]
 pub(crate) fn downstream_origin(payload: &[u8]) -> Option<Ipv4Addr> {
+    let (kind, origin) = kind_and_origin(payload)?;
+    Kind::of(kind)?.is_downstream().then_some(origin.into())
+}
+
+/// The bytes where a downstream packet has its type and its origin.
+#[inline(always)]
+pub(crate) fn kind_and_origin(payload: &[u8]) -> Option<(u8, u32)> {
     let header = payload.first_chunk::<SHORTEST_DOWNSTREAM>()?;
-    let origin = array::<4>(header, field::GSI).ok()?.into();
-    Kind::of(header[field::KIND])?.is_downstream().then_some(origin)
+    Some((header[field::KIND], word(header, field::GSI)))
 }
 
 /// The ones' complement sum of 16-bit words (RFC 1071), taken 32 bits at a time.

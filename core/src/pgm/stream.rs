@@ -25,12 +25,17 @@ pub struct StreamKey {
 impl StreamKey {
     #[inline]
     pub(super) fn words(self) -> [u64; 2] {
-        [u64::from_ne_bytes(self.tsi.0), u64::from(self.group.to_bits()) << 1 | self.side as u64]
+        [self.tsi.word(), StreamKey::place(self.side, self.group.to_bits())]
+    }
+
+    #[inline(always)]
+    pub(super) fn place(side: Side, group: u32) -> u64 {
+        u64::from(group) << 1 | side as u64
     }
 
     fn from_words([tsi, place]: [u64; 2]) -> StreamKey {
         let (side, group) = (Side::BOTH[place as usize & 1], Ipv4Addr::from((place >> 1) as u32));
-        StreamKey { side, group, tsi: Tsi(tsi.to_ne_bytes()) }
+        StreamKey { side, group, tsi: Tsi(tsi.to_le_bytes()) }
     }
 }
 
@@ -215,6 +220,11 @@ impl Hot {
     #[inline]
     pub(super) fn words(&self) -> [u64; 2] {
         self.key.each_ref().map(|word| word.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub(super) fn has(&self, [tsi, place]: [u64; 2]) -> bool {
+        self.key[0].load(Relaxed) == tsi && self.key[1].load(Relaxed) == place
     }
 
     pub(super) fn state(&self) -> State {

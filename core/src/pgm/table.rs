@@ -97,10 +97,17 @@ impl Streams {
         std::iter::successors(Some(self.chain(words)), next)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, words: [u64; 2]) -> Option<u32> {
-        let mut indexes = self.links(words).take(LONGEST_CHAIN).map(|link| link.load(Relaxed));
-        indexes.find(|&index| self.hot(index).is_some_and(|hot| hot.words() == words))
+        let mut index = self.chain(words).load(Relaxed);
+        for _ in 0..LONGEST_CHAIN {
+            let hot = self.hot(index)?;
+            if hot.has(words) {
+                return Some(index);
+            }
+            index = hot.next.load(Relaxed);
+        }
+        None
     }
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.

@@ -76,8 +76,14 @@ impl Rig {
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let books = (&self.streams, &self.totals);
-        let objection =
-            self.tracker.observe(self.now, (GroupId(0), GROUP), &packet, books, &self.switches);
+        let expected = !self.switches.strict
+            && self
+                .tracker
+                .advance(self.now, (GroupId(0), GROUP.to_bits()), &packet, &self.streams)
+                .is_some();
+        let objection = (!expected)
+            .then(|| self.tracker.observe(self.now, GROUP, &packet, books, &self.switches))
+            .flatten();
         self.tracker.settle(&self.totals);
         self.tracker.take_edit().into_iter().for_each(|edit| edit.apply(&mut packet));
         objection.map_or(Ok(packet), Err)

@@ -59,43 +59,41 @@ impl Tracker {
         }
     }
 
-    /// Counts a packet of `group`. Returns why to drop it, which only a strict policy ever does.
-    #[inline]
-    pub(crate) fn observe(
+    /// Counts a packet of `group` if it is plain data that its stream expects next, as nearly all are.
+    #[inline(always)]
+    pub(crate) fn advance(
         &mut self,
         now: Time,
-        (id, group): (GroupId, Ipv4Addr),
+        (id, group): (GroupId, u32),
         payload: &[u8],
-        (streams, totals): (&Streams, &PgmStats),
-        policy: &impl Policy,
-    ) -> Option<DropReason> {
-        if !policy.is_strict()
-            && let Some((tsi, sequence, trail)) = Packet::plain_data(payload)
-        {
-            let words = StreamKey { side: self.side, group, tsi }.words();
-            let latest = &mut self.latest[id.index()];
-            let known = streams.hot(*latest).filter(|hot| hot.words() == words).or_else(|| {
+        streams: &Streams,
+    ) -> Option<()> {
+        let (tsi, sequence, trail) = Packet::plain_data(payload)?;
+        let words = [tsi, StreamKey::place(self.side, group)];
+        let latest = self.latest.get_mut(id.index())?;
+        let hot = match streams.hot(*latest) {
+            Some(hot) if hot.has(words) => hot,
+            _ => {
                 *latest = streams.find(words)?;
-                streams.hot(*latest)
-            });
-            if let Some(hot) = known
-                && hot.running.load(Relaxed)
-                && hot.missing.load(Relaxed) == 0
-                && sequence == hot.last.load(Relaxed).wrapping_add(1)
-            {
-                hot.last.store(sequence, Relaxed);
-                hot.trail.store(trail, Relaxed);
-                hot.advanced_at.store(now.as_nanos(), Relaxed);
-                hot.odata.add(1);
-                self.odata += 1;
-                return None;
+                streams.hot(*latest)?
             }
+        };
+        let expected = hot.last.load(Relaxed).wrapping_add(1);
+        if sequence != expected || !hot.running.load(Relaxed) || hot.missing.load(Relaxed) != 0 {
+            return None;
         }
-        self.observe_any(now, group, payload, (streams, totals), policy)
+        hot.last.store(sequence, Relaxed);
+        hot.trail.store(trail, Relaxed);
+        hot.advanced_at.store(now.as_nanos(), Relaxed);
+        hot.odata.add(1);
+        self.odata += 1;
+        Some(())
     }
 
+    /// Counts any packet of `group`. Returns why to drop it, which only a strict policy ever does.
+    #[cold]
     #[inline(never)]
-    fn observe_any(
+    pub(crate) fn observe(
         &mut self,
         now: Time,
         group: Ipv4Addr,
@@ -158,7 +156,7 @@ impl Tracker {
     /// What the packet just observed needs before it is sent.
     #[inline]
     pub(crate) fn take_edit(&mut self) -> Option<Edit> {
-        self.edit.is_some().then(|| self.edit.take())?
+        self.edit.take()
     }
 
     /// The first gaps since the last call. They do not know their lane.

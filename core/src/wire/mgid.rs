@@ -92,12 +92,19 @@ impl FromStr for MgidFormat {
 ///
 /// Scope and P_Key are left out, because the kernel chooses them for [`MgidFormat::Rdma`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp([u8; 4]);
+pub(crate) struct Stamp(u16, u16);
 
 impl Stamp {
     #[inline]
     pub(crate) fn of(Gid(mgid): Gid) -> Stamp {
-        Stamp([mgid[2], mgid[3], mgid[10], mgid[11]])
+        Stamp::within(&mgid)
+    }
+
+    /// Of the MGID that `bytes` start with.
+    #[inline(always)]
+    pub(super) fn within(bytes: &[u8]) -> Stamp {
+        let word = |at: usize| u16::from_ne_bytes([bytes[at], bytes[at + 1]]);
+        Stamp(word(2), word(10))
     }
 }
 

@@ -32,6 +32,7 @@ pub use ipv4::Ipv4;
 pub use lrh::Lrh;
 pub(crate) use mgid::Stamp;
 pub use mgid::{MgidFormat, UnknownFormat};
+pub(crate) use prefix::Glance;
 pub use prefix::{Prefix, PrefixError};
 pub use udp::Udp;
 

@@ -10,7 +10,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::{Gid, PREFIX_LEN};
+use super::{Gid, PREFIX_LEN, Stamp};
 use crate::verbs::LinkLayer;
 
 mod grh {
@@ -77,6 +77,39 @@ impl Prefix {
                 hop_limit: bytes[ipv4::TTL],
             }),
         }
+    }
+}
+
+/// A [`Prefix`] in a few integers, which stay in registers where its byte arrays do not.
+pub(crate) struct Glance {
+    /// It is not known to be a multicast address.
+    pub(crate) group: u32,
+    /// The last 32 bits of the sender's GID.
+    pub(crate) source: u32,
+    /// These two mean something on InfiniBand only.
+    pub(crate) stamp: Stamp,
+    pub(crate) hop_limit: u8,
+}
+
+impl Glance {
+    #[inline(always)]
+    fn at(bytes: &[u8; PREFIX_LEN], source: usize, group_bits: u32) -> Glance {
+        Glance {
+            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)) | group_bits,
+            source: u32::from_be_bytes(field(bytes, source)),
+            stamp: Stamp::within(&bytes[grh::DESTINATION..]),
+            hop_limit: bytes[grh::HOP_LIMIT],
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn infiniband(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
+        (bytes[grh::DESTINATION] == 0xff).then(|| Glance::at(bytes, grh::SOURCE + 12, 0xe000_0000))
+    }
+
+    #[inline(always)]
+    pub(crate) fn roce(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
+        (bytes[ipv4::VERSION] >> 4 == 4).then(|| Glance::at(bytes, ipv4::SOURCE, 0))
     }
 }
 

@@ -42,14 +42,21 @@ fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Ver
             &nets(["198.51.100.1/24", "172.16.9.1/24"]),
         ),
     ]);
-    rules.judge(
-        &Routes::new((0..).map(GroupId).zip(&config.groups)),
-        side,
-        OWN,
-        packet,
-        slot,
-        |_| None,
-    )
+    let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
+    let verdict = rules.judge(&routes, side, OWN, packet, slot, |_| None);
+    // Every case here also checks the short cut, on a slot as long as a real one.
+    let slot = [slot, &[0; 24]].concat();
+    let passed = rules.express(&routes, side, OWN).and_then(|express| {
+        let passed = if side == Side::Ib {
+            express.pass::<true>(packet, &slot)
+        } else {
+            express.pass::<false>(packet, &slot)
+        };
+        let (route, payload) = passed.filter(|(route, ..)| route.flow.accepts(side))?;
+        Some(Verdict::Forward(route.id, payload.len() as u16))
+    });
+    assert!(passed.is_none_or(|passed| passed == verdict), "{passed:?} against {verdict:?}");
+    verdict
 }
 
 fn packet(source: Qpn, length: u32) -> Received {
@@ -172,6 +179,22 @@ fn nothing_is_forwarded_with_bridging_or_a_side_off() {
 }
 
 proptest! {
+    #[test]
+    fn the_short_cut_passes_nothing_that_the_rules_drop(
+        roce: bool,
+        qpn in 16..18_u32,
+        changes in prop::collection::vec((0..64_usize, prop::sample::select(&[0, 1, 2, 4, 100, 192, 198, 255][..])), 0..3),
+        origin in prop::sample::select(&[[192, 0, 2, 7], SENDER, [172, 16, 9, 7]][..]),
+    ) {
+        let (side, prefix) = match roce {
+            true => (Side::Roce, roce_prefix(SENDER, [239, 1, 0, 0])),
+            false => (Side::Ib, grh(0, "fe80::9", "ff15:a01b::1267:ef01:0")),
+        };
+        let mut slot = [prefix, pgm(4, origin)].concat();
+        changes.into_iter().for_each(|(at, byte)| slot[at] = byte);
+        judge_raw(&config(), side, &packet(Qpn(qpn), 64), &slot);
+    }
+
     #[test]
     fn an_impossible_completion_is_malformed(length in prop_oneof![0..40_u32, 41..=u32::MAX], has_prefix: bool) {
         let packet = Received { has_prefix, ..packet(OWN, if has_prefix { length } else { 40 }) };

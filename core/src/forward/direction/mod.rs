@@ -1,17 +1,21 @@
 //! One direction of a lane: the packet path itself.
 
-use std::num::NonZeroU32;
+mod sort;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
 use super::end::End;
-use super::rules::{Arrival, PgmRules, Verdict};
 use super::{Application, Fault, Offer, Routes, Rules};
 use crate::pgm::{Streams, Tracker};
 use crate::stats::{DirectionStats, DropReason, Polling, Stats};
-use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Qpn, Queue, Received, Sent, Status};
+use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent, Status};
 use crate::wire::PREFIX_LEN;
 use crate::{Config, Role, Side, Time};
+
+/// While packets follow each other closely, a turn that has emptied the CQ looks again this often
+/// before it ends. They then share one reaping, one reposting and one look at the other direction.
+const SECOND_LOOKS: u8 = 15;
 
 /// What both directions of a lane use.
 pub(super) struct Shared<P> {
@@ -21,6 +25,8 @@ pub(super) struct Shared<P> {
     /// The poll arrays. They are empty between uses.
     pub(super) received: Vec<Received>,
     pub(super) sent: Vec<Sent>,
+    /// Room for the group of each entry of `received`.
+    pub(super) groups: Box<[GroupId]>,
 }
 
 /// Where one direction of one lane counts.
@@ -81,6 +87,8 @@ pub(super) struct Direction {
     backlog: Backlog,
     /// Whether the oldest packet has changed since its age was sampled.
     moved_on: bool,
+    /// Whether its last turn found packets.
+    streak: bool,
     since_test_drop: u32,
     pub(super) tracker: Tracker,
     /// The term of the lease at its last turn; `None` on standby.
@@ -102,6 +110,7 @@ impl Direction {
             pending: Vec::with_capacity(config.batch),
             reachable: vec![false; config.max_groups].into(),
             moved_on: true,
+            streak: false,
             since_test_drop: 0,
             term: (!config.standby).then_some(0),
             taking_over: false,
@@ -131,51 +140,54 @@ impl Direction {
         if let Some(egress) = &mut egress {
             turn.worked |= self.reap(egress, &mut shared.sent, tally);
         }
-        let mut budget = self.budget;
+        let (mut budget, mut second_looks) =
+            (self.budget, if self.streak { SECOND_LOOKS } else { 0 });
         loop {
-            let mut found = 0;
-            if let Some(ingress) = &mut ingress {
-                turn.moved += self.free.len();
-                turn.worked |= ingress.repost(&mut self.free);
-                let limit = self.room(ingress).min(budget);
-                if self.poll(now, limit, ingress, &mut shared.received, tally) {
-                    found = shared.received.len();
-                    if !self.classify(
-                        now,
-                        ingress.number(),
-                        egress.is_some(),
-                        shared,
-                        tally,
-                        application,
-                    ) {
+            let found = match &mut ingress {
+                Some(ingress) => {
+                    turn.moved += self.free.len();
+                    turn.worked |= ingress.repost(&mut self.free);
+                    let limit = self.room(ingress).min(budget);
+                    let found = self.poll(now, limit, ingress, &mut shared.received, tally);
+                    let queues = (ingress.number(), egress.is_some());
+                    if found > 0 && !self.sort(now, queues, shared, tally, application) {
                         ingress.fail(Fault::Flushed);
                     }
+                    turn.drained = found < limit;
+                    found
                 }
-                turn.drained = found < limit;
-            } else if self.sender.is_some() {
-                let limit = (self.batch - self.pending.len()).min(budget);
-                found = self.generate(now, limit, shared, application);
-                tally.direction.received.add(found as u64);
-                turn.drained = found < limit;
-            }
-            if !self.pending.is_empty() && self.backlog.must_shed(now) {
+                None => {
+                    let limit = (self.batch - self.pending.len()).min(budget);
+                    let found = self.generate(now, limit, shared, application);
+                    tally.direction.received.add(found as u64);
+                    turn.drained = self.sender.is_none() || found < limit;
+                    found
+                }
+            };
+            let shedding = !self.pending.is_empty() && self.backlog.must_shed(now);
+            if shedding {
                 let reason =
                     if self.taking_over { DropReason::Standby } else { DropReason::TooOld };
                 self.discard(|_| true, reason, tally);
-                turn.worked = true;
             }
             self.backlog.took(found);
             let sent = egress.as_mut().is_some_and(|egress| egress.send(&mut self.pending));
             self.moved_on |= sent;
-            turn.worked |= sent || found > 0;
+            turn.worked |= sent || shedding || found > 0;
             budget -= found;
             if budget == 0 {
                 tally.polling.spent_budgets.add(1);
             }
-            if turn.drained || found == 0 || budget == 0 {
+            if found == 0 || budget == 0 {
                 break;
+            } else if turn.drained {
+                if second_looks == 0 || !sent || !self.pending.is_empty() {
+                    break;
+                }
+                second_looks -= 1;
             }
         }
+        self.streak = budget < self.budget;
         self.backlog.settle(now, turn.drained && self.pending.is_empty(), tally.direction);
         tally.direction.held.store(self.pending.len() as u64, Relaxed);
         self.taking_over &= self.backlog.is_shedding();
@@ -203,7 +215,7 @@ impl Direction {
         if ingress.fault().is_some() { self.batch } else { self.batch - self.pending.len() }
     }
 
-    /// Polls up to `limit` receives into `received`. Returns whether there were any.
+    /// Polls up to `limit` receives into `received`. Returns how many there were.
     #[inline]
     fn poll<Q: Queue>(
         &mut self,
@@ -212,86 +224,20 @@ impl Direction {
         ingress: &mut End<Q>,
         received: &mut Vec<Received>,
         tally: Tally<'_>,
-    ) -> bool {
+    ) -> usize {
         if limit == 0 {
-            return false;
+            return 0;
         }
         ingress.receive(limit, received, tally.polling);
         if received.is_empty() {
-            return false;
+            return 0;
         }
         if (self.moved_on || self.pending.is_empty())
             && self.backlog.sample(now, || ingress.receive_age())
         {
             self.moved_on = false;
         }
-        true
-    }
-
-    /// Moves each buffer that queue `own` has received to `pending` or `free`. Returns `false` if
-    /// any was flushed.
-    #[inline]
-    fn classify<P: Pool>(
-        &mut self,
-        now: Time,
-        own: Qpn,
-        has_egress: bool,
-        shared: &mut Shared<P>,
-        tally: Tally<'_>,
-        application: &mut impl Application,
-    ) -> bool {
-        let Shared { pool, rules, routes, received, .. } = shared;
-        let (side, found, mut flushed) = (self.side, received.len(), 0);
-        let (books, policy) = ((tally.streams, &tally.direction.pgm), PgmRules(rules, side));
-        for packet in received.drain(..) {
-            let inspect = |Arrival { id, group, payload, pgm }: Arrival<'_>| {
-                let objection = pgm
-                    .then(|| self.tracker.observe(now, (id, group), payload, books, &policy))
-                    .flatten();
-                if objection.is_none() {
-                    application.receive(now, id, payload);
-                }
-                objection
-            };
-            let verdict = match packet.status {
-                Status::SUCCESS => pool.read(&packet.buffer, |slot| {
-                    rules.judge(routes, side, own, &packet, slot, inspect)
-                }),
-                Status::FLUSHED => {
-                    // No packet: the queue is handing back an empty buffer.
-                    flushed += 1;
-                    self.free.push(packet.buffer);
-                    continue;
-                }
-                _ => Verdict::Drop(None, DropReason::ReceiveFailed),
-            };
-            let Received { mut buffer, immediate, length, .. } = packet;
-            if let Some(edit) = self.tracker.take_edit() {
-                pool.write(&mut buffer, |slot| edit.apply(&mut slot[PREFIX_LEN..length as usize]));
-            }
-            match self.admit(verdict, has_egress, rules.drop_one_in) {
-                Verdict::Forward(group, length) => {
-                    self.pending.push(Outgoing {
-                        buffer,
-                        length,
-                        group,
-                        immediate,
-                        signaled: false,
-                    });
-                }
-                Verdict::Drop(group, reason) => {
-                    let rival = reason == DropReason::BridgedPeer
-                        && self.term.is_some()
-                        && !self.taking_over;
-                    tally.direction.rival.add(rival.into());
-                    tally.drop_one(group, reason);
-                    self.free.push(buffer);
-                }
-            }
-        }
-        tally.direction.received.add((found - flushed) as u64);
-        self.tracker.settle(&tally.direction.pgm);
-        flushed == 0
+        received.len()
     }
 
     /// Has a sender write up to `limit` packets into `pending`. Returns how many it did.
@@ -302,6 +248,9 @@ impl Direction {
         shared: &Shared<P>,
         application: &mut impl Application,
     ) -> usize {
+        if self.sender.is_none() {
+            return 0;
+        }
         let (before, mtu) = (self.pending.len(), shared.rules.mtu(self.side.other()));
         // Without buffers or room, a send's completion is what it waits for.
         self.sender = Some(None);
@@ -332,34 +281,6 @@ impl Direction {
             }
         }
         self.pending.len() - before
-    }
-
-    /// Adds what depends on the lane's state to a verdict on the packet alone.
-    #[inline]
-    fn admit(
-        &mut self,
-        verdict: Verdict,
-        has_egress: bool,
-        drop_one_in: Option<NonZeroU32>,
-    ) -> Verdict {
-        let Verdict::Forward(group, _) = verdict else { return verdict };
-        let reason = if !self.reachable[group.index()] {
-            if has_egress { DropReason::NotJoined } else { DropReason::QueueDown }
-        } else if self.pending.len() == self.batch {
-            DropReason::QueueDown
-        } else if self.term.is_none() {
-            DropReason::Standby
-        } else if drop_one_in.is_some_and(|period| self.test_drop(period)) {
-            DropReason::TestDrop
-        } else {
-            return verdict;
-        };
-        Verdict::Drop(Some(group), reason)
-    }
-
-    fn test_drop(&mut self, period: NonZeroU32) -> bool {
-        self.since_test_drop = (self.since_test_drop + 1) % period;
-        self.since_test_drop == 0
     }
 
     /// Takes back the buffers of finished sends. Returns whether there were any.

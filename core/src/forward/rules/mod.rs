@@ -1,16 +1,19 @@
 //! Which packets cross, and why the others do not.
 
-use std::cell::Cell;
+mod express;
+
 use std::net::Ipv4Addr;
 use std::num::NonZeroU32;
 
 use ipnet::Ipv4Net;
-use rustc_hash::FxHashMap;
 
+pub(super) use express::Express;
+
+use super::Routes;
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Qpn, Received};
-use crate::wire::{BRIDGED_HOP_LIMIT, Gid, MgidFormat, PREFIX_LEN, Prefix, Stamp};
-use crate::{Config, Flow, Group, PerSide, PgmConfig, Role, Side, pgm};
+use crate::wire::{BRIDGED_HOP_LIMIT, Gid, PREFIX_LEN, Prefix, Stamp};
+use crate::{Config, Flow, PerSide, PgmConfig, Role, Side, pgm};
 
 /// IPv4 prefixes, as (network, mask).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,8 +26,13 @@ impl Subnets {
 
     #[inline]
     fn contain(&self, address: Ipv4Addr) -> bool {
-        self.0.iter().any(|&(network, mask)| address.to_bits() & mask == network)
+        within(&self.0, address.to_bits())
     }
+}
+
+#[inline(always)]
+fn within(subnets: &[(u32, u32)], address: u32) -> bool {
+    subnets.iter().any(|&(network, mask)| address & mask == network)
 }
 
 /// What the rules need to know of one side's port.
@@ -44,15 +52,6 @@ impl PortRules {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Route {
-    id: GroupId,
-    flow: Flow,
-    stamp: Stamp,
-    /// Whether PGM is looked for.
-    pgm: bool,
-}
-
 /// A packet that has passed the filters on its sender.
 pub(crate) struct Arrival<'a> {
     pub(crate) id: GroupId,
@@ -60,36 +59,6 @@ pub(crate) struct Arrival<'a> {
     pub(crate) payload: &'a [u8],
     /// Whether PGM is tracked in its group.
     pub(crate) pgm: bool,
-}
-
-/// A lane's groups, by address. The operator chooses the keys, so the wire cannot make them collide.
-#[derive(Debug)]
-pub(crate) struct Routes {
-    table: FxHashMap<u32, Route>,
-    /// The latest hit: most of a feed goes to one group.
-    last: Cell<Option<(u32, Route)>>,
-}
-
-impl Routes {
-    pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
-        let route = |(id, group): (GroupId, &Group)| {
-            let stamp = Stamp::of(group.gid(LinkLayer::InfiniBand));
-            (
-                group.address().to_bits(),
-                Route { id, flow: group.flow, stamp, pgm: group.format == MgidFormat::Port },
-            )
-        };
-        Routes { table: groups.map(route).collect(), last: Cell::new(None) }
-    }
-
-    #[inline]
-    fn find(&self, group: Ipv4Addr) -> Option<Route> {
-        let key = group.to_bits();
-        match self.last.get() {
-            Some((last, route)) if last == key => Some(route),
-            _ => self.table.get(&key).copied().inspect(|&route| self.last.set(Some((key, route)))),
-        }
-    }
 }
 
 /// What to do with a packet.
@@ -107,6 +76,8 @@ pub(crate) struct Rules {
     /// Always on in a bridge.
     pub(crate) marker_check: bool,
     peers: Vec<Gid>,
+    /// The last 32 bits of each.
+    peer_tails: Vec<u32>,
     sources: Subnets,
     origin_check: bool,
     bridging: bool,
@@ -148,6 +119,7 @@ impl Rules {
             drop_one_in: config.drop_one_in,
             meter: config.meter,
             peers: config.peers.clone(),
+            peer_tails: config.peers.iter().map(express::tail).collect(),
             sources: Subnets::new(&config.sources),
             origin_check: config.origin_check,
             bridging: config.bridging && config.ports.0.iter().all(Option::is_some),
@@ -189,7 +161,7 @@ impl Rules {
         let Ok(prefix) = Prefix::parse(link_layer, prefix) else {
             return Verdict::Drop(None, DropReason::Malformed);
         };
-        let route = routes.find(prefix.group).filter(|route| {
+        let route = routes.find(prefix.group.to_bits()).filter(|route| {
             link_layer == LinkLayer::Ethernet || route.stamp == Stamp::of(prefix.destination)
         });
         let Some(route) = route else {
