@@ -150,10 +150,12 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         match command {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
+                self.void_tickets();
                 self.report(Report::Rules(old));
             }
             Command::Routes(routes) => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
+                self.void_tickets();
                 let directions = &self.stats.lanes[self.index].directions;
                 let a_ring_on =
                     |side| directions[side].received() + u64::from(directions[side].ring());
@@ -168,6 +170,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             }
             Command::Queue(side, queue, features) => {
                 self.ends[side] = Some(End::new(queue, self.credits[side]));
+                self.void_tickets();
                 self.directions[side].new_ingress(now, features.has(Feature::Timestamps));
             }
             Command::Address(side, group, address) => {
@@ -201,6 +204,11 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             Command::Sync => self.owes_sync = true,
             Command::Stop => self.stopped = true,
         }
+    }
+
+    fn void_tickets(&mut self) {
+        let streams = &self.stats.lanes[self.index].streams;
+        self.directions.0.iter_mut().for_each(|direction| direction.tracker.void_tickets(streams));
     }
 
     /// Returns `false` if a send still uses the address.

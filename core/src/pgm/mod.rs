@@ -14,8 +14,8 @@ mod tests;
 pub use packet::{
     Body, Kind, Malformed, Options, Packet, Tsi, checksum_is_right, option, set_checksum,
 };
-pub(crate) use packet::{Edit, downstream_origin, kind_and_origin};
+pub(crate) use packet::{Edit, downstream_origin};
 pub(crate) use stream::Counters;
 pub use stream::{Counts, State, Stream, StreamKey};
 pub use table::Streams;
-pub(crate) use tracker::{Policy, Tracker};
+pub(crate) use tracker::{Policy, Ticket, Tracker};

@@ -377,15 +377,8 @@ impl Options {
 /// from its source. Upstream packets carry the far source's GSI by design, so they have no origin.
 #[inline]
 pub(crate) fn downstream_origin(payload: &[u8]) -> Option<Ipv4Addr> {
-    let (kind, origin) = kind_and_origin(payload)?;
-    Kind::of(kind)?.is_downstream().then_some(origin.into())
-}
-
-/// The bytes where a downstream packet has its type and its origin.
-#[inline(always)]
-pub(crate) fn kind_and_origin(payload: &[u8]) -> Option<(u8, u32)> {
     let header = payload.first_chunk::<SHORTEST_DOWNSTREAM>()?;
-    Some((header[field::KIND], word(header, field::GSI)))
+    Kind::of(header[field::KIND])?.is_downstream().then(|| word(header, field::GSI).into())
 }
 
 /// The ones' complement sum of 16-bit words (RFC 1071), taken 32 bits at a time.

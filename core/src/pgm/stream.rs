@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
 use super::Tsi;
 use crate::stats::Counter;
@@ -175,23 +175,25 @@ pub struct Stream {
     pub ignored_options: u128,
 }
 
-/// All that in-order data touches, in one cache line.
+/// All that expected data touches, in one cache line.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(super) struct Hot {
     pub(super) key: [AtomicU64; 2],
+    /// The [`Ticket`](super::Ticket) under which its next data needs no look.
+    pub(super) ticket: [AtomicU64; 2],
     pub(super) odata: Counter,
     pub(super) advanced_at: AtomicU64,
-    /// Bit `n` is set if `last - n` is missing.
-    pub(super) missing: AtomicU64,
     pub(super) last: AtomicU32,
     pub(super) trail: AtomicU32,
     /// The next entry with the same hash.
     pub(super) next: AtomicU32,
-    /// Whether `last` says what to expect. Not at first, or after the stream's end.
-    pub(super) running: AtomicBool,
-    state: AtomicU8,
+    /// The edition in which the ticket was granted, or 0, and its group's number then.
+    pub(super) edition: AtomicU16,
+    pub(super) group: AtomicU16,
 }
+
+const _: () = assert!(size_of::<Hot>() == 64);
 
 /// The rest of an entry. Times are in nanoseconds.
 #[derive(Debug, Default)]
@@ -199,6 +201,11 @@ pub(super) struct Cold {
     /// Zero while the entry is unused or changing hands, which is how readers see that.
     serial: AtomicU64,
     pub(super) counters: Counters,
+    /// Bit `n` is set if `last - n` is missing.
+    pub(super) missing: AtomicU64,
+    /// Whether `last` says what to expect. Not at first, or after the stream's end.
+    pub(super) running: AtomicBool,
+    state: AtomicU8,
     pub(super) seen_at: AtomicU64,
     pub(super) error_at: AtomicU64,
     pub(super) spm_sequence: AtomicU32,
@@ -226,7 +233,9 @@ impl Hot {
     pub(super) fn has(&self, [tsi, place]: [u64; 2]) -> bool {
         self.key[0].load(Relaxed) == tsi && self.key[1].load(Relaxed) == place
     }
+}
 
+impl Cold {
     pub(super) fn state(&self) -> State {
         State::ALL[usize::from(self.state.load(Relaxed))]
     }
@@ -244,11 +253,11 @@ impl Entry<'_> {
         fence(Release);
         hot.key.iter().zip(key.words()).for_each(|(word, value)| word.store(value, Relaxed));
         hot.odata.clear();
-        hot.running.store(false, Relaxed);
-        hot.set_state(State::Init);
+        cold.running.store(false, Relaxed);
+        cold.set_state(State::Init);
         cold.counters.clear();
         cold.seen_at.store(now.as_nanos(), Relaxed);
-        let longs = [&hot.advanced_at, &hot.missing, &cold.error_at];
+        let longs = [&hot.advanced_at, &cold.missing, &cold.error_at];
         longs.into_iter().chain(&cold.ignored_options).for_each(|it| it.store(0, Relaxed));
         let shorts = [&hot.last, &hot.trail, &cold.spm_sequence, &cold.lead, &cold.path];
         shorts.into_iter().chain(&cold.last_gap).for_each(|it| it.store(0, Relaxed));
@@ -288,7 +297,7 @@ impl Entry<'_> {
             key: StreamKey::from_words(hot.words()),
             serial,
             label: label.take_while(|&byte| byte != 0).collect(),
-            state: hot.state(),
+            state: cold.state(),
             last,
             lead: last.filter(|&last| counts.spm == 0 || is_after(last, lead)).unwrap_or(lead),
             trail: hot.trail.load(Relaxed),

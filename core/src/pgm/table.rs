@@ -9,7 +9,7 @@ use crate::Time;
 use crate::stats::Counter;
 
 /// The end of a chain, and an index that no table has.
-pub(super) const NONE: u32 = u32::MAX;
+const NONE: u32 = u32::MAX;
 
 /// No chain is followed further. With a secret hash and two chains an entry, none gets this long.
 const LONGEST_CHAIN: usize = 32;
@@ -67,7 +67,7 @@ impl Streams {
 
     /// One stream. While the lane is changing the table, it may rarely be overlooked.
     pub fn get(&self, key: StreamKey, now: Time) -> Option<Stream> {
-        self.read(self.find(key.words())?, now).filter(|stream| stream.key == key)
+        self.read(self.find(key.words())?.0, now).filter(|stream| stream.key == key)
     }
 
     fn read(&self, index: u32, now: Time) -> Option<Stream> {
@@ -86,7 +86,7 @@ impl Streams {
 
     #[inline]
     fn chain(&self, [one, other]: [u64; 2]) -> &AtomicU32 {
-        let hash = fold(fold(one ^ self.secret[0], other ^ self.secret[1]), 0x9e37_79b9_7f4a_7c15);
+        let hash = fold(one ^ self.secret[0], other ^ self.secret[1]);
         &self.chains[hash as usize & (self.chains.len() - 1)]
     }
 
@@ -98,12 +98,12 @@ impl Streams {
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, words: [u64; 2]) -> Option<u32> {
+    pub(super) fn find(&self, words: [u64; 2]) -> Option<(u32, &Hot)> {
         let mut index = self.chain(words).load(Relaxed);
         for _ in 0..LONGEST_CHAIN {
             let hot = self.hot(index)?;
             if hot.has(words) {
-                return Some(index);
+                return Some((index, hot));
             }
             index = hot.next.load(Relaxed);
         }
@@ -112,7 +112,7 @@ impl Streams {
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.
     pub(super) fn claim(&self, key: StreamKey, now: Time) -> u32 {
-        let found = self.find(key.words());
+        let found = self.find(key.words()).map(|(index, _)| index);
         if let Some(index) = found.filter(|&index| !has_expired(self.entry(index), now)) {
             return index;
         }

@@ -69,21 +69,24 @@ struct Rig {
 
 impl Rig {
     fn new(room: usize, switches: Switches) -> Rig {
-        let (tracker, streams) = (Tracker::new(Side::Ib, 1), Streams::new(room, 7));
+        let (tracker, streams) = (Tracker::new(Side::Ib), Streams::new(room, 7));
         Rig { tracker, streams, totals: PgmStats::default(), switches, now: Time::from_nanos(1) }
     }
 
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let books = (&self.streams, &self.totals);
-        let expected = !self.switches.strict
-            && self
-                .tracker
-                .advance(self.now, (GroupId(0), GROUP.to_bits()), &packet, &self.streams)
-                .is_some();
-        let objection = (!expected)
-            .then(|| self.tracker.observe(self.now, GROUP, &packet, books, &self.switches))
-            .flatten();
+        let (ticket, mut expecting) =
+            (Ticket([1, 1]), self.tracker.expecting(&self.streams, self.now));
+        let mut objection = None;
+        if expecting.take(GROUP.to_bits(), ticket, &packet).is_some() {
+            self.tracker.took(1);
+        } else {
+            objection = self.tracker.observe(self.now, GROUP, &packet, books, &self.switches);
+            if objection.is_none() {
+                self.tracker.grant(&self.streams, ticket, GroupId(0));
+            }
+        }
         self.tracker.settle(&self.totals);
         self.tracker.take_edit().into_iter().for_each(|edit| edit.apply(&mut packet));
         objection.map_or(Ok(packet), Err)
@@ -306,5 +309,21 @@ proptest! {
             (counts.odata, counts.missed(), counts.duplicates),
             (came, highest as u64 + 1 - came, steps.len() as u64 + 1 - came)
         );
+    }
+}
+
+#[test]
+fn a_ticket_holds_for_one_sender_until_it_is_voided_however_often_that_happens() {
+    let mut rig = observing();
+    let takes = |rig: &Rig, ticket, sequence| {
+        let mut expecting = rig.tracker.expecting(&rig.streams, rig.now);
+        expecting.take(GROUP.to_bits(), Ticket(ticket), &data(sequence)).is_some()
+    };
+    rig.feed([data(1)]);
+    assert!(!takes(&rig, [1, 2], 2) && !takes(&rig, [2, 1], 2) && !takes(&rig, [1, 1], 3));
+    assert!(takes(&rig, [1, 1], 2));
+    for _ in 0..70_000 {
+        rig.tracker.void_tickets(&rig.streams);
+        assert!(!takes(&rig, [1, 1], 3));
     }
 }

@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::stream::{Counters, Entry, is_after};
-use super::table::NONE;
+use super::stream::{Counters, Entry, Hot, is_after};
+
 use super::{Body, Edit, Kind, Malformed, Packet, State, StreamKey, Streams, checksum_is_right};
 use crate::stats::{Counter, DropReason, PgmStats};
 use crate::timeline::Gap;
@@ -32,13 +32,57 @@ pub(crate) trait Policy {
 #[derive(Debug)]
 pub(crate) struct Tracker {
     side: Side,
-    /// By group: the entry of its latest packet. Most groups have one sender.
-    latest: Box<[u32]>,
+    /// The entry of the packet just observed, if it has one.
+    observed: Option<u32>,
+    /// Tickets of any other edition are void. Never 0.
+    edition: u16,
     /// Original data that is not yet in the direction's total.
     odata: u64,
     /// What the packet just observed needs before it is sent.
     edit: Option<Edit>,
     gaps: Vec<Gap>,
+}
+
+/// All that the caller's verdict on a packet rests on, besides its stream and its length. A stream
+/// keeps that of its last packet, and its next one with the same ticket needs no verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(pub(crate) [u64; 2]);
+
+/// Takes plain data that is next in its stream, as nearly every packet of a feed is.
+pub(crate) struct Expecting<'a> {
+    streams: &'a Streams,
+    side: Side,
+    edition: u16,
+    now: Time,
+    /// Most of a feed is one stream.
+    latest: Option<&'a Hot>,
+}
+
+impl Expecting<'_> {
+    /// Counts a packet for `group` if it is expected and has its stream's ticket. Returns the
+    /// number that came with that.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, group: u32, ticket: Ticket, payload: &[u8]) -> Option<GroupId> {
+        let (tsi, sequence, trail) = Packet::plain_data(payload)?;
+        let words = [tsi, StreamKey::place(self.side, group)];
+        let hot = match self.latest {
+            Some(hot) if hot.has(words) => hot,
+            _ => *self.latest.insert(self.streams.find(words)?.1),
+        };
+        let same = |at: usize| hot.ticket[at].load(Relaxed) == ticket.0[at];
+        if !same(0)
+            || !same(1)
+            || hot.edition.load(Relaxed) != self.edition
+            || sequence != hot.last.load(Relaxed).wrapping_add(1)
+        {
+            return None;
+        }
+        hot.last.store(sequence, Relaxed);
+        hot.trail.store(trail, Relaxed);
+        hot.advanced_at.store(self.now.as_nanos(), Relaxed);
+        hot.odata.add(1);
+        Some(GroupId(hot.group.load(Relaxed)))
+    }
 }
 
 /// One packet's stream, and the totals that count along with it.
@@ -49,49 +93,53 @@ struct Follow<'a> {
 }
 
 impl Tracker {
-    pub(crate) fn new(side: Side, groups: usize) -> Tracker {
+    pub(crate) fn new(side: Side) -> Tracker {
         Tracker {
             side,
-            latest: vec![NONE; groups].into(),
+            observed: None,
+            edition: 1,
             odata: 0,
             edit: None,
             gaps: Vec::with_capacity(MOST_GAPS),
         }
     }
 
-    /// Counts a packet of `group` if it is plain data that its stream expects next, as nearly all are.
+    /// Starts to look for the packets that streams expect.
     #[inline(always)]
-    pub(crate) fn advance(
-        &mut self,
-        now: Time,
-        (id, group): (GroupId, u32),
-        payload: &[u8],
-        streams: &Streams,
-    ) -> Option<()> {
-        let (tsi, sequence, trail) = Packet::plain_data(payload)?;
-        let words = [tsi, StreamKey::place(self.side, group)];
-        let latest = self.latest.get_mut(id.index())?;
-        let hot = match streams.hot(*latest) {
-            Some(hot) if hot.has(words) => hot,
-            _ => {
-                *latest = streams.find(words)?;
-                streams.hot(*latest)?
-            }
-        };
-        let expected = hot.last.load(Relaxed).wrapping_add(1);
-        if sequence != expected || !hot.running.load(Relaxed) || hot.missing.load(Relaxed) != 0 {
-            return None;
+    pub(crate) fn expecting<'a>(&self, streams: &'a Streams, now: Time) -> Expecting<'a> {
+        Expecting { streams, side: self.side, edition: self.edition, now, latest: None }
+    }
+
+    /// Lets the stream just observed have its next data under `ticket`, if it is in order.
+    pub(crate) fn grant(&mut self, streams: &Streams, ticket: Ticket, group: GroupId) {
+        if let Some(Entry { hot, cold }) = self.observed.take().map(|index| streams.entry(index))
+            && cold.running.load(Relaxed)
+            && cold.missing.load(Relaxed) == 0
+        {
+            hot.ticket.iter().zip(ticket.0).for_each(|(word, value)| word.store(value, Relaxed));
+            hot.group.store(group.0, Relaxed);
+            hot.edition.store(self.edition, Relaxed);
         }
-        hot.last.store(sequence, Relaxed);
-        hot.trail.store(trail, Relaxed);
-        hot.advanced_at.store(now.as_nanos(), Relaxed);
-        hot.odata.add(1);
-        self.odata += 1;
-        Some(())
+    }
+
+    /// Voids all tickets, because what their verdicts rested on has changed.
+    #[cold]
+    pub(crate) fn void_tickets(&mut self, streams: &Streams) {
+        self.edition = self.edition.checked_add(1).unwrap_or_else(|| {
+            (0..)
+                .map_while(|index| streams.hot(index))
+                .for_each(|hot| hot.edition.store(0, Relaxed));
+            1
+        });
+    }
+
+    /// Adds `count` packets that [`Expecting::take`] has taken.
+    #[inline]
+    pub(crate) fn took(&mut self, count: usize) {
+        self.odata += count as u64;
     }
 
     /// Counts any packet of `group`. Returns why to drop it, which only a strict policy ever does.
-    #[cold]
     #[inline(never)]
     pub(crate) fn observe(
         &mut self,
@@ -102,6 +150,7 @@ impl Tracker {
         policy: &impl Policy,
     ) -> Option<DropReason> {
         let strict = policy.is_strict();
+        self.observed = None;
         let packet = match Packet::parse(payload) {
             Ok(packet) if packet.body != Body::Other && packet.kind.is_downstream() => packet,
             Ok(packet) if packet.kind == Kind::Ack => packet,
@@ -120,10 +169,11 @@ impl Tracker {
             }
         };
         let key = StreamKey { side: self.side, group, tsi: packet.tsi };
-        let follow = Follow { entry: streams.entry(streams.claim(key, now)), totals, now };
+        let index = *self.observed.insert(streams.claim(key, now));
+        let follow = Follow { entry: streams.entry(index), totals, now };
         follow.note(&packet);
         if strict && !policy.is_local(packet.tsi.origin()) {
-            follow.entry.hot.set_state(State::Ignore);
+            follow.entry.cold.set_state(State::Ignore);
             return follow.refuse(DropReason::PgmOrigin);
         } else if strict && packet.options.discard {
             return follow.refuse(DropReason::PgmOptions);
@@ -187,14 +237,15 @@ impl Follow<'_> {
         Some(reason)
     }
 
-    /// What any packet says of its stream.
+    /// What any packet says of its stream. It may change what is expected, and so voids the ticket.
     fn note(&self, packet: &Packet<'_>) {
         let entry = self.entry;
+        entry.hot.edition.store(0, Relaxed);
         entry.cold.seen_at.store(self.now.as_nanos(), Relaxed);
         entry.name(packet.label());
         entry.ignore_options(packet.options.unknown);
-        if entry.hot.state() == State::Ignore {
-            entry.hot.set_state(State::Init);
+        if entry.cold.state() == State::Ignore {
+            entry.cold.set_state(State::Init);
         }
     }
 
@@ -207,32 +258,32 @@ impl Follow<'_> {
         note_gap: impl FnOnce(Time, u32, u32),
     ) -> bool {
         let Entry { hot, cold } = self.entry;
-        let (last, missing) = (hot.last.load(Relaxed), hot.missing.load(Relaxed));
+        let (last, missing) = (hot.last.load(Relaxed), cold.missing.load(Relaxed));
         let (ahead, behind) = (sequence.wrapping_sub(last), last.wrapping_sub(sequence));
         let bit = 1_u64.checked_shl(behind).unwrap_or(0);
         let advanced_at = Time::from_nanos(hot.advanced_at.load(Relaxed));
         let idle = self.now >= advanced_at + RESTART;
         let restarted = packet.options.syn || !is_after(sequence, last) && bit == 0 && idle;
 
-        if restarted || packet.options.rst || !hot.running.load(Relaxed) {
-            hot.missing.store(0, Relaxed);
+        if restarted || packet.options.rst || !cold.running.load(Relaxed) {
+            cold.missing.store(0, Relaxed);
             if restarted {
-                hot.set_state(State::Init);
+                cold.set_state(State::Init);
             }
         } else if is_after(sequence, last) {
             let skipped = ahead - 1;
             let gap = 1_u64.checked_shl(ahead).unwrap_or(0).wrapping_sub(2);
-            hot.missing.store(missing.checked_shl(ahead).unwrap_or(0) | gap, Relaxed);
+            cold.missing.store(missing.checked_shl(ahead).unwrap_or(0) | gap, Relaxed);
             if skipped > 0 {
                 self.count_error(|it| &it.gaps);
                 self.count(|it| &it.skipped, skipped.into());
                 cold.last_gap[0].store(last.wrapping_add(1), Relaxed);
                 cold.last_gap[1].store(skipped, Relaxed);
-                hot.set_state(State::Repair);
+                cold.set_state(State::Repair);
                 note_gap(advanced_at, last.wrapping_add(1), skipped);
             }
         } else if missing & bit != 0 {
-            hot.missing.store(missing & !bit, Relaxed);
+            cold.missing.store(missing & !bit, Relaxed);
             self.count(|it| &it.reordered, 1);
             hot.odata.add(1);
             return true;
@@ -244,9 +295,9 @@ impl Follow<'_> {
         hot.trail.store(trail, Relaxed);
         hot.advanced_at.store(self.now.as_nanos(), Relaxed);
         hot.odata.add(1);
-        hot.running.store(!packet.options.fin, Relaxed);
+        cold.running.store(!packet.options.fin, Relaxed);
         if packet.options.fin {
-            hot.set_state(State::Init);
+            cold.set_state(State::Init);
         }
         true
     }
@@ -257,7 +308,7 @@ impl Follow<'_> {
         let closing = packet.options.fin || packet.options.rst;
         let is_fresh = |sequence| {
             closing
-                || hot.state() != State::Sync
+                || cold.state() != State::Sync
                 || is_after(sequence, cold.spm_sequence.load(Relaxed))
         };
         match packet.body {
@@ -276,9 +327,9 @@ impl Follow<'_> {
         }
         self.count(|it| &it.spm, 1);
         if closing {
-            hot.running.store(false, Relaxed);
+            cold.running.store(false, Relaxed);
         }
-        hot.set_state(match &packet.options {
+        cold.set_state(match &packet.options {
             options if options.rst => State::Error,
             options if options.fin => State::Init,
             _ => State::Sync,

@@ -3,56 +3,118 @@
 //! Work requests on one queue finish in order, so each ledger is a FIFO and a request's `wr_id` is
 //! its serial number. A completion with any other number shows that some were lost.
 
-use std::collections::VecDeque;
-
 use super::{
     Buffer, GroupId, Outgoing, PoolId, QueueError, QueueSpec, Remains, Sent, Status, Withdrawal,
 };
 use crate::wire::MAX_PAYLOAD;
 
+/// Posted requests, each at its serial number modulo a power of two. That spares every packet the
+/// wrapping and the draining of a `VecDeque`.
+#[derive(Debug)]
+struct Fifo<T> {
+    places: Box<[Option<T>]>,
+    depth: u64,
+    oldest_id: u64,
+    next_id: u64,
+}
+
+impl<T> Fifo<T> {
+    fn new(depth: u32) -> Self {
+        let places = (0..(depth as usize).next_power_of_two()).map(|_| None).collect();
+        Fifo { places, depth: depth.into(), oldest_id: 0, next_id: 0 }
+    }
+
+    /// The number of a request that follows `ahead` others not yet pushed, if there is room for it.
+    #[inline]
+    fn id_behind(&self, ahead: usize) -> Result<u64, QueueError> {
+        let id = self.next_id + ahead as u64;
+        if id < self.oldest_id + self.depth { Ok(id) } else { Err(QueueError::Full) }
+    }
+
+    /// The places of `count` requests from `id` on: up to the end of the array, and from its start.
+    #[inline]
+    fn span(&mut self, id: u64, count: usize) -> [&mut [Option<T>]; 2] {
+        let start = id as usize & (self.places.len() - 1);
+        let (wrapped, first) = self.places.split_at_mut(start);
+        let before_end = count.min(first.len());
+        [&mut first[..before_end], &mut wrapped[..count - before_end]]
+    }
+
+    #[inline]
+    fn push(&mut self, mut requests: impl ExactSizeIterator<Item = T>) {
+        let count = requests.len();
+        for places in self.span(self.next_id, count) {
+            places
+                .iter_mut()
+                .zip(&mut requests)
+                .for_each(|(place, request)| *place = Some(request));
+        }
+        self.next_id += count as u64;
+    }
+
+    /// Moves the oldest `count` requests to `out`.
+    #[inline]
+    fn pop_into(&mut self, count: usize, out: &mut Vec<T>) {
+        for places in self.span(self.oldest_id, count) {
+            out.extend(
+                places.iter_mut().map(|place| place.take().expect("it lies between the two ends")),
+            );
+        }
+        self.oldest_id += count as u64;
+    }
+
+    fn len(&self) -> usize {
+        (self.next_id - self.oldest_id) as usize
+    }
+
+    fn oldest(&mut self, count: usize) -> impl DoubleEndedIterator<Item = &mut T> {
+        self.span(self.oldest_id, count).into_iter().flatten().flatten()
+    }
+
+    fn take_all(&mut self) -> Vec<T> {
+        let mut all = Vec::new();
+        self.pop_into(self.len(), &mut all);
+        all
+    }
+}
+
 /// For backends: holds the buffers that are posted for receiving.
 #[derive(Debug)]
 pub struct ReceiveLedger {
     pool: PoolId,
-    depth: usize,
-    posted: VecDeque<Buffer>,
-    oldest_id: u64,
+    posted: Fifo<Buffer>,
 }
 
 impl ReceiveLedger {
     /// An empty ledger. It never allocates again.
     pub fn new(pool: PoolId, spec: &QueueSpec) -> Self {
-        let depth = spec.receives as usize;
-        ReceiveLedger { pool, depth, posted: VecDeque::with_capacity(depth), oldest_id: 0 }
+        ReceiveLedger { pool, posted: Fifo::new(spec.receives) }
     }
 
     /// Checks that `buffer` may be posted behind `ahead` others not yet recorded; gives its `wr_id`.
     #[inline]
     pub fn admit(&self, ahead: usize, buffer: &Buffer) -> Result<u64, QueueError> {
-        let position = self.posted.len() + ahead;
-        if buffer.pool() != self.pool {
-            Err(QueueError::ForeignBuffer)
-        } else if position >= self.depth {
-            Err(QueueError::Full)
+        if buffer.pool() == self.pool {
+            self.posted.id_behind(ahead)
         } else {
-            Ok(self.oldest_id + position as u64)
+            Err(QueueError::ForeignBuffer)
         }
     }
 
     /// Takes over admitted buffers that the adapter has accepted, in order.
     #[inline]
-    pub fn record(&mut self, buffers: impl Iterator<Item = Buffer>) {
-        self.posted.extend(buffers);
+    pub fn record(&mut self, buffers: impl ExactSizeIterator<Item = Buffer>) {
+        self.posted.push(buffers);
     }
 
     /// Releases the buffer of the completion with `id`.
     #[inline]
     pub fn complete(&mut self, id: u64) -> Result<Buffer, QueueError> {
-        if id != self.oldest_id {
-            return Err(QueueError::LostCompletions);
-        }
-        let buffer = self.posted.pop_front().ok_or(QueueError::LostCompletions)?;
-        self.oldest_id += 1;
+        let Fifo { places, oldest_id, .. } = &mut self.posted;
+        let at = id as usize & places.len().wrapping_sub(1);
+        let place = places.get_mut(at).filter(|_| id == *oldest_id);
+        let buffer = place.and_then(Option::take).ok_or(QueueError::LostCompletions)?;
+        *oldest_id += 1;
         Ok(buffer)
     }
 }
@@ -60,7 +122,7 @@ impl ReceiveLedger {
 #[derive(Debug)]
 struct AddressSlot<A> {
     address: Option<A>,
-    /// The address is free once `oldest_id` reaches this.
+    /// A withdrawal has found it in use by a send with a number below this.
     busy_below: u64,
 }
 
@@ -68,49 +130,42 @@ struct AddressSlot<A> {
 #[derive(Debug)]
 pub struct SendLedger<A> {
     pool: PoolId,
-    depth: usize,
-    posted: VecDeque<Sent>,
-    oldest_id: u64,
+    posted: Fifo<Sent>,
     slots: Box<[AddressSlot<A>]>,
 }
 
 impl<A> SendLedger<A> {
     /// An empty ledger. It never allocates again.
     pub fn new(pool: PoolId, spec: &QueueSpec) -> Self {
-        let depth = spec.sends as usize;
         let slots =
             (0..spec.groups).map(|_| AddressSlot { address: None, busy_below: 0 }).collect();
-        SendLedger { pool, depth, posted: VecDeque::with_capacity(depth), oldest_id: 0, slots }
+        SendLedger { pool, posted: Fifo::new(spec.sends), slots }
     }
 
     /// Checks that `send` may be posted behind `ahead` others not yet recorded; gives its `wr_id`
     /// and address.
     #[inline]
     pub fn admit(&self, ahead: usize, send: &Outgoing) -> Result<(u64, &A), QueueError> {
-        let position = self.posted.len() + ahead;
         if send.buffer.pool() != self.pool {
             return Err(QueueError::ForeignBuffer);
         }
         if usize::from(send.length) > MAX_PAYLOAD {
             return Err(QueueError::TooLong);
         }
-        if position >= self.depth {
-            return Err(QueueError::Full);
-        }
+        let id = self.posted.id_behind(ahead)?;
         let address = self.slots.get(send.group.index()).and_then(|slot| slot.address.as_ref());
-        Ok((self.oldest_id + position as u64, address.ok_or(QueueError::NoAddress)?))
+        Ok((id, address.ok_or(QueueError::NoAddress)?))
     }
 
     /// Takes over admitted sends that the adapter has accepted, in order.
     #[inline]
-    pub fn record(&mut self, sends: impl Iterator<Item = Outgoing>) {
-        let mut next_id = self.oldest_id + self.posted.len() as u64;
-        self.posted.extend(sends.map(|Outgoing { buffer, length, group, .. }| {
-            next_id += 1;
-            if let Some(slot) = self.slots.get_mut(group.index()) {
-                slot.busy_below = next_id;
-            }
-            Sent { buffer, length, group, status: Status::SUCCESS }
+    pub fn record(&mut self, sends: impl ExactSizeIterator<Item = Outgoing>) {
+        let status = Status::SUCCESS;
+        self.posted.push(sends.map(|Outgoing { buffer, length, group, .. }| Sent {
+            buffer,
+            length,
+            group,
+            status,
         }));
     }
 
@@ -125,13 +180,15 @@ impl<A> SendLedger<A> {
         status: Status,
         out: &mut Vec<Sent>,
     ) -> Result<(), QueueError> {
-        let position = usize::try_from(id.wrapping_sub(self.oldest_id)).unwrap_or(usize::MAX);
-        self.posted.get_mut(position).ok_or(QueueError::LostCompletions)?.status = status;
-        if status == Status::FLUSHED {
-            self.posted.range_mut(..position).for_each(|sent| sent.status = status);
+        if !(self.posted.oldest_id..self.posted.next_id).contains(&id) {
+            return Err(QueueError::LostCompletions);
         }
-        out.extend(self.posted.drain(..=position));
-        self.oldest_id = id + 1;
+        let count = (id - self.posted.oldest_id) as usize + 1;
+        if status != Status::SUCCESS {
+            let failed = if status == Status::FLUSHED { count } else { 1 };
+            self.posted.oldest(count).rev().take(failed).for_each(|sent| sent.status = status);
+        }
+        self.posted.pop_into(count, out);
         Ok(())
     }
 
@@ -148,21 +205,31 @@ impl<A> SendLedger<A> {
 
     /// See [`Queue::withdraw_address`](super::Queue::withdraw_address).
     pub fn withdraw(&mut self, group: GroupId) -> Withdrawal<A> {
-        match self.slots.get_mut(group.index()) {
-            Some(slot) if slot.busy_below > self.oldest_id => Withdrawal::InUse,
-            Some(slot) => slot.address.take().map_or(Withdrawal::Absent, Withdrawal::Done),
-            None => Withdrawal::Absent,
+        let Some(slot) = self.slots.get_mut(group.index()) else { return Withdrawal::Absent };
+        // Looking now is cheaper than noting each send's address as it is posted.
+        let (oldest_id, next_id, count) =
+            (self.posted.oldest_id, self.posted.next_id, self.posted.len());
+        if slot.busy_below <= oldest_id
+            && let Some(after) =
+                self.posted.oldest(count).rev().position(|sent| sent.group == group)
+        {
+            slot.busy_below = next_id - after as u64;
         }
+        if slot.busy_below > oldest_id {
+            return Withdrawal::InUse;
+        }
+        slot.address.take().map_or(Withdrawal::Absent, Withdrawal::Done)
     }
 
     /// Empties both ledgers of a queue. Its QP must be gone before anyone uses the result.
     pub fn remains(&mut self, receives: &mut ReceiveLedger) -> Remains<A> {
         let slots = (0..=u16::MAX).map(GroupId).zip(&mut self.slots);
         Remains {
-            receives: receives.posted.drain(..).collect(),
+            receives: receives.posted.take_all(),
             sends: self
                 .posted
-                .drain(..)
+                .take_all()
+                .into_iter()
                 .map(|sent| Sent { status: Status::FLUSHED, ..sent })
                 .collect(),
             addresses: slots

@@ -97,13 +97,7 @@ pub(crate) struct Stamp(u16, u16);
 impl Stamp {
     #[inline]
     pub(crate) fn of(Gid(mgid): Gid) -> Stamp {
-        Stamp::within(&mgid)
-    }
-
-    /// Of the MGID that `bytes` start with.
-    #[inline(always)]
-    pub(super) fn within(bytes: &[u8]) -> Stamp {
-        let word = |at: usize| u16::from_ne_bytes([bytes[at], bytes[at + 1]]);
+        let word = |at: usize| u16::from_ne_bytes([mgid[at], mgid[at + 1]]);
         Stamp(word(2), word(10))
     }
 }

@@ -10,7 +10,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::{Gid, PREFIX_LEN, Stamp};
+use super::{Gid, PREFIX_LEN};
 use crate::verbs::LinkLayer;
 
 mod grh {
@@ -80,36 +80,34 @@ impl Prefix {
     }
 }
 
-/// A [`Prefix`] in a few integers, which stay in registers where its byte arrays do not.
+/// A [`Prefix`] in a few integers, which stay in registers where its byte arrays do not. Two that
+/// are equal come from one port and go to one group, unless a port's GUID is another's too.
 pub(crate) struct Glance {
-    /// It is not known to be a multicast address.
+    /// As in [`Prefix`], but not known to be a multicast address.
     pub(crate) group: u32,
-    /// The last 32 bits of the sender's GID.
-    pub(crate) source: u32,
-    /// These two mean something on InfiniBand only.
-    pub(crate) stamp: Stamp,
-    pub(crate) hop_limit: u8,
+    pub(crate) source: u64,
+    /// The hop limit and the [`Stamp`](super::Stamp), in 40 bits, on InfiniBand.
+    pub(crate) rest: u64,
 }
 
 impl Glance {
     #[inline(always)]
-    fn at(bytes: &[u8; PREFIX_LEN], source: usize, group_bits: u32) -> Glance {
-        Glance {
-            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)) | group_bits,
-            source: u32::from_be_bytes(field(bytes, source)),
-            stamp: Stamp::within(&bytes[grh::DESTINATION..]),
-            hop_limit: bytes[grh::HOP_LIMIT],
-        }
-    }
-
-    #[inline(always)]
     pub(crate) fn infiniband(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
-        (bytes[grh::DESTINATION] == 0xff).then(|| Glance::at(bytes, grh::SOURCE + 12, 0xe000_0000))
+        let word = |at| u64::from(u16::from_ne_bytes(field(bytes, grh::DESTINATION + at)));
+        (bytes[grh::DESTINATION] == 0xff).then(|| Glance {
+            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)) | 0xe000_0000,
+            source: u64::from_ne_bytes(field(bytes, grh::SOURCE + 8)),
+            rest: u64::from(bytes[grh::HOP_LIMIT]) << 32 | word(2) << 16 | word(10),
+        })
     }
 
     #[inline(always)]
     pub(crate) fn roce(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
-        (bytes[ipv4::VERSION] >> 4 == 4).then(|| Glance::at(bytes, ipv4::SOURCE, 0))
+        (bytes[ipv4::VERSION] >> 4 == 4).then(|| Glance {
+            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)),
+            source: u32::from_ne_bytes(field(bytes, ipv4::SOURCE)).into(),
+            rest: 0,
+        })
     }
 }
 

@@ -2,6 +2,9 @@
 
 mod sort;
 
+#[cfg(test)]
+pub(super) use sort::ticket;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
@@ -114,7 +117,7 @@ impl Direction {
             since_test_drop: 0,
             term: (!config.standby).then_some(0),
             taking_over: false,
-            tracker: Tracker::new(side, config.max_groups),
+            tracker: Tracker::new(side),
             sender: (config.role == Role::Sender && config.ports[side].is_none()).then_some(None),
         }
     }
@@ -332,12 +335,14 @@ impl Direction {
     /// Stops sending to `group`, whose address is about to go.
     pub(super) fn close_route(&mut self, group: GroupId, tally: Tally<'_>) {
         self.reachable[group.index()] = false;
+        self.tracker.void_tickets(tally.streams);
         self.discard(|send| send.group == group, DropReason::NotJoined, tally);
     }
 
     /// Stops sending altogether, because the egress is gone.
     pub(super) fn close_routes(&mut self, tally: Tally<'_>) {
         self.reachable.fill(false);
+        self.tracker.void_tickets(tally.streams);
         self.discard(|_| true, DropReason::QueueDown, tally);
     }
 

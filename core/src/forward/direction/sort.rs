@@ -1,15 +1,18 @@
 //! Sorting what a poll has brought into what is to be sent and what is dropped.
+//!
+//! The rules give every verdict. A PGM stream remembers that its last packet was forwarded, with a
+//! ticket of all that this rested on, and its next packets go through on that alone.
 
 use std::num::NonZeroU32;
 
 use super::{Direction, Shared, Tally};
 use crate::Time;
-use crate::forward::rules::{Arrival, Express, PgmRules, Verdict};
+use crate::forward::rules::{Arrival, PgmRules, Verdict};
 use crate::forward::{Application, Routes, Rules};
-use crate::pgm::Policy;
+use crate::pgm::Ticket;
 use crate::stats::DropReason;
-use crate::verbs::{GroupId, Outgoing, Pool, Qpn, Received, Status};
-use crate::wire::PREFIX_LEN;
+use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
+use crate::wire::{Glance, PREFIX_LEN};
 
 /// What is the same for all packets of one poll.
 struct Batch<'a, P> {
@@ -38,16 +41,15 @@ impl Direction {
         let (batch, found) =
             (Batch { now, own, has_egress, pool, rules, routes, tally }, received.len());
         let sends_all = self.term.is_some() && self.pending.len() + found <= self.batch;
-        let express = rules.express(routes, self.side, own).filter(|_| sends_all);
+        let by_ticket = sends_all && rules.drop_one_in.is_none();
         let (mut rest, mut flushed) = (received.drain(..), 0);
         loop {
-            let run = match express {
-                Some(it) if it.infiniband => {
-                    self.scan::<P, true>(it, &batch, rest.as_slice(), groups)
-                }
-                Some(it) => self.scan::<P, false>(it, &batch, rest.as_slice(), groups),
-                None => 0,
+            let run = match rules.link_layer(self.side) {
+                _ if !by_ticket => 0,
+                LinkLayer::InfiniBand => self.scan::<P, true>(&batch, rest.as_slice(), groups),
+                LinkLayer::Ethernet => self.scan::<P, false>(&batch, rest.as_slice(), groups),
             };
+            self.tracker.took(run);
             self.pending.extend(groups[..run].iter().zip(&mut rest).map(|(&group, packet)| {
                 let Received { buffer, length, immediate, .. } = packet;
                 let length = (length - PREFIX_LEN as u32) as u16;
@@ -61,49 +63,41 @@ impl Direction {
         flushed == 0
     }
 
-    /// The loop that a bridge spends its time in. It tracks `packets` and notes their `groups` up
-    /// to the first that needs a closer look, and returns how many that were.
+    /// The loop that a bridge spends its time in. It counts the `packets` that their streams expect,
+    /// up to the first that needs a verdict, and notes their `groups`. Returns how many they were.
     #[inline(never)]
     fn scan<P: Pool, const INFINIBAND: bool>(
-        &mut self,
-        express: Express<'_>,
+        &self,
         batch: &Batch<'_, P>,
         packets: &[Received],
         groups: &mut [GroupId],
     ) -> usize {
-        let (&Batch { now, pool, rules, tally, .. }, reachable) = (batch, &*self.reachable);
-        let (tracker, policy) = (&mut self.tracker, PgmRules(rules, self.side));
-        for (at, (packet, group)) in packets.iter().zip(groups).enumerate() {
-            let passed = pool.read(
-                &packet.buffer,
-                #[inline(always)]
-                |slot| {
-                    let (route, payload) = express.pass::<INFINIBAND>(packet, slot)?;
-                    // A group has no address on the side that it is not forwarded to.
-                    reachable.get(route.id.index())?.then_some(())?;
-                    *group = route.id;
-                    if route.pgm
-                        && express.tracks
-                        && tracker
-                            .advance(now, (route.id, route.group), payload, tally.streams)
-                            .is_none()
-                    {
-                        tracker.observe(
-                            now,
-                            route.group.into(),
-                            payload,
-                            (tally.streams, &tally.direction.pgm),
-                            &policy,
-                        );
-                    }
-                    Some(())
-                },
-            );
-            if passed.is_none() {
-                return at;
-            }
-        }
-        packets.len()
+        let (pool, longest) = (batch.pool, batch.rules.mtu(self.side.other()));
+        let mut expecting = self.tracker.expecting(batch.tally.streams, batch.now);
+        let mut places = groups.iter_mut();
+        let taken = packets.iter().take_while(
+            #[inline(always)]
+            |packet| {
+                let group = pool.read(
+                    &packet.buffer,
+                    #[inline(always)]
+                    |slot| {
+                        let (prefix, rest) = slot.split_first_chunk()?;
+                        let length = (packet.length as usize).wrapping_sub(PREFIX_LEN);
+                        if packet.status != Status::SUCCESS
+                            || !packet.has_prefix
+                            || length > longest
+                        {
+                            return None;
+                        }
+                        let (group, ticket) = ticket(INFINIBAND, packet.source, prefix)?;
+                        expecting.take(group, ticket, rest.get(..length)?)
+                    },
+                );
+                group.zip(places.next()).map(|(group, place)| *place = group).is_some()
+            },
+        );
+        taken.count()
     }
 
     /// Gives one buffer the whole of the rules. Returns whether it held a packet.
@@ -116,20 +110,12 @@ impl Direction {
     ) -> bool {
         let &Batch { now, own, has_egress, pool, rules, routes, tally } = batch;
         let (side, books) = (self.side, (tally.streams, &tally.direction.pgm));
+        let mut tracked = false;
         let inspect = |Arrival { id, group, payload, pgm }: Arrival<'_>| {
-            let policy = PgmRules(rules, side);
-            let mut counted = || {
-                !policy.is_strict()
-                    && self
-                        .tracker
-                        .advance(now, (id, group.to_bits()), payload, tally.streams)
-                        .is_some()
-            };
-            let objection = if !pgm || counted() {
-                None
-            } else {
-                self.tracker.observe(now, group, payload, books, &policy)
-            };
+            let observe =
+                || self.tracker.observe(now, group, payload, books, &PgmRules(rules, side));
+            let objection = pgm.then(observe).flatten();
+            tracked = pgm;
             if objection.is_none() {
                 application.receive(now, id, payload);
             }
@@ -146,12 +132,19 @@ impl Direction {
             }
             _ => Verdict::Drop(None, DropReason::ReceiveFailed),
         };
-        let Received { mut buffer, immediate, length, .. } = packet;
+        let Received { mut buffer, immediate, length, source, .. } = packet;
         if let Some(edit) = self.tracker.take_edit() {
             pool.write(&mut buffer, |slot| edit.apply(&mut slot[PREFIX_LEN..length as usize]));
         }
         match self.admit(verdict, has_egress, rules.drop_one_in) {
             Verdict::Forward(group, length) => {
+                let infiniband = rules.link_layer(side) == LinkLayer::InfiniBand;
+                if tracked
+                    && let Some((_, ticket)) =
+                        pool.read(&buffer, |slot| ticket(infiniband, source, slot.first_chunk()?))
+                {
+                    self.tracker.grant(tally.streams, ticket, group);
+                }
                 self.pending.push(Outgoing { buffer, length, group, immediate, signaled: false });
             }
             Verdict::Drop(group, reason) => {
@@ -192,4 +185,16 @@ impl Direction {
         self.since_test_drop = (self.since_test_drop + 1) % period;
         self.since_test_drop == 0
     }
+}
+
+/// A packet's group, and its ticket.
+#[inline(always)]
+pub(crate) fn ticket(
+    infiniband: bool,
+    source: Qpn,
+    prefix: &[u8; PREFIX_LEN],
+) -> Option<(u32, Ticket)> {
+    let seen = if infiniband { Glance::infiniband(prefix)? } else { Glance::roce(prefix)? };
+    let queue = u64::from(source.0) << 40;
+    Some((seen.group, Ticket([seen.source, queue | seen.rest])))
 }

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::Flow;
+use crate::forward::direction::ticket;
 use crate::forward::rules::Verdict;
 use crate::stats::DropReason::{self, *};
 use crate::wire::MgidFormat;
@@ -43,20 +44,7 @@ fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Ver
         ),
     ]);
     let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
-    let verdict = rules.judge(&routes, side, OWN, packet, slot, |_| None);
-    // Every case here also checks the short cut, on a slot as long as a real one.
-    let slot = [slot, &[0; 24]].concat();
-    let passed = rules.express(&routes, side, OWN).and_then(|express| {
-        let passed = if side == Side::Ib {
-            express.pass::<true>(packet, &slot)
-        } else {
-            express.pass::<false>(packet, &slot)
-        };
-        let (route, payload) = passed.filter(|(route, ..)| route.flow.accepts(side))?;
-        Some(Verdict::Forward(route.id, payload.len() as u16))
-    });
-    assert!(passed.is_none_or(|passed| passed == verdict), "{passed:?} against {verdict:?}");
-    verdict
+    rules.judge(&routes, side, OWN, packet, slot, |_| None)
 }
 
 fn packet(source: Qpn, length: u32) -> Received {
@@ -180,19 +168,23 @@ fn nothing_is_forwarded_with_bridging_or_a_side_off() {
 
 proptest! {
     #[test]
-    fn the_short_cut_passes_nothing_that_the_rules_drop(
+    fn packets_of_one_stream_with_one_ticket_have_one_verdict(
         roce: bool,
-        qpn in 16..18_u32,
-        changes in prop::collection::vec((0..64_usize, prop::sample::select(&[0, 1, 2, 4, 100, 192, 198, 255][..])), 0..3),
-        origin in prop::sample::select(&[[192, 0, 2, 7], SENDER, [172, 16, 9, 7]][..]),
+        qpns in [16..18_u32, 16..18_u32],
+        changes in prop::collection::vec((0..36_usize, prop::sample::select(&[0, 1, 2, 9, 100, 198, 255][..])), 0..3),
     ) {
         let (side, prefix) = match roce {
             true => (Side::Roce, roce_prefix(SENDER, [239, 1, 0, 0])),
             false => (Side::Ib, grh(0, "fe80::9", "ff15:a01b::1267:ef01:0")),
         };
-        let mut slot = [prefix, pgm(4, origin)].concat();
-        changes.into_iter().for_each(|(at, byte)| slot[at] = byte);
-        judge_raw(&config(), side, &packet(Qpn(qpn), 64), &slot);
+        let mut slots = [[prefix.clone(), pgm(4, [1, 2, 3, 4])].concat(), [prefix, pgm(4, [1, 2, 3, 4])].concat()];
+        changes.into_iter().for_each(|(at, byte)| slots[1][at] = byte);
+        let [one, other] = [0, 1].map(|at| {
+            let packet = packet(Qpn(qpns[at]), 64);
+            let ticket = ticket(!roce, packet.source, slots[at].first_chunk().unwrap());
+            (ticket, judge_raw(&config(), side, &packet, &slots[at]))
+        });
+        prop_assert!(one.0 != other.0 || one.1 == other.1, "{one:?} and {other:?}");
     }
 
     #[test]

@@ -1,13 +1,9 @@
 //! Which packets cross, and why the others do not.
 
-mod express;
-
 use std::net::Ipv4Addr;
 use std::num::NonZeroU32;
 
 use ipnet::Ipv4Net;
-
-pub(super) use express::Express;
 
 use super::Routes;
 use crate::stats::DropReason;
@@ -26,13 +22,8 @@ impl Subnets {
 
     #[inline]
     fn contain(&self, address: Ipv4Addr) -> bool {
-        within(&self.0, address.to_bits())
+        self.0.iter().any(|&(network, mask)| address.to_bits() & mask == network)
     }
-}
-
-#[inline(always)]
-fn within(subnets: &[(u32, u32)], address: u32) -> bool {
-    subnets.iter().any(|&(network, mask)| address & mask == network)
 }
 
 /// What the rules need to know of one side's port.
@@ -76,8 +67,7 @@ pub(crate) struct Rules {
     /// Always on in a bridge.
     pub(crate) marker_check: bool,
     peers: Vec<Gid>,
-    /// The last 32 bits of each.
-    peer_tails: Vec<u32>,
+
     sources: Subnets,
     origin_check: bool,
     bridging: bool,
@@ -119,7 +109,7 @@ impl Rules {
             drop_one_in: config.drop_one_in,
             meter: config.meter,
             peers: config.peers.clone(),
-            peer_tails: config.peers.iter().map(express::tail).collect(),
+
             sources: Subnets::new(&config.sources),
             origin_check: config.origin_check,
             bridging: config.bridging && config.ports.0.iter().all(Option::is_some),
@@ -223,6 +213,11 @@ impl Rules {
         } else {
             None
         }
+    }
+
+    #[inline]
+    pub(super) fn link_layer(&self, side: Side) -> LinkLayer {
+        self.ports[side].link_layer
     }
 
     #[inline]
