@@ -185,7 +185,9 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
-        self.send_cq.poll(usize::MAX, &mut SendSink { ledger: &mut self.sends, out })
+        let mut sink = SendSink { ledger: &mut self.sends, out, succeeded: None };
+        let polled = self.send_cq.poll(usize::MAX, &mut sink);
+        sink.settle().and(polled)
     }
 
     fn install_address(&mut self, group: GroupId, address: Address) -> Result<(), Address> {
@@ -279,12 +281,33 @@ impl Sink for ReceiveSink<'_> {
 struct SendSink<'a> {
     ledger: &'a mut SendLedger<Address>,
     out: &'a mut Vec<Sent>,
+    /// The last of a run of successes, which speaks for them all.
+    succeeded: Option<u64>,
+}
+
+impl SendSink<'_> {
+    #[inline]
+    fn settle(&mut self) -> Result<(), QueueError> {
+        self.succeeded
+            .take()
+            .map_or(Ok(()), |id| self.ledger.complete(id, Status::SUCCESS, self.out))
+    }
+
+    #[cold]
+    fn fail(&mut self, id: u64, status: Status) -> Result<(), QueueError> {
+        self.settle().and_then(|()| self.ledger.complete(id, status, self.out))
+    }
 }
 
 impl Sink for SendSink<'_> {
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
-        self.ledger.complete(entry.id(), entry.status(), self.out)
+        let (id, status) = (entry.id(), entry.status());
+        if status != Status::SUCCESS || self.succeeded >= Some(id) {
+            return self.fail(id, status);
+        }
+        self.succeeded = Some(id);
+        Ok(())
     }
 }
 

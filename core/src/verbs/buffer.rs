@@ -1,13 +1,13 @@
 //! Buffer handles and the memory behind them.
 
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::wire::{MAX_PAYLOAD, PREFIX_LEN};
 
 /// Tells one pool from every other in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PoolId(NonZeroU32);
+pub struct PoolId(u32);
 
 /// The right to one slot of a [`Pool`].
 ///
@@ -19,10 +19,10 @@ pub struct PoolId(NonZeroU32);
 /// let twins = buffers.clone();
 /// ```
 #[derive(Debug)]
-pub struct Buffer {
-    pool: PoolId,
-    index: u32,
-}
+pub struct Buffer(
+    /// The pool above the index. As one word it moves in one instruction, and a load never waits for two stores.
+    NonZeroU64,
+);
 
 impl Buffer {
     /// The bytes of a slot: the receive prefix and the largest payload of any port.
@@ -40,20 +40,21 @@ impl Buffer {
     pub fn mint(count: u32) -> (PoolId, Vec<Buffer>) {
         static NEXT: AtomicU32 = AtomicU32::new(1);
         let id = NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |id| id.checked_add(1));
-        let pool = PoolId(id.ok().and_then(NonZeroU32::new).expect("pool identities ran out"));
-        (pool, (0..count).map(|index| Buffer { pool, index }).collect())
+        let first = id.ok().and_then(|id| NonZeroU64::new(u64::from(id) << 32));
+        let first = first.expect("pool identities ran out");
+        (Buffer(first).pool(), (0..count).map(|index| Buffer(first | u64::from(index))).collect())
     }
 
     /// The pool that this belongs to.
     #[inline]
     pub fn pool(&self) -> PoolId {
-        self.pool
+        PoolId((self.0.get() >> 32) as u32)
     }
 
     /// The slot's position, below the `count` that the pool was minted with.
     #[inline]
     pub fn index(&self) -> usize {
-        self.index as usize
+        self.0.get() as u32 as usize
     }
 }
 

@@ -31,35 +31,24 @@ impl<T> Fifo<T> {
         if id < self.oldest_id + self.depth { Ok(id) } else { Err(QueueError::Full) }
     }
 
-    /// The places of `count` requests from `id` on: up to the end of the array, and from its start.
     #[inline]
-    fn span(&mut self, id: u64, count: usize) -> [&mut [Option<T>]; 2] {
-        let start = id as usize & (self.places.len() - 1);
-        let (wrapped, first) = self.places.split_at_mut(start);
-        let before_end = count.min(first.len());
-        [&mut first[..before_end], &mut wrapped[..count - before_end]]
-    }
-
-    #[inline]
-    fn push(&mut self, mut requests: impl ExactSizeIterator<Item = T>) {
-        let count = requests.len();
-        for places in self.span(self.next_id, count) {
-            places
-                .iter_mut()
-                .zip(&mut requests)
-                .for_each(|(place, request)| *place = Some(request));
+    fn push(&mut self, requests: impl Iterator<Item = T>) {
+        let (places, mut id) = (&mut *self.places, self.next_id);
+        let Some(mask) = places.len().checked_sub(1) else { return };
+        for request in requests {
+            places[id as usize & mask] = Some(request);
+            id += 1;
         }
-        self.next_id += count as u64;
+        self.next_id = id;
     }
 
     /// Moves the oldest `count` requests to `out`.
     #[inline]
     fn pop_into(&mut self, count: usize, out: &mut Vec<T>) {
-        for places in self.span(self.oldest_id, count) {
-            out.extend(
-                places.iter_mut().map(|place| place.take().expect("it lies between the two ends")),
-            );
-        }
+        let (places, first) = (&mut *self.places, self.oldest_id as usize);
+        let Some(mask) = places.len().checked_sub(1) else { return };
+        let take = |at: usize| places[first.wrapping_add(at) & mask].take().expect("it is posted");
+        out.extend((0..count).map(take));
         self.oldest_id += count as u64;
     }
 
@@ -68,7 +57,10 @@ impl<T> Fifo<T> {
     }
 
     fn oldest(&mut self, count: usize) -> impl DoubleEndedIterator<Item = &mut T> {
-        self.span(self.oldest_id, count).into_iter().flatten().flatten()
+        let start = self.oldest_id as usize & (self.places.len() - 1);
+        let (wrapped, first) = self.places.split_at_mut(start);
+        let before_end = count.min(first.len());
+        first[..before_end].iter_mut().chain(&mut wrapped[..count - before_end]).flatten()
     }
 
     fn take_all(&mut self) -> Vec<T> {
@@ -103,7 +95,7 @@ impl ReceiveLedger {
 
     /// Takes over admitted buffers that the adapter has accepted, in order.
     #[inline]
-    pub fn record(&mut self, buffers: impl ExactSizeIterator<Item = Buffer>) {
+    pub fn record(&mut self, buffers: impl Iterator<Item = Buffer>) {
         self.posted.push(buffers);
     }
 
@@ -159,7 +151,7 @@ impl<A> SendLedger<A> {
 
     /// Takes over admitted sends that the adapter has accepted, in order.
     #[inline]
-    pub fn record(&mut self, sends: impl ExactSizeIterator<Item = Outgoing>) {
+    pub fn record(&mut self, sends: impl Iterator<Item = Outgoing>) {
         let status = Status::SUCCESS;
         self.posted.push(sends.map(|Outgoing { buffer, length, group, .. }| Sent {
             buffer,

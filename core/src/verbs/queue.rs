@@ -97,6 +97,7 @@ impl GroupId {
 
 /// Immediate data, in the order of the wire. Zero is a value like any other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(align(4))]
 pub struct Immediate(pub [u8; 4]);
 
 /// How a work request ended: an `ibv_wc_status`, including those that this program does not know.

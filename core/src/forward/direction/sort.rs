@@ -4,6 +4,7 @@
 //! ticket of all that this rested on, and its next packets go through on that alone.
 
 use std::num::NonZeroU32;
+use std::vec::Drain;
 
 use super::{Direction, Shared, Tally};
 use crate::Time;
@@ -11,7 +12,7 @@ use crate::forward::rules::{Arrival, PgmRules, Verdict};
 use crate::forward::{Application, Routes, Rules};
 use crate::pgm::Ticket;
 use crate::stats::DropReason;
-use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
+use crate::verbs::{LinkLayer, Outgoing, Pool, Qpn, Received, Status};
 use crate::wire::{Glance, PREFIX_LEN};
 
 /// What is the same for all packets of one poll.
@@ -37,25 +38,16 @@ impl Direction {
         tally: Tally<'_>,
         application: &mut impl Application,
     ) -> bool {
-        let Shared { pool, rules, routes, received, groups, .. } = shared;
+        let Shared { pool, rules, routes, received, .. } = shared;
         let (batch, found) =
             (Batch { now, own, has_egress, pool, rules, routes, tally }, received.len());
         let sends_all = self.term.is_some() && self.pending.len() + found <= self.batch;
-        let by_ticket = sends_all && rules.drop_one_in.is_none();
         let (mut rest, mut flushed) = (received.drain(..), 0);
-        loop {
-            let run = match rules.link_layer(self.side) {
-                _ if !by_ticket => 0,
-                LinkLayer::InfiniBand => self.scan::<P, true>(&batch, rest.as_slice(), groups),
-                LinkLayer::Ethernet => self.scan::<P, false>(&batch, rest.as_slice(), groups),
-            };
-            self.tracker.took(run);
-            self.pending.extend(groups[..run].iter().zip(&mut rest).map(|(&group, packet)| {
-                let Received { buffer, length, immediate, .. } = packet;
-                let length = (length - PREFIX_LEN as u32) as u16;
-                Outgoing { buffer, length, group, immediate, signaled: false }
-            }));
-            let Some(packet) = rest.next() else { break };
+        while let Some(packet) = match rules.link_layer(self.side) {
+            _ if !sends_all || rules.drop_one_in.is_some() => rest.next(),
+            LinkLayer::InfiniBand => self.pass::<P, true>(&batch, &mut rest),
+            LinkLayer::Ethernet => self.pass::<P, false>(&batch, &mut rest),
+        } {
             flushed += usize::from(!self.examine(&batch, packet, application));
         }
         tally.direction.received.add((found - flushed) as u64);
@@ -63,41 +55,38 @@ impl Direction {
         flushed == 0
     }
 
-    /// The loop that a bridge spends its time in. It counts the `packets` that their streams expect,
-    /// up to the first that needs a verdict, and notes their `groups`. Returns how many they were.
-    #[inline(never)]
-    fn scan<P: Pool, const INFINIBAND: bool>(
-        &self,
+    /// The loop that a bridge spends its time in. It moves the `packets` that their streams expect
+    /// to `pending`, and returns the first that needs a verdict.
+    #[inline(always)]
+    fn pass<P: Pool, const INFINIBAND: bool>(
+        &mut self,
         batch: &Batch<'_, P>,
-        packets: &[Received],
-        groups: &mut [GroupId],
-    ) -> usize {
-        let (pool, longest) = (batch.pool, batch.rules.mtu(self.side.other()));
+        packets: &mut Drain<'_, Received>,
+    ) -> Option<Received> {
+        let (pool, longest, before) =
+            (batch.pool, batch.rules.mtu(self.side.other()), self.pending.len());
         let mut expecting = self.tracker.expecting(batch.tally.streams, batch.now);
-        let mut places = groups.iter_mut();
-        let taken = packets.iter().take_while(
-            #[inline(always)]
-            |packet| {
-                let group = pool.read(
-                    &packet.buffer,
-                    #[inline(always)]
-                    |slot| {
-                        let (prefix, rest) = slot.split_first_chunk()?;
-                        let length = (packet.length as usize).wrapping_sub(PREFIX_LEN);
-                        if packet.status != Status::SUCCESS
-                            || !packet.has_prefix
-                            || length > longest
-                        {
-                            return None;
-                        }
-                        let (group, ticket) = ticket(INFINIBAND, packet.source, prefix)?;
-                        expecting.take(group, ticket, rest.get(..length)?)
-                    },
-                );
-                group.zip(places.next()).map(|(group, place)| *place = group).is_some()
-            },
-        );
-        taken.count()
+        let unexpected = loop {
+            let Some(packet) = packets.next() else { break None };
+            let length = (packet.length as usize).wrapping_sub(PREFIX_LEN);
+            let group = pool.read(
+                &packet.buffer,
+                #[inline(always)]
+                |slot| {
+                    let (prefix, rest) = slot.split_first_chunk()?;
+                    if packet.status != Status::SUCCESS || !packet.has_prefix || length > longest {
+                        return None;
+                    }
+                    let (group, ticket) = ticket(INFINIBAND, packet.source, prefix)?;
+                    expecting.take(group, ticket, rest.get(..length)?)
+                },
+            );
+            let Some(group) = group else { break Some(packet) };
+            let (Received { buffer, immediate, .. }, length) = (packet, length as u16);
+            self.pending.push(Outgoing { buffer, length, group, immediate, signaled: false });
+        };
+        self.tracker.took(self.pending.len() - before);
+        unexpected
     }
 
     /// Gives one buffer the whole of the rules. Returns whether it held a packet.
