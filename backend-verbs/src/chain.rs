@@ -54,7 +54,7 @@ request!(ibv_recv_wr, ibv_post_recv);
 request!(ibv_send_wr, ibv_post_send);
 
 #[repr(C, align(64))]
-struct Links<R> {
+pub(crate) struct Links<R> {
     requests: [R; CHAIN],
     segments: [ibv_sge; CHAIN],
 }
@@ -99,6 +99,14 @@ impl<R: Request> Chain<R> {
         unsafe { (&mut *self.request(at), &mut *self.segment(at)) }
     }
 
+    /// The requests, to be filled in. The pointers between them stay good: they come from the
+    /// allocation's own pointer, as this reference does.
+    #[inline]
+    pub(crate) fn links(&mut self) -> &mut Links<R> {
+        // SAFETY: the chain owns them, and a provider reads them only during a post.
+        unsafe { self.links.as_mut() }
+    }
+
     /// Posts the first `count` requests. Says how many the adapter took, and what stopped it.
     ///
     /// # Safety
@@ -129,16 +137,16 @@ impl<R: Request> Chain<R> {
     }
 }
 
-impl Chain<ibv_recv_wr> {
+impl Links<ibv_recv_wr> {
     #[inline]
     pub(crate) fn set(&mut self, at: usize, id: u64, slot: *mut u8) {
-        let (request, segment) = self.link(at);
+        let (request, segment) = (&mut self.requests[at], &mut self.segments[at]);
         request.wr_id = id;
         segment.addr = slot.expose_provenance() as u64;
     }
 }
 
-impl Chain<ibv_send_wr> {
+impl Links<ibv_send_wr> {
     #[inline]
     pub(crate) fn set(
         &mut self,
@@ -149,7 +157,7 @@ impl Chain<ibv_send_wr> {
         to: &Address,
         inline_limit: u16,
     ) {
-        let (request, segment) = self.link(at);
+        let (request, segment) = (&mut self.requests[at], &mut self.segments[at]);
         segment.addr = (slot.expose_provenance() + PREFIX_LEN) as u64;
         segment.length = send.length.into();
         request.wr_id = id;

@@ -202,7 +202,7 @@ fn stopped(code: c_int) -> Result<(), QueueError> {
 
 /// # Safety
 /// The CQ must be live and extended, and nobody else may be polling it.
-#[inline]
+#[inline(never)]
 unsafe fn poll_extended(
     current: Current,
     mut limit: usize,

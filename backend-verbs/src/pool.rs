@@ -76,14 +76,30 @@ impl Pool {
     /// Where `buffer`'s slot starts, if it is this pool's.
     #[inline]
     pub(crate) fn slot(&self, buffer: &Buffer) -> *mut u8 {
-        self.first.as_ptr().wrapping_add(buffer.index() * Buffer::STRIDE)
+        self.slots().of(buffer)
+    }
+
+    #[inline]
+    pub(crate) fn slots(&self) -> Slots {
+        Slots(self.first.as_ptr())
+    }
+}
+
+/// The address of a pool's first slot, for a loop to keep in a register.
+#[derive(Clone, Copy)]
+pub(crate) struct Slots(*mut u8);
+
+impl Slots {
+    #[inline]
+    pub(crate) fn of(self, buffer: &Buffer) -> *mut u8 {
+        self.0.wrapping_add(buffer.index() * Buffer::STRIDE)
     }
 
     /// Starts to fetch the prefix and the PGM header, whose options begin on the second line.
     #[inline]
-    pub(crate) fn prefetch(&self, buffer: &Buffer) {
-        prefetch(self.slot(buffer));
-        prefetch(self.slot(buffer).wrapping_add(64));
+    pub(crate) fn prefetch(self, buffer: &Buffer) {
+        prefetch(self.of(buffer));
+        prefetch(self.of(buffer).wrapping_add(64));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The packet path.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::cq::{Channel, CompletionQueue};
 use crate::domain::{Address, Domain, Registration};
 use crate::pair::{Pair, QueueControl, Shared};
 use crate::poll::{Entry, Sink};
-use crate::pool::Pool;
+use crate::pool::{Pool, Slots};
 
 /// The data half of a queue. Dropping it detaches and destroys the QP.
 pub struct Queue {
@@ -104,15 +105,13 @@ impl Queue {
     }
 
     /// Posts the first [`CHAIN`] of `buffers`, or all if they are fewer.
-    #[inline]
+    #[inline(never)]
     fn post_receive_chain(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
-        let mut ready = 0;
-        let admitted = buffers.iter().take(CHAIN).try_for_each(|buffer| {
-            let id = self.receives.admit(ready, buffer)?;
-            self.receive_chain.set(ready, id, self.pool.slot(buffer));
-            ready += 1;
-            Ok(())
-        });
+        let (slots, links) = (self.pool.slots(), self.receive_chain.links());
+        let (ready, admitted) =
+            self.receives.admit_all(&buffers[..buffers.len().min(CHAIN)], |at, id, buffer| {
+                links.set(at, id, slots.of(buffer))
+            });
         // SAFETY: the QP is live. The ledger has checked that the slots are in the registered
         // pool, and keeps the handles of those accepted until they complete.
         let (accepted, posted) = unsafe { self.receive_chain.post(self.pair.raw(), ready) };
@@ -121,26 +120,18 @@ impl Queue {
     }
 
     /// Posts the first `count` of `sends`, at most [`CHAIN`].
-    #[inline]
+    #[inline(never)]
     fn post_send_chain(
         &mut self,
         sends: &mut Vec<Outgoing>,
         count: usize,
     ) -> Result<(), QueueError> {
-        let mut ready = 0;
-        let admitted = sends.iter().take(count).try_for_each(|send| {
-            let (id, address) = self.sends.admit(ready, send)?;
-            self.send_chain.set(
-                ready,
-                id,
-                self.pool.slot(&send.buffer),
-                send,
-                address,
-                self.pair.inline_limit(),
-            );
-            ready += 1;
-            Ok(())
-        });
+        let (slots, inline, links) =
+            (self.pool.slots(), self.pair.inline_limit(), self.send_chain.links());
+        let (ready, admitted) =
+            self.sends.admit_all(&sends[..count.min(CHAIN)], |at, id, send, address| {
+                links.set(at, id, slots.of(&send.buffer), send, address, inline)
+            });
         // SAFETY: as for receives. The ledger has also checked the lengths, and keeps the
         // addresses while a send uses them.
         let (accepted, posted) = unsafe { self.send_chain.post(self.pair.raw(), ready) };
@@ -167,9 +158,16 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
-        let (ledger, pool) = (&mut self.receives, &self.pool);
-        let wanted_stamp = self.clock.is_some().then_some(&mut self.stamp);
-        self.receive_cq.poll(limit, &mut ReceiveSink { ledger, pool, wanted_stamp, out })
+        let (ledger, slots, stamp) = (&mut self.receives, self.pool.slots(), &mut self.stamp);
+        // Callers give room, so this allocates nothing.
+        out.reserve(limit.min(ledger.posted()));
+        let mut sink =
+            ReceiveSink { ledger, slots, stamp, room: out.spare_capacity_mut(), filled: 0 };
+        let polled = self.receive_cq.poll(limit, &mut sink);
+        let length = sink.filled + out.len();
+        // SAFETY: the sink has written that many entries behind the vector's end.
+        unsafe { out.set_len(length) };
+        polled
     }
 
     #[inline]
@@ -243,37 +241,38 @@ impl fmt::Debug for Queue {
 
 struct ReceiveSink<'a> {
     ledger: &'a mut ReceiveLedger,
-    pool: &'a Pool,
-    /// Where the timestamp goes, until one has been read.
-    wanted_stamp: Option<&'a mut Option<u64>>,
-    out: &'a mut Vec<Received>,
+    slots: Slots,
+    /// Where the first entry's timestamp goes.
+    stamp: &'a mut Option<u64>,
+    /// A `push` would have to store and load the vector's length around every call of the provider.
+    room: &'a mut [MaybeUninit<Received>],
+    filled: usize,
 }
 
 impl Sink for ReceiveSink<'_> {
     // With a caller in each poller, a hint leaves this as a call for every packet.
     #[inline(always)]
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
-        let buffer = self.ledger.complete(entry.id())?;
-        let status = entry.status();
-        if status != Status::SUCCESS {
-            self.out.push(Received::failed(buffer, status));
+        // There is room for all that is posted.
+        let place = self.room.get_mut(self.filled).ok_or(QueueError::LostCompletions)?;
+        let packet =
+            place.write(Received::failed(self.ledger.complete(entry.id())?, entry.status()));
+        self.filled += 1;
+        if packet.status != Status::SUCCESS {
             return Ok(());
         }
         // The reader starts when the whole poll is over. Any earlier, the adapter might still
         // write the line and take it away again.
-        self.pool.prefetch(&buffer);
-        if let Some(stamp) = self.wanted_stamp.take() {
-            *stamp = entry.timestamp();
+        self.slots.prefetch(&packet.buffer);
+        if self.filled == 1 {
+            *self.stamp = entry.timestamp();
         }
+        (packet.length, packet.source) = (entry.length(), entry.source());
         let flags = entry.flags();
-        self.out.push(Received {
-            buffer,
-            status,
-            length: entry.length(),
-            source: entry.source(),
-            immediate: (flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0).then(|| entry.immediate()),
-            has_prefix: flags & ibv_wc_flags::IBV_WC_GRH.0 != 0,
-        });
+        packet.has_prefix = flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
+        if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
+            packet.immediate = Some(entry.immediate());
+        }
         Ok(())
     }
 }

@@ -69,6 +69,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 rules: Box::new(Rules::new(config)),
                 routes: Box::new(routes),
                 received: Vec::with_capacity(config.batch),
+                groups: vec![GroupId(0); config.batch].into(),
 
                 sent: Vec::with_capacity(credits[Side::Ib].max(credits[Side::Roce])),
             },

@@ -324,21 +324,6 @@ impl<'a> Packet<'a> {
         Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
     }
 
-    /// The stream, sequence number and trail of original data whose options, if any, say nothing:
-    /// nearly every packet of a feed, so it is spared the rest of [`parse`](Self::parse).
-    #[inline(always)]
-    pub(super) fn plain_data(bytes: &[u8]) -> Option<(u64, u32, u32)> {
-        const LENGTH_ALONE: u32 = u32::from_be_bytes([option::LENGTH | option::END, 4, 0, 4]);
-        let (header, rest) = bytes.split_first_chunk::<SHORTEST_DOWNSTREAM>()?;
-        if header[field::KIND] != Kind::Odata as u8
-            || header[field::FLAGS] & option::PRESENT != 0
-                && word(rest.first_chunk::<4>()?, 0) != LENGTH_ALONE
-        {
-            return None;
-        }
-        Some((tsi(header, 0), word(header, field::SEQUENCE), word(header, field::TRAIL)))
-    }
-
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
     pub fn label(&self) -> &'a [u8] {
         self.part(&self.options.label).split(|&byte| byte == 0).next().unwrap_or_default()
@@ -351,6 +336,37 @@ impl<'a> Packet<'a> {
 
     fn part(&self, range: &Range<u16>) -> &'a [u8] {
         self.bytes.get(range.start.into()..range.end.into()).unwrap_or_default()
+    }
+}
+
+/// The header of original data whose options, if any, say nothing: nearly every packet of a feed,
+/// so it is spared the rest of [`Packet::parse`].
+pub(super) struct PlainData<'a>(&'a [u8; SHORTEST_DOWNSTREAM]);
+
+impl<'a> PlainData<'a> {
+    #[inline(always)]
+    pub(super) fn new(bytes: &'a [u8]) -> Option<Self> {
+        const LENGTH_ALONE: u32 = u32::from_be_bytes([option::LENGTH | option::END, 4, 0, 4]);
+        let (header, rest) = bytes.split_first_chunk()?;
+        let says_nothing = || rest.first_chunk::<4>().is_some_and(|it| word(it, 0) == LENGTH_ALONE);
+        let plain = header[field::KIND] == Kind::Odata as u8
+            && (header[field::FLAGS] & option::PRESENT == 0 || says_nothing());
+        plain.then_some(PlainData(header))
+    }
+
+    #[inline(always)]
+    pub(super) fn tsi(&self) -> u64 {
+        tsi(self.0, 0)
+    }
+
+    #[inline(always)]
+    pub(super) fn sequence(&self) -> u32 {
+        word(self.0, field::SEQUENCE)
+    }
+
+    #[inline(always)]
+    pub(super) fn trail(&self) -> u32 {
+        word(self.0, field::TRAIL)
     }
 }
 

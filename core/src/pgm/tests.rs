@@ -79,7 +79,7 @@ impl Rig {
         let (ticket, mut expecting) =
             (Ticket([1, 1]), self.tracker.expecting(&self.streams, self.now));
         let mut objection = None;
-        if expecting.take(GROUP.to_bits(), ticket, &packet).is_some() {
+        if expecting.take(GROUP.to_bits(), &packet, || Some(ticket)).is_some() {
             self.tracker.took(1);
         } else {
             objection = self.tracker.observe(self.now, GROUP, &packet, books, &self.switches);
@@ -317,7 +317,7 @@ fn a_ticket_holds_for_one_sender_until_it_is_voided_however_often_that_happens()
     let mut rig = observing();
     let takes = |rig: &Rig, ticket, sequence| {
         let mut expecting = rig.tracker.expecting(&rig.streams, rig.now);
-        expecting.take(GROUP.to_bits(), Ticket(ticket), &data(sequence)).is_some()
+        expecting.take(GROUP.to_bits(), &data(sequence), || Some(Ticket(ticket))).is_some()
     };
     rig.feed([data(1)]);
     assert!(!takes(&rig, [1, 2], 2) && !takes(&rig, [2, 1], 2) && !takes(&rig, [1, 1], 3));

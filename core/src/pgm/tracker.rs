@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::packet::PlainData;
 use super::stream::{Counters, Entry, Hot, is_after};
 
 use super::{Body, Edit, Kind, Malformed, Packet, State, StreamKey, Streams, checksum_is_right};
@@ -62,13 +63,19 @@ impl Expecting<'_> {
     /// Counts a packet for `group` if it is expected and has its stream's ticket. Returns the
     /// number that came with that.
     #[inline(always)]
-    pub(crate) fn take(&mut self, group: u32, ticket: Ticket, payload: &[u8]) -> Option<GroupId> {
-        let (tsi, sequence, trail) = Packet::plain_data(payload)?;
-        let words = [tsi, StreamKey::place(self.side, group)];
+    pub(crate) fn take(
+        &mut self,
+        group: u32,
+        payload: &[u8],
+        ticket: impl FnOnce() -> Option<Ticket>,
+    ) -> Option<GroupId> {
+        let data = PlainData::new(payload)?;
+        let words = [data.tsi(), StreamKey::place(self.side, group)];
         let hot = match self.latest {
             Some(hot) if hot.has(words) => hot,
             _ => *self.latest.insert(self.streams.find(words)?.1),
         };
+        let (ticket, sequence) = (ticket()?, data.sequence());
         let same = |at: usize| hot.ticket[at].load(Relaxed) == ticket.0[at];
         if !same(0)
             || !same(1)
@@ -78,7 +85,7 @@ impl Expecting<'_> {
             return None;
         }
         hot.last.store(sequence, Relaxed);
-        hot.trail.store(trail, Relaxed);
+        hot.trail.store(data.trail(), Relaxed);
         hot.advanced_at.store(self.now.as_nanos(), Relaxed);
         hot.odata.add(1);
         Some(GroupId(hot.group.load(Relaxed)))

@@ -52,6 +52,12 @@ impl<T> Fifo<T> {
         self.oldest_id += count as u64;
     }
 
+    #[inline]
+    fn room(&self) -> usize {
+        self.depth as usize - self.len()
+    }
+
+    #[inline]
     fn len(&self) -> usize {
         (self.next_id - self.oldest_id) as usize
     }
@@ -93,10 +99,34 @@ impl ReceiveLedger {
         }
     }
 
+    /// [`admit`](Self::admit) for each of `buffers`, up to the first that fails. Returns how many passed.
+    #[inline(always)]
+    pub fn admit_all(
+        &self,
+        buffers: &[Buffer],
+        mut each: impl FnMut(usize, u64, &Buffer),
+    ) -> (usize, Result<(), QueueError>) {
+        let (next_id, mut count) = (self.posted.next_id, 0);
+        for buffer in buffers.iter().take(self.posted.room()) {
+            if buffer.pool() != self.pool {
+                break;
+            }
+            each(count, next_id + count as u64, buffer);
+            count += 1;
+        }
+        (count, buffers.get(count).map_or(Ok(()), |buffer| self.admit(count, buffer).map(drop)))
+    }
+
     /// Takes over admitted buffers that the adapter has accepted, in order.
     #[inline]
     pub fn record(&mut self, buffers: impl Iterator<Item = Buffer>) {
         self.posted.push(buffers);
+    }
+
+    /// How many buffers it holds.
+    #[inline]
+    pub fn posted(&self) -> usize {
+        self.posted.len()
     }
 
     /// Releases the buffer of the completion with `id`.
@@ -147,6 +177,28 @@ impl<A> SendLedger<A> {
         let id = self.posted.id_behind(ahead)?;
         let address = self.slots.get(send.group.index()).and_then(|slot| slot.address.as_ref());
         Ok((id, address.ok_or(QueueError::NoAddress)?))
+    }
+
+    /// [`admit`](Self::admit) for each of `sends`, up to the first that fails. Returns how many passed.
+    #[inline(always)]
+    pub fn admit_all(
+        &self,
+        sends: &[Outgoing],
+        mut each: impl FnMut(usize, u64, &Outgoing, &A),
+    ) -> (usize, Result<(), QueueError>) {
+        let (next_id, slots, mut count) = (self.posted.next_id, &*self.slots, 0);
+        for send in sends.iter().take(self.posted.room()) {
+            let Some(AddressSlot { address: Some(address), .. }) = slots.get(send.group.index())
+            else {
+                break;
+            };
+            if send.buffer.pool() != self.pool || usize::from(send.length) > MAX_PAYLOAD {
+                break;
+            }
+            each(count, next_id + count as u64, send, address);
+            count += 1;
+        }
+        (count, sends.get(count).map_or(Ok(()), |send| self.admit(count, send).map(drop)))
     }
 
     /// Takes over admitted sends that the adapter has accepted, in order.

@@ -81,21 +81,25 @@ impl Prefix {
 }
 
 /// A [`Prefix`] in a few integers, which stay in registers where its byte arrays do not. Two that
-/// are equal come from one port and go to one group, unless a port's GUID is another's too.
+/// are equal and have one group come from one port and go to one MGID.
 pub(crate) struct Glance {
-    /// As in [`Prefix`], but not known to be a multicast address.
-    pub(crate) group: u32,
     pub(crate) source: u64,
     /// The hop limit and the [`Stamp`](super::Stamp), in 40 bits, on InfiniBand.
     pub(crate) rest: u64,
 }
 
 impl Glance {
+    /// The group as in [`Prefix`], whatever else the bytes say.
+    #[inline(always)]
+    pub(crate) fn group(infiniband: bool, bytes: &[u8; PREFIX_LEN]) -> u32 {
+        u32::from_be_bytes(field(bytes, ipv4::DESTINATION))
+            | if infiniband { 0xe000_0000 } else { 0 }
+    }
+
     #[inline(always)]
     pub(crate) fn infiniband(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
         let word = |at| u64::from(u16::from_ne_bytes(field(bytes, grh::DESTINATION + at)));
         (bytes[grh::DESTINATION] == 0xff).then(|| Glance {
-            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)) | 0xe000_0000,
             source: u64::from_ne_bytes(field(bytes, grh::SOURCE + 8)),
             rest: u64::from(bytes[grh::HOP_LIMIT]) << 32 | word(2) << 16 | word(10),
         })
@@ -104,7 +108,6 @@ impl Glance {
     #[inline(always)]
     pub(crate) fn roce(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
         (bytes[ipv4::VERSION] >> 4 == 4).then(|| Glance {
-            group: u32::from_be_bytes(field(bytes, ipv4::DESTINATION)),
             source: u32::from_ne_bytes(field(bytes, ipv4::SOURCE)).into(),
             rest: 0,
         })

@@ -28,6 +28,8 @@ pub(super) struct Shared<P> {
     /// The poll arrays. They are empty between uses.
     pub(super) received: Vec<Received>,
     pub(super) sent: Vec<Sent>,
+    /// Room for the group of each entry of `received`.
+    pub(super) groups: Box<[GroupId]>,
 }
 
 /// Where one direction of one lane counts.

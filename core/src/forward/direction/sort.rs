@@ -4,7 +4,6 @@
 //! ticket of all that this rested on, and its next packets go through on that alone.
 
 use std::num::NonZeroU32;
-use std::vec::Drain;
 
 use super::{Direction, Shared, Tally};
 use crate::Time;
@@ -12,8 +11,8 @@ use crate::forward::rules::{Arrival, PgmRules, Verdict};
 use crate::forward::{Application, Routes, Rules};
 use crate::pgm::Ticket;
 use crate::stats::DropReason;
-use crate::verbs::{LinkLayer, Outgoing, Pool, Qpn, Received, Status};
-use crate::wire::{Glance, PREFIX_LEN};
+use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
+use crate::wire::{Glance, MAX_PAYLOAD, PREFIX_LEN};
 
 /// What is the same for all packets of one poll.
 struct Batch<'a, P> {
@@ -38,16 +37,26 @@ impl Direction {
         tally: Tally<'_>,
         application: &mut impl Application,
     ) -> bool {
-        let Shared { pool, rules, routes, received, .. } = shared;
+        let Shared { pool, rules, routes, received, groups, .. } = shared;
         let (batch, found) =
             (Batch { now, own, has_egress, pool, rules, routes, tally }, received.len());
         let sends_all = self.term.is_some() && self.pending.len() + found <= self.batch;
         let (mut rest, mut flushed) = (received.drain(..), 0);
-        while let Some(packet) = match rules.link_layer(self.side) {
-            _ if !sends_all || rules.drop_one_in.is_some() => rest.next(),
-            LinkLayer::InfiniBand => self.pass::<P, true>(&batch, &mut rest),
-            LinkLayer::Ethernet => self.pass::<P, false>(&batch, &mut rest),
-        } {
+        loop {
+            let run = match rules.link_layer(self.side) {
+                _ if !sends_all || rules.drop_one_in.is_some() => 0,
+                LinkLayer::InfiniBand => {
+                    self.scan::<P, true>(&batch, pool, rest.as_slice(), groups)
+                }
+                LinkLayer::Ethernet => self.scan::<P, false>(&batch, pool, rest.as_slice(), groups),
+            };
+            self.tracker.took(run);
+            self.pending.extend(groups[..run].iter().zip(&mut rest).map(|(&group, packet)| {
+                let Received { buffer, length, immediate, .. } = packet;
+                let length = (length - PREFIX_LEN as u32) as u16;
+                Outgoing { buffer, length, group, immediate, signaled: false }
+            }));
+            let Some(packet) = rest.next() else { break };
             flushed += usize::from(!self.examine(&batch, packet, application));
         }
         tally.direction.received.add((found - flushed) as u64);
@@ -55,38 +64,43 @@ impl Direction {
         flushed == 0
     }
 
-    /// The loop that a bridge spends its time in. It moves the `packets` that their streams expect
-    /// to `pending`, and returns the first that needs a verdict.
-    #[inline(always)]
-    fn pass<P: Pool, const INFINIBAND: bool>(
-        &mut self,
+    /// The loop that a bridge spends its time in. It counts the `packets` that their streams expect,
+    /// up to the first that needs a verdict, and notes their `groups`. Returns how many they were.
+    ///
+    /// It moves nothing and is not inlined, so that it has the registers to itself.
+    #[inline(never)]
+    fn scan<P: Pool, const INFINIBAND: bool>(
+        &self,
         batch: &Batch<'_, P>,
-        packets: &mut Drain<'_, Received>,
-    ) -> Option<Received> {
-        let (pool, longest, before) =
-            (batch.pool, batch.rules.mtu(self.side.other()), self.pending.len());
+        pool: &P,
+        packets: &[Received],
+        groups: &mut [GroupId],
+    ) -> usize {
+        let longest = batch.rules.mtu(self.side.other()).min(MAX_PAYLOAD);
         let mut expecting = self.tracker.expecting(batch.tally.streams, batch.now);
-        let unexpected = loop {
-            let Some(packet) = packets.next() else { break None };
-            let length = (packet.length as usize).wrapping_sub(PREFIX_LEN);
+        for (at, (packet, place)) in packets.iter().zip(groups).enumerate() {
             let group = pool.read(
                 &packet.buffer,
                 #[inline(always)]
                 |slot| {
                     let (prefix, rest) = slot.split_first_chunk()?;
+                    let length = (packet.length as usize).wrapping_sub(PREFIX_LEN);
                     if packet.status != Status::SUCCESS || !packet.has_prefix || length > longest {
                         return None;
                     }
-                    let (group, ticket) = ticket(INFINIBAND, packet.source, prefix)?;
-                    expecting.take(group, ticket, rest.get(..length)?)
+                    let group = Glance::group(INFINIBAND, prefix);
+                    expecting.take(
+                        group,
+                        rest.get(..length)?,
+                        #[inline(always)]
+                        || ticket(INFINIBAND, packet.source, prefix),
+                    )
                 },
             );
-            let Some(group) = group else { break Some(packet) };
-            let (Received { buffer, immediate, .. }, length) = (packet, length as u16);
-            self.pending.push(Outgoing { buffer, length, group, immediate, signaled: false });
-        };
-        self.tracker.took(self.pending.len() - before);
-        unexpected
+            let Some(group) = group else { return at };
+            *place = group;
+        }
+        packets.len()
     }
 
     /// Gives one buffer the whole of the rules. Returns whether it held a packet.
@@ -129,7 +143,7 @@ impl Direction {
             Verdict::Forward(group, length) => {
                 let infiniband = rules.link_layer(side) == LinkLayer::InfiniBand;
                 if tracked
-                    && let Some((_, ticket)) =
+                    && let Some(ticket) =
                         pool.read(&buffer, |slot| ticket(infiniband, source, slot.first_chunk()?))
                 {
                     self.tracker.grant(tally.streams, ticket, group);
@@ -176,14 +190,8 @@ impl Direction {
     }
 }
 
-/// A packet's group, and its ticket.
 #[inline(always)]
-pub(crate) fn ticket(
-    infiniband: bool,
-    source: Qpn,
-    prefix: &[u8; PREFIX_LEN],
-) -> Option<(u32, Ticket)> {
+pub(crate) fn ticket(infiniband: bool, source: Qpn, prefix: &[u8; PREFIX_LEN]) -> Option<Ticket> {
     let seen = if infiniband { Glance::infiniband(prefix)? } else { Glance::roce(prefix)? };
-    let queue = u64::from(source.0) << 40;
-    Some((seen.group, Ticket([seen.source, queue | seen.rest])))
+    Some(Ticket([seen.source, u64::from(source.0) << 40 | seen.rest]))
 }
