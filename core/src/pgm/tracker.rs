@@ -35,6 +35,8 @@ pub(crate) struct Tracker {
     side: Side,
     /// The entry of the packet just observed, if it has one.
     observed: Option<u32>,
+    /// The entry that last got a ticket, which is the first guess for each batch.
+    granted: u32,
     /// Tickets of any other edition are void. Never 0.
     edition: u16,
     /// Original data that is not yet in the direction's total.
@@ -104,6 +106,7 @@ impl Tracker {
         Tracker {
             side,
             observed: None,
+            granted: 0,
             edition: 1,
             odata: 0,
             edit: None,
@@ -114,15 +117,21 @@ impl Tracker {
     /// Starts to look for the packets that streams expect.
     #[inline(always)]
     pub(crate) fn expecting<'a>(&self, streams: &'a Streams, now: Time) -> Expecting<'a> {
-        Expecting { streams, side: self.side, edition: self.edition, now, latest: None }
+        Expecting {
+            streams,
+            side: self.side,
+            edition: self.edition,
+            now,
+            latest: streams.hot(self.granted),
+        }
     }
 
     /// Lets the stream just observed have its next data under `ticket`, if it is in order.
     pub(crate) fn grant(&mut self, streams: &Streams, ticket: Ticket, group: GroupId) {
-        if let Some(Entry { hot, cold }) = self.observed.take().map(|index| streams.entry(index))
-            && cold.running.load(Relaxed)
-            && cold.missing.load(Relaxed) == 0
-        {
+        let Some(index) = self.observed.take() else { return };
+        let Entry { hot, cold } = streams.entry(index);
+        if cold.running.load(Relaxed) && cold.missing.load(Relaxed) == 0 {
+            self.granted = index;
             hot.ticket.iter().zip(ticket.0).for_each(|(word, value)| word.store(value, Relaxed));
             hot.group.store(group.0, Relaxed);
             hot.edition.store(self.edition, Relaxed);

@@ -18,7 +18,7 @@ use crate::{Config, Role, Side, Time};
 
 /// While packets follow each other closely, a turn that has emptied the CQ looks again this often
 /// before it ends. They then share one reaping, one reposting and one look at the other direction.
-const SECOND_LOOKS: u8 = 15;
+const SECOND_LOOKS: u8 = 31;
 
 /// What both directions of a lane use.
 pub(super) struct Shared<P> {
@@ -53,6 +53,15 @@ impl<'a> Tally<'a> {
             streams: &lane.streams,
             polling: &lane.polling,
         }
+    }
+
+    /// Counts those of `sent` that failed, and returns the first failure.
+    #[cold]
+    fn drop_failed(self, sent: &[Sent]) -> Option<Status> {
+        let mut failed = sent.iter().filter(|sent| sent.status != Status::SUCCESS).peekable();
+        let first = failed.peek().map(|sent| sent.status);
+        failed.for_each(|sent| self.drop_one(Some(sent.group), DropReason::SendFailed));
+        first
     }
 
     #[inline]
@@ -307,19 +316,20 @@ impl Direction {
     /// Gives each of `sent` its fate and frees its buffer. Returns the first failure.
     #[inline]
     pub(super) fn finish(&mut self, sent: &mut Vec<Sent>, tally: Tally<'_>) -> Option<Status> {
-        let (mut packets, mut bytes, mut failure) = (0, 0, None);
-        self.free.extend(sent.drain(..).map(|Sent { buffer, length, group, status }| {
-            if status == Status::SUCCESS {
-                tally.direction.groups[group.index()].add(1, length.into());
-                packets += 1;
-                bytes += u64::from(length);
-            } else {
-                tally.drop_one(Some(group), DropReason::SendFailed);
-                failure.get_or_insert(status);
+        let (groups, mut bytes, mut failures) = (&*tally.direction.groups, 0, 0);
+        for &Sent { length, group, status, .. } in &*sent {
+            match groups.get(group.index()) {
+                Some(counts) if status == Status::SUCCESS => counts.add(1, length.into()),
+                _ => {
+                    failures += 1;
+                    continue;
+                }
             }
-            buffer
-        }));
-        tally.direction.forwarded.add(packets, bytes);
+            bytes += u64::from(length);
+        }
+        tally.direction.forwarded.add(sent.len() as u64 - failures, bytes);
+        let failure = if failures > 0 { tally.drop_failed(sent) } else { None };
+        self.free.extend(sent.drain(..).map(|sent| sent.buffer));
         failure
     }
 

@@ -9,7 +9,7 @@ use super::{Direction, Shared, Tally};
 use crate::Time;
 use crate::forward::rules::{Arrival, PgmRules, Verdict};
 use crate::forward::{Application, Routes, Rules};
-use crate::pgm::Ticket;
+use crate::pgm::{Streams, Ticket};
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
 use crate::wire::{Glance, MAX_PAYLOAD, PREFIX_LEN};
@@ -38,17 +38,27 @@ impl Direction {
         application: &mut impl Application,
     ) -> bool {
         let Shared { pool, rules, routes, received, groups, .. } = shared;
-        let (batch, found) =
-            (Batch { now, own, has_egress, pool, rules, routes, tally }, received.len());
+        let found = received.len();
         let sends_all = self.term.is_some() && self.pending.len() + found <= self.batch;
-        let (mut rest, mut flushed) = (received.drain(..), 0);
+        let (mut rest, mut flushed, longest) =
+            (received.drain(..), 0, rules.mtu(self.side.other()));
         loop {
             let run = match rules.link_layer(self.side) {
                 _ if !sends_all || rules.drop_one_in.is_some() => 0,
-                LinkLayer::InfiniBand => {
-                    self.scan::<P, true>(&batch, pool, rest.as_slice(), groups)
-                }
-                LinkLayer::Ethernet => self.scan::<P, false>(&batch, pool, rest.as_slice(), groups),
+                LinkLayer::InfiniBand => self.scan::<P, true>(
+                    (now, longest),
+                    tally.streams,
+                    pool,
+                    rest.as_slice(),
+                    groups,
+                ),
+                LinkLayer::Ethernet => self.scan::<P, false>(
+                    (now, longest),
+                    tally.streams,
+                    pool,
+                    rest.as_slice(),
+                    groups,
+                ),
             };
             self.tracker.took(run);
             self.pending.extend(groups[..run].iter().zip(&mut rest).map(|(&group, packet)| {
@@ -57,6 +67,7 @@ impl Direction {
                 Outgoing { buffer, length, group, immediate, signaled: false }
             }));
             let Some(packet) = rest.next() else { break };
+            let batch = Batch { now, own, has_egress, pool: &*pool, rules, routes, tally };
             flushed += usize::from(!self.examine(&batch, packet, application));
         }
         tally.direction.received.add((found - flushed) as u64);
@@ -71,13 +82,14 @@ impl Direction {
     #[inline(never)]
     fn scan<P: Pool, const INFINIBAND: bool>(
         &self,
-        batch: &Batch<'_, P>,
+        (now, longest): (Time, usize),
+        streams: &Streams,
         pool: &P,
         packets: &[Received],
         groups: &mut [GroupId],
     ) -> usize {
-        let longest = batch.rules.mtu(self.side.other()).min(MAX_PAYLOAD);
-        let mut expecting = self.tracker.expecting(batch.tally.streams, batch.now);
+        let (mut expecting, longest) =
+            (self.tracker.expecting(streams, now), longest.min(MAX_PAYLOAD));
         for (at, (packet, place)) in packets.iter().zip(groups).enumerate() {
             let group = pool.read(
                 &packet.buffer,
