@@ -198,7 +198,7 @@ static FEATURES: &[Feature] = &[
         set: |it, on| it.config.thread_domains = on != 0,
     },
     Feature {
-        name: "relaxed_ordering",
+        name: "relaxed_order",
         kind: Kind::Switch,
         run_time: false,
         help: "let the adapter reorder its writes to the buffers",

@@ -69,7 +69,7 @@ impl Changes {
                 ("loopbackprev", old.block_loopback != new.block_loopback),
                 ("inline", old.inline != new.inline),
                 ("thread_domain", old.thread_domains != new.thread_domains),
-                ("relaxed_ordering", old.relaxed_ordering != new.relaxed_ordering),
+                ("relaxed_order", old.relaxed_ordering != new.relaxed_ordering),
                 ("huge", old.huge_pages != new.huge_pages),
                 ("max-age", old.max_age != new.max_age),
                 ("ttl", old.ttl != new.ttl),

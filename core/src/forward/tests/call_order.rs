@@ -204,9 +204,18 @@ fn a_spent_budget_ends_the_turn_and_the_next_follows_without_arming() {
         .repost(3)
         .poll(2, 1)
         .send(1)
+        .poll(2, 0)
         .rig(4, |config| (config.batch, config.budget) = (2, 3));
     assert_eq!([(); 2].map(|()| rig.worker.step(Time::ZERO)), [Next::Work; 2]);
     assert_eq!(rig.stats.polling(|it| &it.spent_budgets), 1);
+}
+
+#[test]
+fn packets_that_follow_closely_share_a_turn_and_a_lone_one_costs_no_extra_poll() {
+    let lone = Script::new().poll(3, 1).send(1).reap(1).repost(1);
+    let close = lone.poll(3, 1).send(1).poll(3, 1).send(1).poll(3, 0).reap(2).repost(2);
+    let mut rig = close.poll(3, 0).poll(3, 0).rig(4, |config| config.poll = PollMode::Busy);
+    assert_eq!(rig.settle_at(0), Next::Spin(None));
 }
 
 #[test]
@@ -240,7 +249,8 @@ fn adaptive_polling_arms_once_it_has_spun_for_long_enough() {
 #[test]
 fn a_signaled_send_follows_a_chain_that_lost_its_tail() {
     let script = Script::new().poll(3, 2).send_some(2, 1, QueueError::Full);
-    let script = script.reap(0).poll(2, 1).send(2).reap(3).repost(3).poll(3, 0).poll(3, 0);
+    let script =
+        script.reap(0).poll(2, 1).send(2).poll(3, 0).reap(3).repost(3).poll(3, 0).poll(3, 0);
     let mut rig = script.rig(4, |config| config.poll = PollMode::Busy);
     assert_eq!(rig.settle_at(0), Next::Spin(None));
     assert_eq!((rig.stats.direction(Side::Ib).forwarded(), rig.retired()), (3, None));
