@@ -8,6 +8,7 @@ mod ctl;
 mod daemon;
 mod devices;
 mod doctor;
+mod failover;
 mod jitter;
 mod report;
 mod sim;
@@ -33,6 +34,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (doctor::command, doctor::run),
     (jitter::command, jitter::run),
     (ctl::command, ctl::run),
+    (failover::command, failover::run),
     (top::command, top::run),
     (report::command, report::run),
     (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Duty, Role, Time};
 use ib2roce_settings::units::{duration, span};
@@ -58,6 +58,8 @@ pub(crate) struct Health {
     #[serde(flatten)]
     standing: Standing,
     ailments: Vec<Ailment>,
+    /// This moment, for `activate DURATION since STAMP`. Text, as it does not fit a double.
+    stamp: String,
 }
 
 #[derive(Serialize)]
@@ -80,25 +82,63 @@ pub(crate) fn health<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
         .map(|it| Ailment { name: it.name(), local: it.is_local(), text: it.to_string() })
         .collect();
     let (healthy, standing) = (!ailments.iter().any(|it| it.local), Standing::of(control, now));
-    Health { healthy, ready: control.is_ready(), standing, ailments }
+    let stamp = control.config().seed.wrapping_add(now.as_nanos()).to_string();
+    Health { healthy, ready: control.is_ready(), standing, ailments, stamp }
 }
 
-/// Activates the bridge for the `lease` given, or puts it on standby.
+/// What is left at `now` of the lease that `DURATION [since STAMP]` asks for.
+///
+/// A stamp keeps a command that was held up, in its sender or in the socket, from lengthening the
+/// lease. It counts from the `seed`, so that one from an earlier run means nothing.
+fn lease(parameters: &str, seed: u64, now: Time) -> Result<Duration> {
+    let (length, stamp) = match parameters.split_once(" since ") {
+        Some((length, stamp)) => (length, Some(stamp.trim())),
+        None => (parameters, None),
+    };
+    let length = duration(length.trim())?;
+    ensure!((SHORTEST_LEASE..=LONGEST_LEASE).contains(&length), "a lease lasts from 1ms to 7days");
+    let Some(stamp) = stamp else { return Ok(length) };
+    let start = stamp.parse().ok().map(|it: u64| Time::from_nanos(it.wrapping_sub(seed)));
+    let start = start
+        .filter(|&start| start <= now)
+        .context("that stamp is not of this run of the bridge: take one from `--json health`")?;
+    match (start + length).since(now) {
+        Duration::ZERO => bail!("that lease ended {} ago", span(now.since(start + length))),
+        left => Ok(left),
+    }
+}
+
+/// Activates the bridge for the lease that `parameters` give, or puts it on standby.
 pub(crate) fn change<V: Verbs>(
     control: &mut Control<V>,
-    lease: Option<&str>,
+    parameters: Option<&str>,
     now: Time,
 ) -> Result<Standing> {
     ensure!(control.config().role == Role::Bridge, "only a bridge can be on standby");
-    match lease.map(duration).transpose()? {
-        Some(lease) => {
-            ensure!(
-                (SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease),
-                "a lease lasts from 1ms to 7days"
-            );
-            control.activate(now, lease);
-        }
+    match parameters {
+        Some(text) => control.activate(now, lease(text, control.config().seed, now)?),
         None => control.stand_by(now),
     }
     Ok(Standing::of(control, now))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stamped_lease_counts_from_its_stamp() {
+        let left = |text| lease(text, 7000, Time::from_nanos(200_001_000));
+        assert_eq!(left("300ms").unwrap(), Duration::from_millis(300));
+        assert_eq!(left("300ms since 8000").unwrap(), Duration::from_millis(100));
+        for (text, complaint) in [
+            ("150ms since 8000", "ended 50 ms ago"),
+            ("300ms since 6999", "not of this run"),
+            ("300ms since 900000000", "not of this run"),
+            ("300ms since noon", "not of this run"),
+            ("8days", "from 1ms to 7days"),
+        ] {
+            assert!(left(text).unwrap_err().to_string().contains(complaint), "{text}");
+        }
+    }
 }

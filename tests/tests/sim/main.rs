@@ -4,6 +4,7 @@
 
 mod console;
 mod contract;
+mod failover;
 mod forwarding;
 mod line_rate;
 mod live;
