@@ -31,7 +31,7 @@ impl Namespace {
     fn hold(mut unshare: Command, mapped: bool) -> Option<Namespace> {
         unshare.args(["--net", "sh", "-c", "echo; exec cat"]);
         let mut holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let entered = std::io::Read::read_exact(holder.stdout.as_mut()?, &mut [0]).is_ok();
+        let entered = std::io::Read::read_exact(holder.stdout.as_mut().unwrap(), &mut [0]).is_ok();
         entered.then_some(Namespace { holder, mapped })
     }
 
