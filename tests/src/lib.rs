@@ -6,5 +6,5 @@ pub mod frames;
 pub mod fuzz;
 #[cfg(feature = "verbs")]
 pub mod guest;
-pub mod null;
+
 pub mod programs;

@@ -4,18 +4,17 @@ use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ib2roce_backend_sim::Scenario;
+use ib2roce_bench::{Null, groups};
 use ib2roce_core::stats::DropReason::{TestDrop, TooOld, UnknownGroup};
 use ib2roce_core::{Config, Next, Side, Time};
-use ib2roce_tests::null::Null;
 
 #[test]
 fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
     let mut config = Config::default();
-    (config.groups, config.drop_one_in) = (Scenario::groups(200), NonZeroU32::new(50));
+    (config.groups, config.drop_one_in) = (groups(200), NonZeroU32::new(50));
     config.max_age = Some(Duration::from_millis(1));
     // One group more arrives than is bridged.
-    let (backend, flowing) = Null::new(&Scenario::groups(201), 1024);
+    let (backend, flowing) = Null::new(&groups(201), 1024);
     let mut bridge = backend.bridge(&config);
     let (worker, mut sleeps) = (&mut bridge.workers[0], 0);
 

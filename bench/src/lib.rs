@@ -19,6 +19,11 @@ use ib2roce_core::{Bridge, Config, Group, Next, Side, Time};
 const SPACING: usize = 128;
 const SEQUENCE: usize = PREFIX_LEN + 16;
 
+/// `count` two-way groups from 239.1.0.0 upwards.
+pub fn groups(count: u16) -> Vec<Group> {
+    (0..count).filter_map(|n| Group::new((0xef01_0000 + u32::from(n)).into()).ok()).collect()
+}
+
 /// The backend.
 pub struct Null {
     /// By lane, the MGIDs that its slots are addressed to, in turn.

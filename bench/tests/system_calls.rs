@@ -3,10 +3,9 @@
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use ib2roce_backend_sim::Scenario;
+use ib2roce_bench::{Null, groups};
 use ib2roce_core::{Config, PollMode, Side};
 use ib2roce_host::Clock;
-use ib2roce_tests::null::Null;
 
 /// Runs `work` on a thread that dies at its first system call. Returns whether it got to its end.
 fn survives(work: impl FnOnce() + Send + 'static) -> bool {
@@ -43,7 +42,7 @@ fn a_busy_worker_forwards_meters_and_records_without_a_system_call() {
     assert!(!survives(std::thread::yield_now), "the filter lets a system call through");
 
     let mut config = Config::default();
-    (config.groups, config.poll, config.timeline) = (Scenario::groups(200), PollMode::Busy, true);
+    (config.groups, config.poll, config.timeline) = (groups(200), PollMode::Busy, true);
     let (backend, flowing) = Null::new(&config.groups, 1024);
     let mut bridge = backend.bridge(&config);
     // Leaked, so that the thread frees nothing.

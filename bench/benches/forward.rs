@@ -1,17 +1,16 @@
 //! Nanoseconds a packet for the real core over the null backend, with all that is on by default,
 //! beside a loop that makes the same calls and only moves buffers.
 //!
-//! `-- --count PACKETS` forwards so many and times nothing, for `tests/instructions`.
+//! `-- --count PACKETS` forwards so many and times nothing, for `bench/instructions`.
 
 use std::hint::black_box;
 use std::sync::Barrier;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use ib2roce_backend_sim::Scenario;
+use ib2roce_bench::{Null, groups};
 use ib2roce_core::verbs::{GroupId, Outgoing, Queue, QueueSpec, Received, Verbs};
 use ib2roce_core::{Config, PollMode, Side, Time};
-use ib2roce_tests::null::Null;
 
 const PACKETS: u64 = 5_000_000;
 const ROUNDS: usize = 9;
@@ -29,7 +28,7 @@ struct Case {
 const CACHED: Case = Case { size: 1024, groups: 1, streams: 1, ring: 1024, threads: 1 };
 const DEEP: Case = Case { ring: 32_768, ..CACHED };
 
-const CASES: [Case; 8] = [
+const CASES: [Case; 9] = [
     Case { size: 64, ..CACHED },
     CACHED,
     Case { size: 4096, ..CACHED },
@@ -37,6 +36,8 @@ const CASES: [Case; 8] = [
     Case { groups: 200, streams: 200, ..DEEP },
     Case { groups: 16_000, streams: 16_000, ..DEEP },
     Case { streams: 10_000, ..DEEP },
+    // With `pgm` off, no packet has a ticket, as in a feed that is not PGM.
+    Case { streams: 0, ..CACHED },
     Case { threads: 2, ..CACHED },
 ];
 
@@ -93,10 +94,10 @@ fn time(packets: u64, mut step: impl FnMut() -> u64) -> f64 {
 impl Case {
     fn config(self) -> Config {
         let mut config = Config::default();
-        config.groups = Scenario::groups(self.groups * self.threads as u16);
+        config.groups = groups(self.groups * self.threads as u16);
         (config.lanes, config.workers) = (self.threads, self.threads);
         config.buffers = Some(2 * self.ring * self.threads as u32);
-        (config.poll, config.timeline) = (PollMode::Busy, true);
+        (config.poll, config.timeline, config.pgm.track) = (PollMode::Busy, true, self.streams > 0);
         config
     }
 
@@ -123,7 +124,10 @@ impl Case {
         });
         let (fates, pgm) = (stats.direction(Side::Ib), stats.pgm(Side::Ib));
         assert_eq!(fates.drops().count(), 0, "a dropped packet costs less");
-        assert!(pgm.odata >= fates.forwarded() && pgm.gaps == 0, "every packet is tracked");
+        assert!(
+            self.streams == 0 || pgm.odata >= fates.forwarded() && pgm.gaps == 0,
+            "every packet is tracked"
+        );
         nanos
     }
 
