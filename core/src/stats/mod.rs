@@ -1,10 +1,15 @@
 //! Counters. Each has one writer, and any thread reads them without stopping it.
 
-use std::fmt;
-use std::iter::Sum;
+mod fates;
+mod port;
+
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+pub use fates::{DropReason, Fates};
+pub(crate) use fates::{Dropped, Forwarded};
+pub use port::{PortStats, UnicastStats};
 
 use crate::lease::Lease;
 use crate::meter::{Headroom, MeterStats};
@@ -31,173 +36,6 @@ impl Counter {
     /// For a count that is handed to a new owner.
     pub(crate) fn clear(&self) {
         self.0.store(0, Relaxed);
-    }
-}
-
-macro_rules! drop_reasons {
-    ($($variant:ident, $name:literal, $meaning:literal;)*) => {
-        /// Why the bridge did not forward a packet that it received.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[non_exhaustive]
-        pub enum DropReason {
-            $(#[doc = $meaning] $variant,)*
-        }
-
-        impl DropReason {
-            /// Every reason.
-            pub const ALL: &[DropReason] = &[$(DropReason::$variant),*];
-
-            /// The name in logs and JSON.
-            pub fn name(self) -> &'static str {
-                match self { $(DropReason::$variant => $name,)* }
-            }
-
-            /// What it means, for an operator.
-            pub fn meaning(self) -> &'static str {
-                match self { $(DropReason::$variant => $meaning,)* }
-            }
-        }
-    };
-}
-
-drop_reasons! {
-    OwnEcho, "own_echo", "the adapter echoed our own send";
-    BridgedMarker, "bridged_marker", "bridged already: its InfiniBand hop limit is 1";
-    BridgedPeer, "bridged_peer", "bridged already: it came from a listed peer";
-    BridgedOrigin, "bridged_origin", "bridged already: it is PGM that began on the other side";
-    ForeignSource, "foreign_source", "its sender is outside the interface's subnets and every --source";
-    TooBig, "too_big", "it is larger than the other side's MTU";
-    UnknownGroup, "unknown_group", "its group is not one of this lane's";
-    WrongDirection, "wrong_direction", "its group is bridged the other way only";
-    NotJoined, "not_joined", "the other side has not joined its group";
-    SendFailed, "send_failed", "the send failed, or its queue did before it was known to be out";
-    Malformed, "malformed", "it has no valid multicast header";
-    ReceiveFailed, "receive_failed", "the adapter reported an error for it";
-    QueueDown, "queue_down", "a queue of its lane was out of service";
-    TooOld, "too_old", "the backlog was older than --max-age";
-    BridgingOff, "bridging_off", "bridging is switched off";
-    TestDrop, "test_drop", "the drop feature discarded it on purpose";
-    PgmOrigin, "pgm_origin", "pgm_strict: its GSI is not an address of this side's subnets";
-    PgmType, "pgm_type", "pgm_strict: it is not an SPM, ODATA, RDATA, NCF or ACK";
-    PgmOptions, "pgm_options", "pgm_strict: its options do not add up, or ask that it be discarded";
-    PgmDuplicate, "pgm_duplicate", "pgm_strict: its sequence number has come before";
-    Standby, "standby", "it would have been forwarded, but the bridge is on standby";
-}
-
-const REASONS: usize = DropReason::ALL.len();
-
-impl DropReason {
-    /// Whether such drops are the bridge doing as it was told, and cost no receiver anything it
-    /// was meant to get.
-    pub fn is_intended(self) -> bool {
-        use DropReason::*;
-        matches!(
-            self,
-            OwnEcho
-                | BridgedMarker
-                | BridgedPeer
-                | BridgedOrigin
-                | BridgingOff
-                | TestDrop
-                | PgmDuplicate
-                | Standby
-        )
-    }
-}
-
-impl fmt::Display for DropReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// What became of the packets of one direction, group or bridge, as read at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fates {
-    forwarded: u64,
-    bytes: u64,
-    dropped: [u64; REASONS],
-}
-
-impl Fates {
-    /// Packets whose send has completed.
-    pub fn forwarded(&self) -> u64 {
-        self.forwarded
-    }
-
-    /// Their payload.
-    pub fn forwarded_bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    /// Packets dropped for `reason`.
-    pub fn dropped(&self, reason: DropReason) -> u64 {
-        self.dropped[reason as usize]
-    }
-
-    /// The reasons that have a count, with it.
-    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
-        DropReason::ALL.iter().copied().zip(self.dropped).filter(|&(_, count)| count > 0)
-    }
-
-    /// What has been counted since `earlier` was read.
-    #[must_use]
-    pub fn since(&self, earlier: &Fates) -> Fates {
-        Fates {
-            forwarded: self.forwarded.saturating_sub(earlier.forwarded),
-            bytes: self.bytes.saturating_sub(earlier.bytes),
-            dropped: std::array::from_fn(|at| self.dropped[at].saturating_sub(earlier.dropped[at])),
-        }
-    }
-
-    /// Packets that have met any fate.
-    pub fn total(&self) -> u64 {
-        self.forwarded + self.dropped.iter().sum::<u64>()
-    }
-}
-
-impl Sum for Fates {
-    fn sum<I: Iterator<Item = Fates>>(parts: I) -> Fates {
-        parts.fold(Fates::default(), |sum, part| Fates {
-            forwarded: sum.forwarded + part.forwarded,
-            bytes: sum.bytes + part.bytes,
-            dropped: std::array::from_fn(|at| sum.dropped[at] + part.dropped[at]),
-        })
-    }
-}
-
-/// Packets forwarded, and their bytes. Small, so that those of 16,000 groups stay in the cache.
-#[derive(Debug, Default)]
-pub(crate) struct Forwarded {
-    packets: Counter,
-    bytes: Counter,
-}
-
-impl Forwarded {
-    #[inline]
-    pub(crate) fn add(&self, packets: u64, bytes: u64) {
-        self.packets.add(packets);
-        self.bytes.add(bytes);
-    }
-
-    fn with(&self, dropped: &Dropped) -> Fates {
-        Fates {
-            forwarded: self.packets.get(),
-            bytes: self.bytes.get(),
-            dropped: dropped.0.each_ref().map(Counter::get),
-        }
-    }
-}
-
-/// Drops by reason. Aligned so that no two lanes write to one cache line.
-#[derive(Debug, Default)]
-#[repr(align(64))]
-pub(crate) struct Dropped([Counter; REASONS]);
-
-impl Dropped {
-    #[inline]
-    pub(crate) fn add(&self, reason: DropReason) {
-        self.0[reason as usize].add(1);
     }
 }
 
@@ -363,74 +201,6 @@ pub struct LaneStats {
     pub streams: Streams,
     /// Its turns, which show that its worker is alive.
     pub turns: Counter,
-}
-
-/// The unicast of one side: NAKs, as a rule. Each is sent, still waiting, or dropped as named here.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct UnicastStats {
-    /// Datagrams that arrived on this side.
-    pub received: Counter,
-    /// Datagrams that were sent on it.
-    pub sent: Counter,
-    /// Arrivals that were not a NAK for an IPv4 group.
-    pub not_nak: Counter,
-    /// Arrivals for a stream whose source is not known.
-    pub unknown_stream: Counter,
-    /// Datagrams for which there was no endpoint, or no room to wait.
-    pub no_room: Counter,
-    /// Datagrams whose destination did not answer the lookup, or whose port was closed.
-    pub unreachable: Counter,
-    /// Datagrams that the adapter refused.
-    pub send_failed: Counter,
-}
-
-impl UnicastStats {
-    /// The drops, by their names in logs and JSON.
-    pub fn drops(&self) -> [(&'static str, u64); 5] {
-        [
-            ("not_nak", self.not_nak.get()),
-            ("unknown_stream", self.unknown_stream.get()),
-            ("no_room", self.no_room.get()),
-            ("unreachable", self.unreachable.get()),
-            ("send_failed", self.send_failed.get()),
-        ]
-    }
-}
-
-/// What the control plane has seen and done on one side.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct PortStats {
-    /// Joins started.
-    pub joins: Counter,
-    /// Joins that succeeded.
-    pub join_successes: Counter,
-    /// Memberships that were ended.
-    pub leaves: Counter,
-    /// Joins that failed, or that the fabric forgot.
-    pub join_failures: Counter,
-    /// Queues replaced after a fault of their own.
-    pub queue_failures: Counter,
-    /// Send errors after which the queue was resumed.
-    pub send_resumes: Counter,
-    /// Times that the port was closed in order to be opened again.
-    pub resets: Counter,
-    /// Times that a CQ that ignores overruns was suspected of one.
-    pub overrun_alarms: Counter,
-    /// Its unicast.
-    pub unicast: UnicastStats,
-    pub(crate) out_of_buffer: Counter,
-    pub(crate) has_out_of_buffer: AtomicBool,
-}
-
-impl PortStats {
-    /// Packets that the adapter dropped for a full ring since the bridge started, if it tells.
-    ///
-    /// They never reach the bridge. The count is the whole port's, and is read once a second.
-    pub fn out_of_buffer(&self) -> Option<u64> {
-        self.has_out_of_buffer.load(Relaxed).then(|| self.out_of_buffer.get())
-    }
 }
 
 /// All the counters of a bridge.

@@ -1,0 +1,173 @@
+//! What becomes of packets: forwarded, or dropped for a named reason.
+
+use std::fmt;
+use std::iter::Sum;
+
+use super::Counter;
+
+macro_rules! drop_reasons {
+    ($($variant:ident, $name:literal, $meaning:literal;)*) => {
+        /// Why the bridge did not forward a packet that it received.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &[DropReason] = &[$(DropReason::$variant),*];
+
+            /// The name in logs and JSON.
+            pub fn name(self) -> &'static str {
+                match self { $(DropReason::$variant => $name,)* }
+            }
+
+            /// What it means, for an operator.
+            pub fn meaning(self) -> &'static str {
+                match self { $(DropReason::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    OwnEcho, "own_echo", "the adapter echoed our own send";
+    BridgedMarker, "bridged_marker", "bridged already: its InfiniBand hop limit is 1";
+    BridgedPeer, "bridged_peer", "bridged already: it came from a listed peer";
+    BridgedOrigin, "bridged_origin", "bridged already: it is PGM that began on the other side";
+    ForeignSource, "foreign_source", "its sender is outside the interface's subnets and every --source";
+    TooBig, "too_big", "it is larger than the other side's MTU";
+    UnknownGroup, "unknown_group", "its group is not one of this lane's";
+    WrongDirection, "wrong_direction", "its group is bridged the other way only";
+    NotJoined, "not_joined", "the other side has not joined its group";
+    SendFailed, "send_failed", "the send failed, or its queue did before it was known to be out";
+    Malformed, "malformed", "it has no valid multicast header";
+    ReceiveFailed, "receive_failed", "the adapter reported an error for it";
+    QueueDown, "queue_down", "a queue of its lane was out of service";
+    TooOld, "too_old", "the backlog was older than --max-age";
+    BridgingOff, "bridging_off", "bridging is switched off";
+    TestDrop, "test_drop", "the drop feature discarded it on purpose";
+    PgmOrigin, "pgm_origin", "pgm_strict: its GSI is not an address of this side's subnets";
+    PgmType, "pgm_type", "pgm_strict: it is not an SPM, ODATA, RDATA, NCF or ACK";
+    PgmOptions, "pgm_options", "pgm_strict: its options do not add up, or ask that it be discarded";
+    PgmDuplicate, "pgm_duplicate", "pgm_strict: its sequence number has come before";
+    Standby, "standby", "it would have been forwarded, but the bridge is on standby";
+}
+
+const REASONS: usize = DropReason::ALL.len();
+
+impl DropReason {
+    /// Whether such drops are the bridge doing as it was told, and cost no receiver anything it
+    /// was meant to get.
+    pub fn is_intended(self) -> bool {
+        use DropReason::*;
+        matches!(
+            self,
+            OwnEcho
+                | BridgedMarker
+                | BridgedPeer
+                | BridgedOrigin
+                | BridgingOff
+                | TestDrop
+                | PgmDuplicate
+                | Standby
+        )
+    }
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What became of the packets of one direction, group or bridge, as read at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fates {
+    forwarded: u64,
+    bytes: u64,
+    dropped: [u64; REASONS],
+}
+
+impl Fates {
+    /// Packets whose send has completed.
+    pub fn forwarded(&self) -> u64 {
+        self.forwarded
+    }
+
+    /// Their payload.
+    pub fn forwarded_bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Packets dropped for `reason`.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.dropped[reason as usize]
+    }
+
+    /// The reasons that have a count, with it.
+    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
+        DropReason::ALL.iter().copied().zip(self.dropped).filter(|&(_, count)| count > 0)
+    }
+
+    /// What has been counted since `earlier` was read.
+    #[must_use]
+    pub fn since(&self, earlier: &Fates) -> Fates {
+        Fates {
+            forwarded: self.forwarded.saturating_sub(earlier.forwarded),
+            bytes: self.bytes.saturating_sub(earlier.bytes),
+            dropped: std::array::from_fn(|at| self.dropped[at].saturating_sub(earlier.dropped[at])),
+        }
+    }
+
+    /// Packets that have met any fate.
+    pub fn total(&self) -> u64 {
+        self.forwarded + self.dropped.iter().sum::<u64>()
+    }
+}
+
+impl Sum for Fates {
+    fn sum<I: Iterator<Item = Fates>>(parts: I) -> Fates {
+        parts.fold(Fates::default(), |sum, part| Fates {
+            forwarded: sum.forwarded + part.forwarded,
+            bytes: sum.bytes + part.bytes,
+            dropped: std::array::from_fn(|at| sum.dropped[at] + part.dropped[at]),
+        })
+    }
+}
+
+/// Packets forwarded, and their bytes. Small, so that those of 16,000 groups stay in the cache.
+#[derive(Debug, Default)]
+pub(crate) struct Forwarded {
+    packets: Counter,
+    bytes: Counter,
+}
+
+impl Forwarded {
+    #[inline]
+    pub(crate) fn add(&self, packets: u64, bytes: u64) {
+        self.packets.add(packets);
+        self.bytes.add(bytes);
+    }
+
+    pub(super) fn with(&self, dropped: &Dropped) -> Fates {
+        Fates {
+            forwarded: self.packets.get(),
+            bytes: self.bytes.get(),
+            dropped: dropped.0.each_ref().map(Counter::get),
+        }
+    }
+}
+
+/// Drops by reason. Aligned so that no two lanes write to one cache line.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+pub(crate) struct Dropped([Counter; REASONS]);
+
+impl Dropped {
+    #[inline]
+    pub(crate) fn add(&self, reason: DropReason) {
+        self.0[reason as usize].add(1);
+    }
+}
