@@ -54,7 +54,12 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
     (Name::Drops, "drops", "", "Dropped packets, by reason and by group"),
     (Name::Recent, "recent", "", "The latest changes of state, warnings and commands"),
     (Name::Health, "health", "", "Fails if a port is dead, a worker hung or an egress blocked"),
-    (Name::Activate, "activate", "DURATION", "Forward for this long, then stand by unless renewed"),
+    (
+        Name::Activate,
+        "activate",
+        "DURATION [since STAMP]",
+        "Forward for this long, then stand by unless renewed",
+    ),
     (Name::Standby, "standby", "", "Go on receiving and counting, and send nothing"),
 ];
 

@@ -72,7 +72,7 @@ impl Group {
     }
 
     /// What to join on `link_layer`.
-    pub fn join_target(&self, link_layer: LinkLayer) -> JoinTarget {
+    pub(crate) fn join_target(&self, link_layer: LinkLayer) -> JoinTarget {
         if link_layer == LinkLayer::Ethernet || self.format == MgidFormat::Rdma {
             JoinTarget::Ip(self.address)
         } else {

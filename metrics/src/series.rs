@@ -14,7 +14,8 @@ use crate::page::{Labels, Page, alone};
 type Family<T, Value = u64> = (&'static str, &'static str, fn(&T) -> Value);
 
 /// Each is there from the start, so that an alert sees it rise from 0.
-const AILMENTS: [&str; 4] = ["port_down", "worker_hung", "egress_blocked", "not_joined"];
+const AILMENTS: [&str; 5] =
+    ["adapter_refuses", "port_down", "worker_hung", "egress_blocked", "not_joined"];
 
 #[rustfmt::skip]
 const FATES: [Family<Fates>; 2] = [

@@ -33,7 +33,7 @@ impl Default for Input {
             groups: Vec::new(),
             role: Role::Bridge,
             directory: std::env::current_dir().unwrap_or_default(),
-            host: Box::new(System),
+            host: Box::new(System::default()),
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::units::number;
 impl Settings {
     /// Adds a group, under the last `--mgid` and `--tos`. An error changes nothing.
     pub fn add_group(&mut self, text: &str, flow: Flow) -> Result<Group> {
+        self.input.host.hurry();
         self.add_group_within(text.trim(), flow, self.config.max_groups)
     }
 
@@ -36,6 +37,7 @@ impl Settings {
 
     /// Removes the group with the address that `text` names. An error changes nothing.
     pub fn remove_group(&mut self, text: &str) -> Result<Group> {
+        self.input.host.hurry();
         let (text, groups) = (text.trim(), &self.config.groups);
         // A host name may no longer stand for the address that it had when the group was added.
         let same_name = |group: &Group| {
@@ -85,7 +87,7 @@ impl Settings {
                 .with_context(|| format!("'{name}' is not an IPv4 address such as 239.1.2.3"));
         }
         let address = self.input.host.address(name);
-        address.with_context(|| format!("'{name}' is no IPv4 address, and no known host name"))
+        address.with_context(|| format!("'{name}' is no IPv4 address, and no known host name (if the name server is slow, try again)"))
     }
 
     fn service(&self, name: &str) -> Result<u16> {

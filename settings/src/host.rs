@@ -5,10 +5,15 @@ use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
+use crate::names::Names;
+
 /// The names and files of a machine.
 pub trait Host: Send + Sync {
     /// The first IPv4 address of a host name.
     fn address(&self, name: &str) -> Option<Ipv4Addr>;
+
+    /// Says that a command begins in a program that runs, and that cannot wait long for names.
+    fn hurry(&self) {}
 
     /// The port of a service name.
     fn port(&self, service: &str) -> Option<u16>;
@@ -28,14 +33,26 @@ pub trait Host: Send + Sync {
 }
 
 /// This machine.
-pub(crate) struct System;
+pub(crate) struct System(Names);
+
+impl Default for System {
+    fn default() -> System {
+        System(Names::new(|name| {
+            dns_lookup::lookup_host(name).ok()?.find_map(|address| match address {
+                IpAddr::V4(address) => Some(address),
+                IpAddr::V6(_) => None,
+            })
+        }))
+    }
+}
 
 impl Host for System {
     fn address(&self, name: &str) -> Option<Ipv4Addr> {
-        dns_lookup::lookup_host(name).ok()?.find_map(|address| match address {
-            IpAddr::V4(address) => Some(address),
-            IpAddr::V6(_) => None,
-        })
+        self.0.address(name)
+    }
+
+    fn hurry(&self) {
+        self.0.hurry();
     }
 
     fn port(&self, service: &str) -> Option<u16> {

@@ -11,6 +11,7 @@ mod flags;
 mod groups;
 mod host;
 mod line;
+mod names;
 mod spelling;
 pub mod units;
 mod values;
@@ -170,7 +171,7 @@ impl Settings {
 
     /// What `ib2roce --config PATH` says. Nothing is printed.
     pub fn from_file(path: &str) -> Result<Settings> {
-        Settings::from_file_on(path, host::System)
+        Settings::from_file_on(path, host::System::default())
     }
 
     /// The same, with the files and names of `host`.
@@ -189,6 +190,7 @@ impl Settings {
         );
         let mut draft = Draft::new(self.input.clone());
         draft.files.again = true;
+        self.input.host.hurry();
         draft.read()?.finish()
     }
 }

@@ -154,13 +154,14 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 self.void_tickets();
                 self.report(Report::Rules(old));
             }
-            Command::Routes(routes) => {
+            Command::Routes(routes, shrank) => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
                 self.void_tickets();
                 let directions = &self.stats.lanes[self.index].directions;
                 let a_ring_on =
                     |side| directions[side].received() + u64::from(directions[side].ring());
-                self.old_routes = Some((old, PerSide::from_fn(|side| Some(a_ring_on(side)))));
+                self.old_routes =
+                    Some((old, PerSide::from_fn(|side| shrank.then(|| a_ring_on(side)))));
             }
             Command::Zap => {
                 for direction in &self.stats.lanes[self.index].directions.0 {

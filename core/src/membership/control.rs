@@ -84,8 +84,8 @@ impl<V: Verbs> Control<V> {
         self.timers.push((self.next_audit, None, "check the ports and counters"));
         let expiry = self.notice_expiry(now);
         self.timers.extend(expiry.map(|at| (at, None, "end the lease")));
-        if self.phase != Phase::Stopped {
-            self.tend_groups();
+        if self.phase != Phase::Stopped && self.tend_groups() {
+            self.timers.push((now, None, "leave more groups"));
         }
         for side in Side::BOTH {
             // Queues go before their port can close, and come after it has opened.
@@ -160,12 +160,12 @@ impl<V: Verbs> Control<V> {
         self.ports[side].as_ref().is_some_and(Port::is_open)
     }
 
-    /// The groups of `lane` that may be joined, in the order of their numbers.
+    /// The groups of `lane` that may have memberships, in the order of their numbers.
     pub(super) fn groups_of(
         &self,
         lane: usize,
     ) -> impl DoubleEndedIterator<Item = GroupId> + use<V> {
-        let mut ids = self.groups.present();
+        let mut ids = self.groups.members();
         ids.retain(|&id| self.groups[id].lane == lane);
         ids.into_iter()
     }

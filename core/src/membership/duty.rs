@@ -14,6 +14,9 @@ const HUNG: Duration = Duration::from_millis(300);
 /// An egress whose sends have stood still for this long is blocked, not just paused.
 const BLOCKED: Duration = Duration::from_secs(1);
 
+/// Failures in a row that make an adapter unfit. Their back-offs add up to about half a second.
+const REFUSALS: u32 = 7;
+
 /// Whether a bridge sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -38,6 +41,8 @@ pub enum Ailment {
     EgressBlocked(Side, Duration),
     /// So many groups are not in service on this side. The cause may well be the fabric's.
     NotJoined(Side, usize),
+    /// This side's adapter keeps refusing a queue, an attachment or an address handle.
+    AdapterRefuses(Side),
 }
 
 impl Ailment {
@@ -53,6 +58,7 @@ impl Ailment {
             Ailment::WorkerHung(..) => "worker_hung",
             Ailment::EgressBlocked(..) => "egress_blocked",
             Ailment::NotJoined(..) => "not_joined",
+            Ailment::AdapterRefuses(_) => "adapter_refuses",
         }
     }
 }
@@ -60,6 +66,9 @@ impl Ailment {
 impl fmt::Display for Ailment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Ailment::AdapterRefuses(side) => {
+                write!(f, "the {side} adapter keeps failing: see the log")
+            }
             Ailment::PortDown(side) => write!(f, "the {side} port is not usable"),
             Ailment::WorkerHung(worker, span) => {
                 write!(f, "worker {worker} has not run for {span:.1?}")
@@ -123,6 +132,8 @@ impl<V: Verbs> Control<V> {
         if let Duty::Leased(until) = self.duty(now) {
             return Some(until);
         } else if std::mem::take(&mut self.leased) {
+            // For a worker that was stalled after it had read its clock.
+            self.stats.lease.set(now, Time::ZERO);
             self.log.warn("standby", None, "on standby: the lease was not renewed".to_owned());
         }
         None
@@ -145,6 +156,7 @@ impl<V: Verbs> Control<V> {
                 Some(_) if blocked.is_some() => {
                     blocked.map(|span| Ailment::EgressBlocked(side, span))
                 }
+                Some(_) if self.keeps_refusing(side) => Some(Ailment::AdapterRefuses(side)),
                 Some(_) => (missing > 0).then_some(Ailment::NotJoined(side, missing)),
             });
         }
@@ -162,6 +174,11 @@ impl<V: Verbs> Control<V> {
             self.take_pulses(self.now);
         }
         Side::BOTH.into_iter().for_each(|side| _ = self.blocked_for(side, self.now));
+    }
+
+    fn keeps_refusing(&self, side: Side) -> bool {
+        let queues = self.lanes.iter().map(|lane| lane.queues[side].failures_while_down());
+        queues.chain([self.joins[side].local_failures()]).any(|failures| failures >= REFUSALS)
     }
 
     fn blocked_for(&mut self, egress: Side, now: Time) -> Option<Duration> {

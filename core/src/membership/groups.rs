@@ -13,11 +13,17 @@ use crate::stats::{Fates, Stats};
 use crate::verbs::{GroupId, Verbs};
 use crate::{Group, PerSide, Side};
 
+/// Groups left in one step. Each takes up to four calls of the kernel, and the console must not wait.
+const LEFT_PER_STEP: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     /// Its lane has yet to confirm that it knows the group.
     Arriving,
     Present,
+    /// It is forwarded until its turn to be left has come.
+    Dismissed,
+    /// It has been left, and its lane has yet to let go of it.
     Leaving,
     Vacant,
 }
@@ -101,6 +107,11 @@ impl Groups {
         self.at(&[Stage::Arriving, Stage::Present])
     }
 
+    /// The numbers of the groups that may have memberships.
+    pub(super) fn members(&self) -> Vec<GroupId> {
+        self.at(&[Stage::Present, Stage::Dismissed]).map(|(id, _)| id).collect()
+    }
+
     /// The numbers of the groups that may be joined now.
     pub(super) fn present(&self) -> Vec<GroupId> {
         self.ids_at(Stage::Present)
@@ -111,30 +122,39 @@ impl Groups {
     }
 
     pub(super) fn routes(&self, lane: usize) -> Routes {
-        let own = self.iter().filter(|(_, slot)| slot.lane == lane);
+        let own = self
+            .at(&[Stage::Arriving, Stage::Present, Stage::Dismissed])
+            .filter(|(_, slot)| slot.lane == lane);
         Routes::new(own.map(|(id, slot)| (id, &slot.group)))
     }
 }
 
 impl<V: Verbs> Control<V> {
-    /// Leaves the groups that the settings no longer have as they were.
+    /// Marks for leaving the groups that the settings no longer have as they were.
     pub(super) fn dismiss_groups(&mut self) {
         let wanted: BTreeMap<_, _> =
             self.config.groups.iter().map(|it| (it.address(), it)).collect();
         let is_wanted = |group: &Group| wanted.get(&group.address()) == Some(&group);
         let dismissed = self.groups.iter().filter(|(_, slot)| !is_wanted(&slot.group));
-        for id in dismissed.map(|(id, _)| id).rev().collect::<Vec<_>>() {
-            Side::BOTH.into_iter().for_each(|side| self.leave(side, id));
-            self.groups.slots[id.index()].stage = Stage::Leaving;
-            self.lanes[self.groups[id].lane].routes_outdated = true;
+        for id in dismissed.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.groups.slots[id.index()].stage = Stage::Dismissed;
         }
         self.groups.unsettled = true;
     }
 
-    /// Moves each group that is on its way in or out as far as it can go.
-    pub(super) fn tend_groups(&mut self) {
+    /// Moves each group that is on its way in or out as far as it can go. Returns whether there is
+    /// more to do at once.
+    pub(super) fn tend_groups(&mut self) -> bool {
         if !self.groups.unsettled {
-            return;
+            return false;
+        }
+        let dismissed = self.groups.ids_at(Stage::Dismissed);
+        // librdmacm finds the latest join first.
+        for &id in dismissed.iter().rev().take(LEFT_PER_STEP) {
+            Side::BOTH.into_iter().for_each(|side| self.leave(side, id));
+            self.groups.slots[id.index()].stage = Stage::Leaving;
+            let lane = &mut self.lanes[self.groups[id].lane];
+            (lane.routes_outdated, lane.routes_shrank) = (true, true);
         }
         let knows = |control: &Self, id| control.lanes[control.groups[id].lane].has_its_routes();
         for id in self.groups.ids_at(Stage::Leaving) {
@@ -157,11 +177,13 @@ impl<V: Verbs> Control<V> {
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             if lane.routes_outdated && !lane.routes_in_transit {
                 (lane.routes_outdated, lane.routes_in_transit) = (false, true);
-                lane.send(Command::Routes(Box::new(self.groups.routes(index))));
+                let shrank = std::mem::take(&mut lane.routes_shrank);
+                lane.send(Command::Routes(Box::new(self.groups.routes(index)), shrank));
             }
         }
         let moving = self.groups.at(&[Stage::Arriving, Stage::Leaving]).next().is_some();
         self.groups.unsettled = moving;
+        dismissed.len() > LEFT_PER_STEP
     }
 
     /// A changed group waits until its former self has left, so that its packets keep their order.

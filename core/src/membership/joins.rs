@@ -94,6 +94,11 @@ impl Joins {
         }
     }
 
+    /// How often in a row the first of the groups that are joined and cannot be served has failed.
+    pub(super) fn local_failures(&self) -> u32 {
+        self.unserved.first().map_or(0, |(_, group)| self.members[group.index()].failures)
+    }
+
     pub(super) fn has_its_handle(&self, group: GroupId) -> bool {
         self.members[group.index()].handle == Handle::None
     }

@@ -186,6 +186,6 @@ impl<V: Verbs> Control<V> {
         // Queues first, so that each lane stops sending before it is asked for every address.
         (0..self.lanes.len()).for_each(|lane| self.retire(lane, side, Fault::PortClosed));
         // librdmacm finds the latest join first.
-        self.groups.present().into_iter().rev().for_each(|id| self.leave(side, id));
+        self.groups.members().into_iter().rev().for_each(|id| self.leave(side, id));
     }
 }

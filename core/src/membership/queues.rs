@@ -40,6 +40,11 @@ impl<V: Verbs> QueueSlot<V> {
         if let State::Lent { number, .. } = self.state { Some(number) } else { None }
     }
 
+    /// The attempts to give the lane a queue that have failed in a row, while it has none.
+    pub(super) fn failures_while_down(&self) -> u32 {
+        if self.is_live() { 0 } else { self.failures }
+    }
+
     pub(super) fn is_absent(&self) -> bool {
         matches!(self.state, State::Absent(_))
     }
@@ -64,6 +69,8 @@ pub(super) struct LaneLink<V: Verbs> {
     pub(super) rules_outdated: bool,
     pub(super) rules_in_transit: bool,
     pub(super) routes_outdated: bool,
+    /// Whether they lack a group that the lane's have.
+    pub(super) routes_shrank: bool,
     pub(super) routes_in_transit: bool,
     pub(super) sync_in_transit: bool,
     /// Whether a command has followed the last sync.
@@ -87,6 +94,7 @@ impl<V: Verbs> LaneLink<V> {
             rules_outdated: false,
             rules_in_transit: false,
             routes_outdated: false,
+            routes_shrank: false,
             routes_in_transit: false,
             sync_in_transit: false,
             needs_sync: false,

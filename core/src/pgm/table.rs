@@ -17,6 +17,9 @@ const LONGEST_CHAIN: usize = 32;
 /// The entries among which a full table looks for one to give up.
 const CANDIDATES: usize = 8;
 
+// The manual states what a stream takes.
+const _: () = assert!(size_of::<Hot>() + size_of::<Cold>() + 2 * size_of::<u32>() <= 270);
+
 /// The streams of one lane. Reading them neither stops nor slows it.
 #[derive(Debug, Default)]
 pub struct Streams {
@@ -33,10 +36,7 @@ pub struct Streams {
 
 impl Streams {
     /// A stream that has been silent this long is forgotten.
-    pub const EXPIRY: Duration = Duration::from_secs(600);
-
-    /// The memory that room for one stream takes, at most.
-    pub const BYTES_EACH: usize = size_of::<Hot>() + size_of::<Cold>() + 4 * size_of::<u32>();
+    pub(super) const EXPIRY: Duration = Duration::from_secs(600);
 
     pub(crate) fn new(room: usize, seed: u64) -> Streams {
         let mix = |constant| fold(seed ^ constant, 0x9e37_79b9_7f4a_7c15);
@@ -66,7 +66,7 @@ impl Streams {
     }
 
     /// One stream. While the lane is changing the table, it may rarely be overlooked.
-    pub fn get(&self, key: StreamKey, now: Time) -> Option<Stream> {
+    pub(crate) fn get(&self, key: StreamKey, now: Time) -> Option<Stream> {
         self.read(self.find(key.words())?.0, now).filter(|stream| stream.key == key)
     }
 

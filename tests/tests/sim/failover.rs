@@ -326,3 +326,16 @@ fn each_ailment_shows_and_passes() {
         assert_eq!(look(&mut pair, 20), [], "{name}");
     }
 }
+
+#[test]
+fn an_adapter_that_gives_no_queue_is_this_hosts_fault() {
+    let mut pair = Pair::start(PollMode::Event);
+    pair.control(0).verbs().set_memlock(Some(0));
+    pair.control(0).verbs().inject(Fault::DeviceRemoval(Side::Ib, ms(1)));
+    pair.pass(ms(2000));
+    let found: Vec<_> = pair.ailments(0).iter().map(|it| (it.name(), it.is_local())).collect();
+    assert_eq!(found, [("adapter_refuses", true)]);
+    pair.control(0).verbs().set_memlock(None);
+    pair.pass(ms(2000));
+    assert_eq!(pair.ailments(0), []);
+}

@@ -144,11 +144,7 @@ impl Direction {
         application: &mut impl Application,
     ) -> Turn {
         let mut turn = Turn { worked: false, drained: ingress.is_none(), moved: 0 };
-        let term = tally.stats.lease.term(now);
-        if term != self.term {
-            self.change_term(term, now, tally);
-            turn.worked = true;
-        }
+
         if let Some(egress) = &mut egress {
             turn.worked |= self.reap(egress, &mut shared.sent, tally);
         }
@@ -176,6 +172,12 @@ impl Direction {
                     found
                 }
             };
+            // As late as can be, so that a stall leaves the least room for sends after the lease.
+            let term = tally.stats.lease.term(now);
+            if term != self.term {
+                self.change_term(term, now, tally);
+                turn.worked = true;
+            }
             let shedding = !self.pending.is_empty() && self.backlog.must_shed(now);
             if shedding {
                 let reason =

@@ -1,0 +1,95 @@
+//! Host names, for a program that must not wait for a name server once it runs.
+//!
+//! The thread that reads a command also renews the failover lease and feeds the watchdog.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use ib2roce_core::Config;
+
+/// What one command may spend on names.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Lookups that are left to finish by themselves.
+const MOST_ABANDONED: usize = 8;
+
+type Known = HashMap<String, Ipv4Addr>;
+
+pub(crate) struct Names {
+    look_up: fn(&str) -> Option<Ipv4Addr>,
+    /// The last answer for each name. Each lookup under way holds a reference.
+    known: Arc<Mutex<Known>>,
+    /// When the current command's patience ends. At start-up there is no limit.
+    deadline: Mutex<Option<Instant>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Names {
+    pub(crate) fn new(look_up: fn(&str) -> Option<Ipv4Addr>) -> Names {
+        Names { look_up, known: Arc::default(), deadline: Mutex::default() }
+    }
+
+    pub(crate) fn hurry(&self) {
+        *lock(&self.deadline) = Some(Instant::now() + PATIENCE);
+    }
+
+    /// What the name server says in time, or else what it said last. An answer that comes too late
+    /// is there for the next command.
+    pub(crate) fn address(&self, name: &str) -> Option<Ipv4Addr> {
+        let (known, owned, look_up) = (self.known.clone(), name.to_owned(), self.look_up);
+        let ask = move || {
+            let address = look_up(&owned)?;
+            let mut known = lock(&known);
+            if known.len() < 2 * Config::MAX_GROUPS || known.contains_key(&owned) {
+                known.insert(owned, address);
+            }
+            Some(address)
+        };
+        let Some(deadline) = *lock(&self.deadline) else { return ask() };
+        let last = || lock(&self.known).get(name).copied();
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() && last().is_some() || Arc::strong_count(&self.known) > MOST_ABANDONED + 1
+        {
+            return last();
+        }
+        let (tell, answer) = mpsc::channel();
+        // Without a thread, the channel closes at once.
+        _ = std::thread::Builder::new().spawn(move || tell.send(ask()));
+        answer.recv_timeout(left).ok().flatten().or_else(last)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::RwLock;
+
+    use super::*;
+
+    /// The name server answers only while this is not locked for writing.
+    static SERVER: RwLock<u8> = RwLock::new(1);
+
+    #[test]
+    fn a_silent_name_server_costs_a_command_its_patience_and_no_known_name() {
+        let names = Names::new(|_| Some(Ipv4Addr::new(239, 0, 0, *SERVER.read().unwrap())));
+        let [first, second] = [1, 2].map(|last| Some(Ipv4Addr::new(239, 0, 0, last)));
+        assert_eq!(names.address("prices"), first);
+
+        let mut silent = SERVER.write().unwrap();
+        names.hurry();
+        assert_eq!(names.address("prices"), first);
+        assert!((0..100).all(|_| names.address("orders").is_none()));
+        assert!(Arc::strong_count(&names.known) <= MOST_ABANDONED + 1);
+
+        *silent = 2;
+        drop(silent);
+        while Arc::strong_count(&names.known) > 1 {
+            std::thread::yield_now();
+        }
+        assert_eq!([names.address("prices"), names.address("orders")], [second; 2]);
+    }
+}
