@@ -9,6 +9,7 @@ mod daemon;
 mod devices;
 mod doctor;
 mod failover;
+mod generate;
 mod jitter;
 mod report;
 mod sim;
@@ -42,13 +43,19 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (tools::sender_command, tools::run_sender),
     (tools::listener_command, tools::run_listener),
     (ctl::bcom_command, ctl::run_bcom),
+    (generate::command, generate::run),
 ];
 
 /// The subcommands that are also programs of the C tool, and start under their own names.
 const TOOLS: [&str; 3] = ["bcom", "mcsender", "mclisten"];
 
 fn command() -> Command {
-    options::command().subcommands(SUBCOMMANDS.iter().map(|(command, _)| command()))
+    let version = env!("IB2ROCE_VERSION");
+    let subcommands = SUBCOMMANDS.iter().map(|(command, _)| match command() {
+        tool if TOOLS.contains(&tool.get_name()) => tool.version(version),
+        other => other,
+    });
+    options::command().version(version).subcommands(subcommands)
 }
 
 /// The program's arguments, with the subcommand that its name stands for.

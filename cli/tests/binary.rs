@@ -128,3 +128,36 @@ fn a_mistake_ends_with_status_1_and_its_cause() {
         assert!(status == Some(1) && errors.contains(cause), "{line}: {status:?} {errors}");
     }
 }
+
+#[test]
+fn the_version_names_the_commit_and_the_verbs_support() {
+    let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+    let git =
+        Command::new("git").args([&format!("--git-dir={root}/.git"), "rev-parse", "HEAD"]).output();
+    let line = report("--version");
+    let (start, end) = line.split_once(", ").unwrap();
+    let commit = start.strip_prefix(concat!("ib2roce ", env!("CARGO_PKG_VERSION"), " (commit "));
+    match git.ok().filter(|git| git.status.success()) {
+        Some(git) => assert_eq!(commit.unwrap().as_bytes(), &git.stdout[..12]),
+        None => assert!(commit.is_some_and(|it| it == "unknown" || it.len() == 12), "{line}"),
+    }
+    let verbs = if cfg!(feature = "verbs") { "with" } else { "without" };
+    assert_eq!(end, format!("{verbs} verbs support)\n"));
+}
+
+#[test]
+fn each_program_gets_a_manual_page_and_completions() {
+    let share = tempfile::tempdir().unwrap();
+    report(&format!("generate {}", share.path().display()));
+    for (path, word) in [
+        ("man/man1/ib2roce.1", r"\-\-multicast"),
+        ("man/man1/ib2roce-ctl.1", "Exit status"),
+        ("man/man1/mclisten.1", r"\-\-until\-closed"),
+        ("bash-completion/completions/ib2roce", "--soak"),
+        ("zsh/site-functions/_mcsender", "--linger"),
+        ("fish/vendor_completions.d/bcom.fish", "socket"),
+    ] {
+        assert!(std::fs::read_to_string(share.path().join(path)).unwrap().contains(word), "{path}");
+    }
+    assert!(!report("--help").contains("generate"));
+}
