@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
 use crate::error::{Error, Result, cannot};
@@ -51,15 +50,9 @@ impl Notifier {
         self.watchdog.map(|period| period / 2)
     }
 
-    /// Start-up, or a reload, is over.
+    /// Start-up is over.
     pub fn ready(&self) {
         self.announce("READY=1");
-    }
-
-    /// A reload begins. Call [`ready`](Self::ready) after it, whether or not it succeeds.
-    pub fn reloading(&self) {
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-        self.announce(&format!("RELOADING=1\nMONOTONIC_USEC={}", now.as_micros()));
     }
 
     /// Shutdown begins.
@@ -152,13 +145,9 @@ mod tests {
         notifier.status("two\nMAINPID=1");
         notifier.pet();
         notifier.stopping();
-        notifier.reloading();
         for expected in ["READY=1", "STATUS=two\\nMAINPID=1", "WATCHDOG=1", "STOPPING=1"] {
             assert_eq!(next(&systemd), expected);
         }
-        let reloading = next(&systemd);
-        let time = reloading.strip_prefix("RELOADING=1\nMONOTONIC_USEC=").unwrap();
-        assert!(time.parse::<u64>().unwrap() > 0);
     }
 
     #[test]
