@@ -5,10 +5,14 @@ use std::cell::Cell;
 use ib2roce_core::verbs::{Buffer, Pool, PoolId};
 
 use crate::Fabric;
+use crate::world::Slot;
+
+type Whole = Box<[u8; Buffer::SIZE]>;
 
 thread_local! {
-    /// A whole slot of zeroes. Slots store only their leading bytes, and are laid over this to be lent.
-    static BLANK: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    /// Slots store only their leading bytes, and are laid over this to be lent. It has zeroes after
+    /// the bytes that every slot stores.
+    static BLANK: Cell<Option<Whole>> = const { Cell::new(None) };
 }
 
 /// The simulator's [`Pool`].
@@ -22,19 +26,20 @@ pub struct SimPool {
 
 impl SimPool {
     /// The slot's bytes, and how many of them may be other than zero.
-    fn load(&self, buffer: &Buffer) -> (Vec<u8>, usize) {
-        let mut bytes = BLANK.take();
-        bytes.resize(Buffer::SIZE, 0);
-        let mut world = self.fabric.world();
-        let stored = &world.held_slot(self.index, buffer.index()).bytes;
-        bytes[..stored.len()].copy_from_slice(stored);
-        (bytes, stored.len())
+    #[inline]
+    fn load(&self, buffer: &Buffer) -> (Whole, usize) {
+        let mut bytes = BLANK.take().unwrap_or_else(|| Box::new([0; Buffer::SIZE]));
+        let used = self.fabric.world().held_slot(self.index, buffer.index()).load(&mut *bytes);
+        (bytes, used)
     }
 }
 
-fn recycle(mut bytes: Vec<u8>, used: usize) {
-    bytes[..used].fill(0);
-    BLANK.set(bytes);
+#[inline]
+fn recycle(mut bytes: Whole, used: usize) {
+    if used > Slot::FIXED {
+        bytes[..used].fill(0);
+    }
+    BLANK.set(Some(bytes));
 }
 
 impl Pool for SimPool {
@@ -43,7 +48,7 @@ impl Pool for SimPool {
             return reader(&[]);
         }
         let (bytes, used) = self.load(buffer);
-        let result = reader(&bytes);
+        let result = reader(&*bytes);
         recycle(bytes, used);
         result
     }
@@ -53,10 +58,8 @@ impl Pool for SimPool {
             return writer(&mut []);
         }
         let (mut bytes, _) = self.load(buffer);
-        let result = writer(&mut bytes);
-        let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-        bytes[..used]
-            .clone_into(&mut self.fabric.world().held_slot(self.index, buffer.index()).bytes);
+        let result = writer(&mut *bytes);
+        let used = self.fabric.world().held_slot(self.index, buffer.index()).store(&*bytes);
         recycle(bytes, used);
         result
     }

@@ -82,7 +82,7 @@ pub(crate) struct Audit {
     /// From arrival at the first bridge to departure, in nanoseconds, by ingress.
     pub(crate) latency: PerSide<Histogram<u64>>,
     /// The same for the latest packet.
-    last_latency: PerSide<Duration>,
+    last_latency: PerSide<u64>,
     samples: Vec<Sample>,
     /// When sampling began, and its period.
     sampling: Option<(Instant, Duration)>,
@@ -125,7 +125,8 @@ impl World {
         else {
             return;
         };
-        samples.push(Sample { at: self.now.since(*began), backlog, latency: *last_latency });
+        let latency = PerSide(last_latency.0.map(Duration::from_nanos));
+        samples.push(Sample { at: self.now.since(*began), backlog, latency });
         let next = self.now + *period;
         self.schedule(next, Timer::Sample);
     }
@@ -226,19 +227,22 @@ impl World {
         let came = |it: &Version| original.destination == it.gids[side.other()];
         let goes = |it: &Version| frame.destination == it.gids[side];
         let marked = |it: &Version| goes(it) && frame.traffic_class == it.group.traffic_class;
-        let checks = [
-            (
-                !matches!(original.origin, Origin::Queue(_) | Origin::Marked),
-                "a packet was bridged a second time",
-            ),
-            (versions.iter().any(came), "a packet went back to where it came from"),
-            (versions.iter().any(goes), "a packet was sent to another group"),
-            (frame.immediate == original.immediate, "immediate data was changed"),
-            (frame.hop_limit == hop_limit, "a packet has the wrong hop limit"),
-            (versions.iter().any(marked), "a packet has the wrong traffic class"),
-            (*serial > heard.last_serial, "a group's packets changed their order"),
-        ];
-        if let Some((_, complaint)) = checks.iter().find(|(holds, _)| !holds) {
+        let complaint = if matches!(original.origin, Origin::Queue(_) | Origin::Marked) {
+            Some("a packet was bridged a second time")
+        } else if !versions.iter().any(came) {
+            Some("a packet went back to where it came from")
+        } else if !versions.iter().any(goes) {
+            Some("a packet was sent to another group")
+        } else if frame.immediate != original.immediate {
+            Some("immediate data was changed")
+        } else if frame.hop_limit != hop_limit {
+            Some("a packet has the wrong hop limit")
+        } else if !versions.iter().any(marked) {
+            Some("a packet has the wrong traffic class")
+        } else {
+            (*serial <= heard.last_serial).then_some("a group's packets changed their order")
+        };
+        if let Some(complaint) = complaint {
             self.journal.violation(format!("{complaint}: group {}, to {side}", versions[0].group));
         }
         heard.last_serial = *serial;
@@ -246,9 +250,10 @@ impl World {
             (heard.packets, heard.last_arrival) = (heard.packets + 1, *at);
             self.adapters[egress].books.delivered += 1;
             if egress.host() == 0 {
-                audit.last_latency[side.other()] = self.now.since(*at);
+                let latency = self.now.nanos_since(*at);
+                audit.last_latency[side.other()] = latency;
                 // It grows as needed, so recording cannot fail.
-                _ = audit.latency[side.other()].record(self.now.nanos_since(*at));
+                _ = audit.latency[side.other()].record(latency);
             }
         }
     }

@@ -60,23 +60,36 @@ impl CompletionQueue {
 }
 
 impl World {
+    #[inline(always)]
     pub(super) fn complete(&mut self, queue: QueueId, which: Cq, entry: Entry) {
         let adapter = &mut self.adapters[queue.adapter];
         adapter.completions += 1;
         let Some(pair) = adapter.pair_mut(queue.number) else { return };
-        let (cq, spec) = (&mut pair.cqs[which as usize], &pair.spec);
+        let cq = &mut pair.cqs[which as usize];
         if cq.dead {
             return;
         }
         if cq.entries.len() == cq.capacity {
-            self.journal.violation(format!("the {which:?} CQ overran its {} entries", cq.capacity));
-            return self.overrun(queue, which);
+            let capacity = cq.capacity;
+            return self.overfill(queue, which, capacity);
         }
         cq.entries.push_back(entry);
         self.journal.attention = true;
-        if !cq.armed {
-            return;
+        if cq.armed {
+            self.notify(queue, which);
         }
+    }
+
+    #[cold]
+    fn overfill(&mut self, queue: QueueId, which: Cq, capacity: usize) {
+        self.journal.violation(format!("the {which:?} CQ overran its {capacity} entries"));
+        self.overrun(queue, which);
+    }
+
+    /// An armed CQ has a new entry.
+    fn notify(&mut self, queue: QueueId, which: Cq) {
+        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
+        let (cq, spec) = (&mut pair.cqs[which as usize], &pair.spec);
         if which == Cq::Receive && spec.features.has(Feature::Moderation) {
             let until = self.now + Duration::from_micros(spec.moderation.micros.into());
             let (count, _) = cq.held.get_or_insert((0, until));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use ib2roce_core::pgm::{self, Kind};
 use ib2roce_core::verbs::{GroupId, LinkLayer, Qpn};
 use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
@@ -12,6 +12,7 @@ use ib2roce_core::{Group, Side};
 
 use super::adapter::{FIRST_QPN, address_on, gid_of};
 use super::frame::{Frame, Origin};
+use super::head::Head;
 use super::traffic::STATION;
 use super::{AdapterId, Instant, World};
 
@@ -133,7 +134,7 @@ impl Feed {
     fn send(&self, world: &mut World, stream: usize, mut head: Vec<u8>, length: u16) {
         // The data is zeroes, which add nothing to the sum.
         pgm::set_checksum(&mut head);
-        let (stream, head) = (&self.active[stream], Bytes::from(head));
+        let (stream, head) = (&self.active[stream], Head::from(&head[..]));
         let frame = |world: &World, side, station, destination, head| {
             let link_layer = world.networks[side].link_layer;
             let usual = if link_layer == LinkLayer::InfiniBand { 0 } else { 64 };
@@ -152,9 +153,9 @@ impl Feed {
         };
         if let Some(twin) = stream.twin.filter(|_| world.now < self.peer_until) {
             let other = self.side.other();
-            world.broadcast(other, frame(world, other, PEER, twin, head.clone()), None, None);
+            world.broadcast(other, &frame(world, other, PEER, twin, head.clone()), None, None);
         }
-        world.offer(self.side, frame(world, self.side, STATION, stream.gid, head));
+        world.offer(self.side, &frame(world, self.side, STATION, stream.gid, head));
     }
 }
 

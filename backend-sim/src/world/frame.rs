@@ -1,10 +1,10 @@
 //! A packet on the fabric, and the prefix that an adapter makes of it.
 
-use bytes::{BufMut, Bytes};
 use ib2roce_core::verbs::{Immediate, LinkLayer, Qpn};
 use ib2roce_core::wire::{Gid, PREFIX_LEN};
 
 use super::QueueId;
+use super::head::Head;
 use crate::Profile;
 
 /// Who really sent a frame. The bridge must work this out from the headers; the checkers are told.
@@ -27,8 +27,7 @@ pub(super) struct Frame {
     pub(super) hop_limit: u8,
     pub(super) traffic_class: u8,
     pub(super) immediate: Option<Immediate>,
-    /// The payload is these bytes, then zeroes up to `length`. Copying only them keeps line rate cheap.
-    pub(super) head: Bytes,
+    pub(super) head: Head,
     pub(super) length: u16,
     pub(super) origin: Origin,
     /// For the checkers: the group's position in the scenario.
@@ -37,42 +36,41 @@ pub(super) struct Frame {
 
 impl Frame {
     /// The 40 bytes before the payload, without the cost of a whole frame and its CRCs.
+    #[inline]
     pub(super) fn prefix(&self, link_layer: LinkLayer) -> [u8; PREFIX_LEN] {
         // BTH, DETH and ICRC.
-        let transport =
-            24 + self.length.next_multiple_of(4) + 4 * u16::from(self.immediate.is_some());
+        let transport = u32::from(self.length).next_multiple_of(4)
+            + 24
+            + 4 * u32::from(self.immediate.is_some());
+        let [class, hops] = [self.traffic_class, self.hop_limit].map(u32::from);
         let mut prefix = [0; PREFIX_LEN];
         if link_layer == LinkLayer::InfiniBand {
-            let mut out = &mut prefix[..];
-            out.put_u32(6 << 28 | u32::from(self.traffic_class) << 20);
-            out.put_u16(transport);
-            out.put_slice(&[0x1b, self.hop_limit]);
-            out.put_slice(&self.source.0);
-            out.put_slice(&self.destination.0);
+            prefix[..4].copy_from_slice(&(6 << 28 | class << 20).to_be_bytes());
+            prefix[4..8].copy_from_slice(&(transport << 16 | 0x1b << 8 | hops).to_be_bytes());
+            prefix[8..24].copy_from_slice(&self.source.0);
+            prefix[24..].copy_from_slice(&self.destination.0);
             return prefix;
         }
-        let mut out = &mut prefix[20..];
-        out.put_slice(&[0x45, self.traffic_class]);
-        out.put_u16(28 + transport);
-        out.put_slice(&[0, 0, 0x40, 0, self.hop_limit, 17, 0, 0]);
-        out.put_slice(&self.source.0[12..]);
-        out.put_slice(&self.destination.0[12..]);
-        let sum: u32 = prefix[20..]
-            .chunks_exact(2)
-            .map(|word| u32::from(word[0]) << 8 | u32::from(word[1]))
-            .sum();
+        let address = |gid: Gid| u128::from_be_bytes(gid.0) as u32;
+        let mut words = [
+            0x45 << 24 | class << 16 | (28 + transport),
+            0x4000,
+            hops << 24 | 17 << 16,
+            address(self.source),
+            address(self.destination),
+        ];
+        let sum: u32 = words.iter().map(|word| (word >> 16) + (word & 0xffff)).sum();
         let sum = (sum & 0xffff) + (sum >> 16);
-        prefix[30..32].copy_from_slice(&(!(sum + (sum >> 16)) as u16).to_be_bytes());
+        words[2] |= !(sum + (sum >> 16)) & 0xffff;
+        for (place, word) in prefix[20..].chunks_exact_mut(4).zip(words) {
+            place.copy_from_slice(&word.to_be_bytes());
+        }
         prefix
     }
 }
 
-/// A true prefix, as an adapter of `profile` writes it.
-pub(super) fn with_quirks(
-    mut prefix: [u8; PREFIX_LEN],
-    link_layer: LinkLayer,
-    profile: &Profile,
-) -> [u8; PREFIX_LEN] {
+/// Turns a true prefix into what an adapter of `profile` writes.
+pub(super) fn add_quirks(prefix: &mut [u8; PREFIX_LEN], link_layer: LinkLayer, profile: &Profile) {
     if link_layer == LinkLayer::Ethernet && profile.junk_prefix {
         // What an earlier packet might have left: the start of a GRH with a bridge's marker.
         prefix[..20].copy_from_slice(b"\x60\0\0\0\0\x20\x1b\x01\xfe\x80\0\0\0\0\0\0\0\x02\xc9\x03");
@@ -80,11 +78,4 @@ pub(super) fn with_quirks(
     if link_layer == LinkLayer::Ethernet && profile.zero_checksum {
         prefix[30..32].fill(0);
     }
-    prefix
-}
-
-/// Whether two payloads, each followed by zeroes, are the same.
-pub(super) fn same_payload(a: &[u8], b: &[u8]) -> bool {
-    let common = a.len().min(b.len());
-    a[..common] == b[..common] && a[common..].iter().chain(&b[common..]).all(|&byte| byte == 0)
 }

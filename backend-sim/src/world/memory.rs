@@ -4,6 +4,7 @@ use ib2roce_core::verbs::VerbsError;
 use ib2roce_core::wire::PREFIX_LEN;
 
 use super::frame::Frame;
+use super::head::Head;
 use super::{Instant, Journal, World};
 
 /// A packet as it was written into a slot.
@@ -14,10 +15,11 @@ pub(super) struct Arrival {
     pub(super) serial: u64,
 }
 
-#[derive(Default)]
+/// A buffer's leading bytes, in three parts so that most packets need no heap. The rest are zero.
 pub(crate) struct Slot {
-    /// The leading bytes. The rest are zero.
-    pub(crate) bytes: Vec<u8>,
+    pub(super) prefix: [u8; PREFIX_LEN],
+    lead: [u8; Head::LEAD],
+    more: Vec<u8>,
     /// From its post until its completion has been polled, or its queue destroyed.
     pub(super) posted: bool,
     /// Taken when the slot is sent, so that no packet can go out twice unnoticed.
@@ -25,29 +27,66 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    /// Writes a packet as DMA would: what lies beyond it keeps its old contents.
-    pub(super) fn fill(&mut self, prefix: &[u8; PREFIX_LEN], frame: &Frame) {
-        let (written, end) =
-            (PREFIX_LEN + frame.head.len(), PREFIX_LEN + usize::from(frame.length));
-        if self.bytes.len() < written {
-            self.bytes.resize(written, 0);
+    /// The bytes that every slot stores.
+    pub(crate) const FIXED: usize = PREFIX_LEN + Head::LEAD;
+    const EMPTY: Slot = Slot {
+        prefix: [0; PREFIX_LEN],
+        lead: [0; Head::LEAD],
+        more: Vec::new(),
+        posted: false,
+        arrival: None,
+    };
+
+    /// Writes a payload as DMA would: what lies beyond it keeps its old contents.
+    pub(super) fn fill(&mut self, Frame { head, length, .. }: &Frame) {
+        let length = usize::from(*length);
+        let Some(beyond) = length.checked_sub(Head::LEAD) else {
+            return self.lead[..length].copy_from_slice(&head.lead[..length]);
+        };
+        self.lead = head.lead;
+        let more = head.more();
+        if more.is_empty() && self.more.is_empty() {
+            return;
         }
-        self.bytes[..PREFIX_LEN].copy_from_slice(prefix);
-        self.bytes[PREFIX_LEN..written].copy_from_slice(&frame.head);
-        let stored = self.bytes.len();
-        self.bytes[written..end.min(stored)].fill(0);
+        let stored = self.more.len().max(more.len());
+        self.more.resize(stored, 0);
+        self.more[..more.len()].copy_from_slice(more);
+        self.more[more.len()..beyond.min(stored)].fill(0);
     }
 
-    /// The leading bytes of a payload of `length`.
-    pub(super) fn payload(&self, length: u16) -> &[u8] {
-        self.bytes
-            .get(PREFIX_LEN..self.bytes.len().min(PREFIX_LEN + usize::from(length)))
-            .unwrap_or(&[])
+    /// The parts of a [`Head`] for a payload of `length`.
+    pub(super) fn payload(&self, length: u16) -> ([u8; Head::LEAD], &[u8]) {
+        let (mut lead, length) = (self.lead, usize::from(length));
+        if length < Head::LEAD {
+            lead[length..].fill(0);
+        }
+        (lead, &self.more[..self.more.len().min(length.saturating_sub(Head::LEAD))])
+    }
+
+    /// Lays the stored bytes over the start of `bytes`, and returns how many they are.
+    #[inline]
+    pub(crate) fn load(&self, bytes: &mut [u8]) -> usize {
+        bytes[..PREFIX_LEN].copy_from_slice(&self.prefix);
+        bytes[PREFIX_LEN..Slot::FIXED].copy_from_slice(&self.lead);
+        if !self.more.is_empty() {
+            bytes[Slot::FIXED..][..self.more.len()].copy_from_slice(&self.more);
+        }
+        Slot::FIXED + self.more.len()
+    }
+
+    /// Takes a whole buffer's `bytes`, and returns how many it stores.
+    pub(crate) fn store(&mut self, bytes: &[u8]) -> usize {
+        let (fixed, more) = bytes.split_at(Slot::FIXED);
+        self.prefix.copy_from_slice(&fixed[..PREFIX_LEN]);
+        self.lead.copy_from_slice(&fixed[PREFIX_LEN..]);
+        let used = more.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        more[..used].clone_into(&mut self.more);
+        Slot::FIXED + used
     }
 
     pub(super) fn post(&mut self, journal: &mut Journal) {
         if std::mem::replace(&mut self.posted, true) {
-            journal.violation("a buffer was posted while an adapter owned it".to_owned());
+            journal.violation("a buffer was posted while an adapter owned it");
         }
     }
 }
@@ -55,15 +94,16 @@ impl Slot {
 impl World {
     pub(crate) fn allocate(&mut self, host: usize, count: u32) -> Result<usize, VerbsError> {
         self.attempt(host, "mmap")?;
-        self.pools.push((0..count).map(|_| Slot::default()).collect());
+        self.pools.push((0..count).map(|_| Slot::EMPTY).collect());
         Ok(self.pools.len() - 1)
     }
 
     /// A slot that the host is about to touch.
+    #[inline]
     pub(crate) fn held_slot(&mut self, pool: usize, index: usize) -> &mut Slot {
         let slot = &mut self.pools[pool][index];
         if slot.posted {
-            self.journal.violation("a buffer was touched while an adapter owned it".to_owned());
+            self.journal.violation("a buffer was touched while an adapter owned it");
         }
         slot
     }

@@ -10,6 +10,7 @@ mod cq;
 mod device;
 mod feed;
 mod frame;
+mod head;
 mod inject;
 mod joins;
 mod memory;
@@ -35,7 +36,7 @@ pub(crate) use audit::{Audit, Books};
 pub(crate) use clock::{Instant, Span};
 pub(crate) use feed::Feed;
 use frame::Frame;
-use memory::Slot;
+pub(crate) use memory::Slot;
 pub(crate) use pair::{ReceiveRequest, SendRequest};
 pub(crate) use roster::Roster;
 pub(crate) use traffic::Sender;
@@ -60,10 +61,11 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub(crate) fn violation(&mut self, text: String) {
+    #[cold]
+    pub(crate) fn violation(&mut self, text: impl Into<String>) {
         self.attention = true;
         if self.violations.len() < MOST_VIOLATIONS {
-            self.violations.push(text);
+            self.violations.push(text.into());
         }
     }
 }
@@ -151,6 +153,8 @@ pub(crate) struct World {
     senders: PerSide<Option<Sender>>,
     /// By time, and then in the order of scheduling.
     agenda: BTreeMap<(Instant, u64), Timer>,
+    /// When its first is due, which is asked far more often than it changes.
+    agenda_due: Instant,
     serial: u64,
     /// Nothing is due before this.
     pub(crate) quiet_until: Instant,
@@ -182,6 +186,7 @@ impl World {
             addresses: FxHashMap::default(),
             senders: PerSide::default(),
             agenda: BTreeMap::new(),
+            agenda_due: Instant::NEVER,
             serial: 0,
             quiet_until: Instant::NEVER,
         }
@@ -213,6 +218,7 @@ impl World {
     fn schedule(&mut self, at: Instant, timer: Timer) {
         let serial = self.next_serial();
         self.agenda.insert((at, serial), timer);
+        self.agenda_due = self.agenda_due.min(at);
         self.expect(at);
     }
 
@@ -226,6 +232,7 @@ impl World {
     }
 
     /// Charges a call on `queue` to its host's CPU. The world moves on meanwhile.
+    #[inline]
     pub(crate) fn spend(&mut self, queue: QueueId, cost: impl FnOnce(&Prices) -> Span) {
         let host = queue.adapter.host();
         let cost = cost(&self.hosts[host].costs) + self.noise(host);
@@ -233,35 +240,57 @@ impl World {
         self.advance(self.now + if self.threads == 1 { cost } else { Span(cost.0 / self.threads) });
     }
 
+    #[inline]
     fn noise(&mut self, host: usize) -> Span {
         match self.hosts[host].costs.noise {
             Span(0) => Span(0),
-            Span(most) => Span(self.rng.random_range(0..=most)),
+            most => self.up_to(most),
         }
     }
 
+    #[inline(never)]
+    fn up_to(&mut self, most: Span) -> Span {
+        Span(self.rng.random_range(0..=most.0))
+    }
+
+    #[inline]
     pub(crate) fn advance(&mut self, until: Instant) {
-        while self.quiet_until <= until && self.do_next(until) {}
+        if self.quiet_until <= until {
+            self.catch_up(until, false);
+        }
         self.now = self.now.max(until);
     }
 
     /// Like [`advance`](Self::advance), but ends early when a thread may have to be woken.
     pub(crate) fn idle(&mut self, until: Instant) {
         self.journal.attention = false;
-        while self.quiet_until <= until && self.do_next(until) {
-            if self.journal.attention {
-                return;
-            }
+        if self.quiet_until > until || self.catch_up(until, true) {
+            self.now = self.now.max(until);
         }
-        self.now = self.now.max(until);
     }
 
-    /// Does the next thing that is due by `until`, if there is one.
-    fn do_next(&mut self, until: Instant) -> bool {
-        let mut next = (
-            self.agenda.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0),
-            Source::Agenda,
-        );
+    /// Does what is due by `until`. Returns `false` if it was `wakeful`, and ended early for that.
+    fn catch_up(&mut self, until: Instant, wakeful: bool) -> bool {
+        loop {
+            let (at, source) = self.next_due();
+            self.quiet_until = at;
+            if at > until || at == Instant::NEVER {
+                return true;
+            }
+            self.now = self.now.max(at);
+            match source {
+                Source::Sender(side) => self.send_next(side),
+                Source::Link(adapter) => self.finish_transmission(adapter),
+                Source::Agenda => self.ring_first(),
+            }
+            if wakeful && self.journal.attention {
+                return false;
+            }
+        }
+    }
+
+    fn next_due(&self) -> (Instant, Source) {
+        let mut next = (self.agenda_due, Source::Agenda);
         for adapter in &self.adapters {
             if adapter.link_free_at < next.0 {
                 next = (adapter.link_free_at, Source::Link(adapter.id));
@@ -272,23 +301,13 @@ impl World {
                 next = (sender.due, Source::Sender(side));
             }
         }
-        let (at, source) = next;
-        self.quiet_until = at;
-        if at > until || at == Instant::NEVER {
-            return false;
-        }
-        self.now = self.now.max(at);
-        match source {
-            Source::Sender(side) => self.send_next(side),
-            Source::Link(adapter) => self.finish_transmission(adapter),
-            Source::Agenda => {
-                self.agenda.pop_first().into_iter().for_each(|(_, timer)| self.ring(timer))
-            }
-        }
-        true
+        next
     }
 
-    fn ring(&mut self, timer: Timer) {
+    #[inline(never)]
+    fn ring_first(&mut self) {
+        let Some((_, timer)) = self.agenda.pop_first() else { return };
+        self.agenda_due = self.agenda.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0);
         match timer {
             Timer::Fault(host, fault) => {
                 self.journal.struck.push((self.now.time(), fault));
@@ -304,7 +323,7 @@ impl World {
             Timer::Datagram(adapter, queue) => self.transmit_datagram(adapter, queue),
             Timer::Recover(adapter) => self.recover(adapter),
             Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
-            Timer::Delayed(side, frame) => self.broadcast(side, frame, None, None),
+            Timer::Delayed(side, frame) => self.broadcast(side, &frame, None, None),
             Timer::Sample => self.take_sample(),
         }
     }

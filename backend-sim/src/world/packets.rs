@@ -1,17 +1,15 @@
 //! How packets leave one adapter and reach the others.
 
-use bytes::Bytes;
 use ib2roce_core::Side;
 use ib2roce_core::verbs::{Cq, Feature, LinkLayer, Path, Qpn, QueueState, Status};
 use ib2roce_core::wire::{Deth, PREFIX_LEN};
 
 use super::adapter::Adapter;
 use super::cq::Entry;
-use super::frame::{Frame, Origin, same_payload, with_quirks};
-
+use super::frame::{Frame, Origin, add_quirks};
+use super::head::Head;
 use super::memory::Arrival;
 use super::pair::Pair;
-use super::wire::Decoded;
 use super::{AdapterId, Instant, QueueId, SendRequest, Span, World};
 use crate::Hazard;
 
@@ -115,15 +113,13 @@ impl World {
         let (adapter, path) = (&*adapter, address.path);
         let Some(pair) = adapter.pair(queue.number) else { return Status::FLUSHED };
         let slot = &mut self.pools[pair.pool][request.slot];
-        let mut arrival = slot.arrival.take();
-        let payload = slot.payload(request.length);
-        let intact = arrival.as_mut().filter(|arrival| {
-            same_payload(&arrival.frame.head, payload) && arrival.frame.length == request.length
+        let arrival = slot.arrival.take();
+        let (lead, more) = slot.payload(request.length);
+        let intact = arrival.as_ref().filter(|Arrival { frame, .. }| {
+            frame.head.is(&lead, more) && frame.length == request.length
         });
-        let (is_intact, head) = match intact {
-            Some(arrival) => (true, std::mem::take(&mut arrival.frame.head)),
-            None => (false, Bytes::copy_from_slice(payload)),
-        };
+        let head =
+            intact.map_or_else(|| Head::new(lead, more.to_vec()), |it| it.frame.head.clone());
         let frame = Frame {
             source: adapter.gid,
             source_qpn: queue.number,
@@ -140,22 +136,36 @@ impl World {
             pair.spec.features.has(Feature::BlockLoopback) && !adapter.profile.echoes_anyway;
         let deaf = blocked.then_some(Deaf(queue, adapter.profile.blocks_whole_port));
         let carried = !oversize && adapter.reaches(pair, &path);
-        self.audit_send(queue.adapter, arrival.as_ref().filter(|_| is_intact), &frame, carried);
+        self.audit_send(queue.adapter, intact, &frame, carried);
         if carried {
-            self.broadcast(queue.adapter.side(), frame, deaf, None);
+            self.broadcast(queue.adapter.side(), &frame, deaf, None);
         }
         Status::SUCCESS
     }
 
     /// Offers a frame to every adapter on the network of `side`, the sender's included.
+    #[inline]
     pub(super) fn broadcast(
         &mut self,
         side: Side,
-        frame: Frame,
+        frame: &Frame,
         deaf: Option<Deaf>,
         damage: Option<u32>,
     ) {
-        let Decoded::Packet(frame, prefix) = self.carry(side, frame, damage) else { return };
+        if self.wire.is_none() && damage.is_none() {
+            self.deliver(side, frame, None, deaf);
+        } else if let Some((frame, prefix)) = self.carry(side, frame, damage) {
+            self.deliver(side, &frame, prefix.as_ref(), deaf);
+        }
+    }
+
+    fn deliver(
+        &mut self,
+        side: Side,
+        frame: &Frame,
+        prefix: Option<&[u8; PREFIX_LEN]>,
+        deaf: Option<Deaf>,
+    ) {
         for host in 0..self.hosts.len() {
             let id = AdapterId::new(host, side);
             let adapter = &mut self.adapters[id];
@@ -184,7 +194,7 @@ impl World {
                     && frame.length <= adapter.mtu
                     && deaf.is_none_or(|deaf| deaf.0 != queue)
                 {
-                    copies += u64::from(self.receive(queue, &frame, prefix.as_ref()));
+                    copies += u64::from(self.receive(queue, frame, prefix));
                 }
                 if last {
                     break;
@@ -197,6 +207,9 @@ impl World {
     }
 
     /// Returns whether the queue was listening, even if its ring was full.
+    ///
+    /// Inlined, much of it would be hoisted out of the caller's loops, and always run.
+    #[inline(never)]
     fn receive(
         &mut self,
         queue: QueueId,
@@ -225,8 +238,9 @@ impl World {
         };
         books.arrivals += 1;
         let slot = &mut self.pools[pair.pool][request.slot];
-        let prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
-        slot.fill(&with_quirks(prefix, link_layer, &adapter.profile), frame);
+        slot.prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
+        add_quirks(&mut slot.prefix, link_layer, &adapter.profile);
+        slot.fill(frame);
         slot.arrival = Some(Arrival { frame: frame.clone(), at: self.now, serial: books.arrivals });
         books.peak_backlog = books.peak_backlog.max(adapter.pairs.iter().map(Pair::backlog).sum());
         if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {

@@ -157,11 +157,12 @@ impl World {
     pub(crate) fn poll_send(&mut self, queue: QueueId) -> Option<Entry> {
         let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
         let entry = pair.cqs[Cq::Send as usize].pop()?;
+        let slots = &mut self.pools[pair.pool];
         while let Some(request) =
             pair.done.front().copied().filter(|request| request.id <= entry.id)
         {
             pair.done.pop_front();
-            self.pools[pair.pool][request.slot].posted = false;
+            slots[request.slot].posted = false;
             if !self.addresses.contains_key(&request.address) {
                 self.journal.violation(
                     "an address handle was destroyed before its send had been polled".to_owned(),
@@ -172,6 +173,7 @@ impl World {
     }
 
     /// Ends the oldest unsent request with `status`.
+    #[inline(always)]
     pub(super) fn finish_send(&mut self, queue: QueueId, status: Status) {
         let adapter = &mut self.adapters[queue.adapter];
         // A failure is never wholly silent: it completes, or the flushes behind it do.
@@ -187,6 +189,7 @@ impl World {
     }
 
     /// Flushes whatever the queue's state does not let it carry out.
+    #[cold]
     pub(super) fn flush(&mut self, queue: QueueId) {
         let sqe_flushes = self.adapters[queue.adapter].profile.sqe_flushes;
         let Some(pair) = self.pair(queue) else { return };

@@ -2,7 +2,6 @@
 
 use std::net::Ipv4Addr;
 
-use bytes::{BufMut, Bytes, BytesMut};
 use ib2roce_core::Side;
 use ib2roce_core::verbs::{Immediate, LinkLayer, Qpn};
 use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
@@ -11,13 +10,12 @@ use rand::{Rng, RngExt};
 
 use super::adapter::{FIRST_QPN, address_on, gid_of};
 use super::frame::{Frame, Origin};
-use super::{AdapterId, Instant, Span, Timer, World};
+use super::head::Head;
+use super::{AdapterId, Instant, Span, Timer, Weather, World};
 use crate::{Hazard, Load, Network, Pattern};
 
 pub(super) const STATION: u8 = 50;
 const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
-/// Payloads are cut from blocks of this size, to spare an allocation for each.
-const ARENA: usize = 16 << 10;
 
 /// An application that sends PGM data packets to every group that is bridged from its side.
 pub(crate) struct Sender {
@@ -34,7 +32,6 @@ pub(crate) struct Sender {
     sent: u32,
     /// Packets left in this burst, and the pause that keeps the average rate.
     burst: (u32, Span),
-    arena: BytesMut,
 }
 
 impl Sender {
@@ -52,6 +49,7 @@ impl Sender {
         size.min(self.network.mtu)
     }
 
+    #[inline(always)]
     fn next_frame(&mut self, rng: &mut Xoshiro256PlusPlus) -> Frame {
         let count = self.groups.len() as u32;
         let pick = match self.load.pattern {
@@ -64,17 +62,18 @@ impl Sender {
         let (mixed, address) =
             (self.load.pattern == Pattern::Mixed, address_on(self.side, STATION));
 
-        if self.arena.capacity() < 24 + usize::from(length) * usize::from(mixed) {
-            self.arena = BytesMut::with_capacity(ARENA);
-        }
         // The common header and the body of ODATA, with the sender's address in the GSI.
         let mut header = *b"\xaa\xaa\x12\x67\x04\0\0\0GSI.\0\0TLSQN.\0\0\0\0";
         header[8..12].copy_from_slice(&address.octets());
         header[14..16].copy_from_slice(&length.saturating_sub(24).to_be_bytes());
-        self.arena.put_slice(&header[..usize::from(length).min(24)]);
+        if length < 24 {
+            header[length.into()..].fill(0);
+        }
+        let mut head = Head::new(header, Vec::new());
         if mixed && length > 24 {
-            self.arena.resize(length.into(), 0);
-            rng.fill_bytes(&mut self.arena[24..]);
+            let mut data = vec![0; usize::from(length) - 24];
+            rng.fill_bytes(&mut data);
+            head = Head::new(header, data);
         }
         let mut frame = Frame {
             source: gid_of(self.network.link_layer, address),
@@ -87,7 +86,7 @@ impl Sender {
                     (rng.random::<u32>() & rng.random_range(0..2_u32).wrapping_neg()).to_be_bytes(),
                 )
             }),
-            head: Bytes::new(),
+            head,
             length,
             origin: Origin::Sender,
             group,
@@ -100,14 +99,14 @@ impl Sender {
             let stray = frame.origin != Origin::Sender;
             let sequence = &mut self.sequences[pick as usize][usize::from(stray)];
             *sequence = sequence.wrapping_add(1);
-            self.arena[1] += u8::from(stray);
-            self.arena[16..20].copy_from_slice(&sequence.to_be_bytes());
+            frame.head.lead[1] += u8::from(stray);
+            frame.head.lead[16..20].copy_from_slice(&sequence.to_be_bytes());
         }
-        frame.head = self.arena.split().freeze();
         frame
     }
 
     /// Makes some packets look like what the filters must drop, and others only almost.
+    #[inline(never)]
     fn disguise(&self, frame: &mut Frame, rng: &mut Xoshiro256PlusPlus) {
         let link_layer = self.network.link_layer;
         match (rng.random_range(0..16), link_layer) {
@@ -160,7 +159,7 @@ impl World {
                 (groups, sequences)
             }
         };
-        let (due, burst, arena) = (self.now, (0, Span::default()), BytesMut::new());
+        let (due, burst) = (self.now, (0, Span::default()));
         self.senders[side] = (!groups.is_empty()).then_some(Sender {
             due: if due < stops { due } else { Instant::NEVER },
             side,
@@ -171,7 +170,6 @@ impl World {
             sequences,
             sent: 0,
             burst,
-            arena,
         });
         self.expect(due);
     }
@@ -193,11 +191,21 @@ impl World {
         if sender.due >= sender.stops {
             sender.due = Instant::NEVER;
         }
-        self.offer(side, frame);
+        self.offer(side, &frame);
     }
 
     /// Hands a sender's packet to the network of `side`, in whatever weather that has.
-    pub(super) fn offer(&mut self, side: Side, frame: Frame) {
+    pub(super) fn offer(&mut self, side: Side, frame: &Frame) {
+        let Weather { loss, reordering, duplication, corruption, .. } = self.weather[side];
+        if self.now < loss.max(reordering).max(duplication).max(corruption) {
+            self.offer_in_bad_weather(side, frame);
+        } else {
+            self.broadcast(side, frame, None, None);
+        }
+    }
+
+    #[cold]
+    fn offer_in_bad_weather(&mut self, side: Side, frame: &Frame) {
         let weather = &self.weather[side];
         let mut strikes = |until: Instant, hazard| {
             let struck = self.now < until && self.rng.random_ratio(1, 10);
@@ -208,14 +216,14 @@ impl World {
         }
         if strikes(weather.reordering, Hazard::Reordering) {
             let delay = Span(self.rng.random_range(0..20_000_000));
-            return self.schedule(self.now + delay, Timer::Delayed(side, frame));
+            return self.schedule(self.now + delay, Timer::Delayed(side, frame.clone()));
         }
         let (twice, damaged) = (
             strikes(weather.duplication, Hazard::Duplication),
             strikes(weather.corruption, Hazard::Corruption),
         );
         if twice {
-            self.broadcast(side, frame.clone(), None, None);
+            self.broadcast(side, frame, None, None);
         }
         let damage = damaged.then(|| self.rng.random());
         self.broadcast(side, frame, None, damage);

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use ib2roce_core::Side;
 use ib2roce_core::verbs::{Lid, LinkLayer, Path, Qpn};
 use ib2roce_core::wire::{self, Bth, Deth, Gid, PREFIX_LEN, Source};
@@ -19,13 +18,8 @@ pub(crate) struct Wire {
     capturing: bool,
 }
 
-/// What the receivers make of a frame.
-pub(super) enum Decoded {
-    /// The packet, and in wire mode its real prefix.
-    Packet(Frame, Option<[u8; PREFIX_LEN]>),
-    /// It failed a CRC, so no adapter delivers it.
-    Dropped,
-}
+/// What the receivers make of a frame: the packet, and its real prefix.
+type Decoded = (Frame, Option<[u8; PREFIX_LEN]>);
 
 impl World {
     pub(crate) fn capture(&mut self, on: bool) {
@@ -33,9 +27,16 @@ impl World {
     }
 
     /// Carries `frame` over the network of `side`, which flips the bit that `damage` picks, if any.
-    pub(super) fn carry(&mut self, side: Side, frame: Frame, damage: Option<u32>) -> Decoded {
-        let Some(mut bytes) = self.encode(side, &frame) else {
-            return if damage.is_some() { Decoded::Dropped } else { Decoded::Packet(frame, None) };
+    /// `None` if no adapter would deliver it, as when it fails a CRC.
+    #[inline(never)]
+    pub(super) fn carry(
+        &mut self,
+        side: Side,
+        frame: &Frame,
+        damage: Option<u32>,
+    ) -> Option<Decoded> {
+        let Some(mut bytes) = self.encode(side, frame) else {
+            return damage.is_none().then(|| (frame.clone(), None));
         };
         let link_layer = self.networks[side].link_layer;
         if let Some(pick) = damage {
@@ -46,14 +47,14 @@ impl World {
         }
         let shortcut = frame.prefix(link_layer);
         let decoded = decode(link_layer, &bytes, frame);
-        if matches!(decoded, Some(Decoded::Packet(_, real)) if real != Some(shortcut)) {
+        if matches!(decoded, Some((_, real)) if real != Some(shortcut)) {
             self.journal.violation("the fast mode's prefix is not the real frame's".to_owned());
         }
         if self.wire.as_ref().is_some_and(|wire| wire.capturing) {
             self.journal.frames.push((self.now.time(), side, bytes));
             self.journal.attention = true;
         }
-        decoded.unwrap_or(Decoded::Dropped)
+        decoded
     }
 
     /// `None` unless in wire mode.
@@ -66,8 +67,7 @@ impl World {
         (path.gid, path.qpn, path.qkey) = (frame.destination, Qpn::MULTICAST, Deth::UDP_QKEY);
         (path.hop_limit, path.traffic_class) = (frame.hop_limit, frame.traffic_class);
         path.lid = self.weather[side].mlids.get(&frame.destination).copied().unwrap_or(Lid(0xc000));
-        let (mut payload, mut bytes) = (frame.head.to_vec(), Vec::new());
-        payload.resize(frame.length.into(), 0);
+        let (payload, mut bytes) = (frame.head.payload(frame.length), Vec::new());
         wire::Frame::multicast(
             self.networks[side].link_layer,
             &source,
@@ -81,7 +81,7 @@ impl World {
 }
 
 /// Of `original`, only the checkers' labels are kept.
-fn decode(link_layer: LinkLayer, bytes: &[u8], original: Frame) -> Option<Decoded> {
+fn decode(link_layer: LinkLayer, bytes: &[u8], original: &Frame) -> Option<Decoded> {
     let parsed = wire::Frame::parse(link_layer, bytes).ok()?;
     let ((source, destination), (hop_limit, traffic_class)) =
         (parsed.gids()?, parsed.hop_limit_and_class()?);
@@ -92,10 +92,10 @@ fn decode(link_layer: LinkLayer, bytes: &[u8], original: Frame) -> Option<Decode
         hop_limit,
         traffic_class,
         immediate: parsed.immediate(),
-        head: Bytes::copy_from_slice(parsed.payload()),
+        head: parsed.payload().into(),
         length: parsed.payload().len() as u16,
         origin: original.origin,
         group: original.group,
     };
-    Some(Decoded::Packet(frame, parsed.receive_prefix()))
+    Some((frame, parsed.receive_prefix()))
 }
