@@ -2,6 +2,7 @@
 
 mod captures;
 mod chart;
+mod cost;
 mod live;
 mod modes;
 mod replay;
@@ -18,7 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::ArgPredicate;
 use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum, value_parser};
 use ib2roce_backend_sim::{
-    Failure, Fault, Load, Observation, Outcome, Pattern, Profile, Rate, Scenario,
+    Costs, Failure, Fault, Load, Observation, Outcome, Pattern, Profile, Rate, Scenario,
 };
 use ib2roce_core::verbs::Moderation;
 use ib2roce_core::{Config, PerSide, PollMode, Side};
@@ -26,6 +27,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{options, units};
 use captures::Captures;
+use cost::Cost;
 
 /// When the stall begins, after the senders' start.
 const STALL_AT: Duration = Duration::from_millis(10);
@@ -96,6 +98,16 @@ struct Described {
     /// Shed a backlog that is older than this; 0 never does
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = bounded, help_heading = "Bridge")]
     max_age: Duration,
+
+    /// The CPU time of each packet, from its poll to its repost
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().packet), conflicts_with = "jitter", help_heading = "CPU")]
+    packet_cost: Cost,
+    /// The CPU time of a poll or a post of receives, whatever it moves
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().call), conflicts_with = "jitter", help_heading = "CPU")]
+    call_cost: Cost,
+    /// The CPU time of a post of sends, or of an arming
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().doorbell), conflicts_with = "jitter", help_heading = "CPU")]
+    doorbell_cost: Cost,
 }
 
 #[derive(Args, Debug)]
@@ -253,6 +265,9 @@ impl Described {
 
         let mut scenario = Scenario::default();
         (scenario.seed, scenario.profile, scenario.duration) = (seed, self.profile, self.duration);
+        let costs = &mut scenario.costs;
+        (costs.packet, costs.call, costs.doorbell) =
+            (self.packet_cost.0, self.call_cost.0, self.doorbell_cost.0);
         Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);
         let pattern = if self.workload == Workload::Market {
             Pattern::MarketOpen

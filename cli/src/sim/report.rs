@@ -52,6 +52,9 @@ pub(super) struct Settings {
     pub(super) poll: String,
     pub(super) threads: usize,
     pub(super) lanes: usize,
+    packet_cost_ns: u64,
+    call_cost_ns: u64,
+    doorbell_cost_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -127,6 +130,9 @@ impl Report {
                 poll: format!("{:?}", scenario.config.poll).to_lowercase(),
                 threads: scenario.config.workers,
                 lanes: scenario.config.lanes,
+                packet_cost_ns: nanos(scenario.costs.packet),
+                call_cost_ns: nanos(scenario.costs.call),
+                doorbell_cost_ns: nanos(scenario.costs.doorbell),
             },
             directions,
             interrupts: outcome.polling.interrupts,

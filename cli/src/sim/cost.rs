@@ -1,0 +1,31 @@
+//! A CPU cost on the command line.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Error, Result, ensure};
+
+use crate::units;
+
+/// With much more, the bridge could not drain its rings in the time that the checkers allow.
+const MOST: Duration = Duration::from_micros(10);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cost(pub(super) Duration);
+
+impl FromStr for Cost {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Cost> {
+        let span = units::duration(text)?;
+        ensure!(span <= MOST, "the most is {}us", MOST.as_micros());
+        Ok(Cost(span))
+    }
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}ns", self.0.as_nanos())
+    }
+}
