@@ -37,7 +37,7 @@
 //!             None => {}
 //!         }
 //!     }
-//!     // Every `notifier.pet_interval()`, and only if the workers are alive.
+//!     // Several times in `notifier.watchdog_period()`, and only if the workers are alive.
 //!     notifier.pet();
 //!     log.level().set(7);
 //! }

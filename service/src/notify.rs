@@ -45,11 +45,6 @@ impl Notifier {
         self.watchdog
     }
 
-    /// How often to [`pet`](Self::pet): half the period.
-    pub fn pet_interval(&self) -> Option<Duration> {
-        self.watchdog.map(|period| period / 2)
-    }
-
     /// Start-up is over.
     pub fn ready(&self) {
         self.announce("READY=1");
@@ -140,7 +135,7 @@ mod tests {
         let systemd = UnixDatagram::bind(&path).unwrap();
         let variables = [("NOTIFY_SOCKET", path.to_str().unwrap()), ("WATCHDOG_USEC", "5000000")];
         let notifier = notifier(&variables).unwrap();
-        assert_eq!(notifier.pet_interval(), Some(Duration::from_millis(2500)));
+        assert_eq!(notifier.watchdog_period(), Some(Duration::from_secs(5)));
         notifier.ready();
         notifier.status("two\nMAINPID=1");
         notifier.pet();

@@ -79,7 +79,7 @@ impl Draft {
             MOST_BYTES >> 20
         );
         // An editor empties the file before it writes it, and that must not end every feed.
-        let emptied = files.again && files.count == 1 && bytes.is_empty();
+        let emptied = files.again && bytes.is_empty();
         ensure!(!emptied, "{name} is empty: if that is meant, put a comment in it");
         // A byte order mark selects UTF-16. Other encodings differ from UTF-8 only in comments.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);

@@ -33,30 +33,40 @@ pub trait Host: Send + Sync {
 }
 
 /// This machine.
-pub(crate) struct System(Names);
+pub(crate) struct System {
+    hosts: Names<Ipv4Addr>,
+    services: Names<u16>,
+}
 
 impl Default for System {
     fn default() -> System {
-        System(Names::new(|name| {
+        let hosts = Names::new(|name| {
             dns_lookup::lookup_host(name).ok()?.find_map(|address| match address {
                 IpAddr::V4(address) => Some(address),
                 IpAddr::V6(_) => None,
             })
-        }))
+        });
+        let services = Names::new(|name| {
+            Some(
+                dns_lookup::getaddrinfo(None, Some(name), None).ok()?.next()?.ok()?.sockaddr.port(),
+            )
+        });
+        System { hosts, services }
     }
 }
 
 impl Host for System {
     fn address(&self, name: &str) -> Option<Ipv4Addr> {
-        self.0.address(name)
+        self.hosts.find(name)
     }
 
     fn hurry(&self) {
-        self.0.hurry();
+        self.hosts.hurry();
+        self.services.hurry();
     }
 
     fn port(&self, service: &str) -> Option<u16> {
-        Some(dns_lookup::getaddrinfo(None, Some(service), None).ok()?.next()?.ok()?.sockaddr.port())
+        self.services.find(service)
     }
 
     fn read(&self, path: &Path, most: usize) -> io::Result<Vec<u8>> {

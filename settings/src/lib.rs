@@ -164,7 +164,11 @@ impl Settings {
         let list = draft.list_features;
         let settings = draft.finish()?;
         if list {
-            io::stdout().write_all(features::table(&settings.features()).as_bytes())?;
+            let table = features::table(&settings.features());
+            match matches.try_get_one("json") {
+                Ok(Some(true)) => io::stderr().write_all(table.as_bytes())?,
+                _ => io::stdout().write_all(table.as_bytes())?,
+            }
         }
         Ok(settings)
     }

@@ -80,7 +80,12 @@ fn keyword(text: &str) -> Result<(&'static Flag, &str)> {
     let found = FLAGS.iter().filter_map(|flag| {
         let (name, after) = text.split_at_checked(flag.long.len())?;
         let is_named = name.replace('_', "-").eq_ignore_ascii_case(flag.long);
-        (is_named && !after.starts_with(char::is_alphanumeric)).then_some((flag, after))
+        // The C tool takes any character for a separator. Elsewhere that would hide a misspelling.
+        let separates = |it: char| match crate::flags::C_FLAGS.contains(&flag.long) {
+            true => !it.is_alphanumeric(),
+            false => is_blank(it) || "=:".contains(it),
+        };
+        (is_named && after.chars().next().is_none_or(separates)).then_some((flag, after))
     });
     found.max_by_key(|(flag, _)| flag.long.len()).ok_or_else(|| {
         let end = text.find(|it: char| !it.is_alphanumeric() && !"-_".contains(it));

@@ -1,9 +1,8 @@
-//! Host names, for a program that must not wait for a name server once it runs.
+//! Host and service names, for a program that must not wait for a name server once it runs.
 //!
 //! The thread that reads a command also renews the failover lease and feeds the watchdog.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
@@ -15,12 +14,10 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// Lookups that are left to finish by themselves.
 const MOST_ABANDONED: usize = 8;
 
-type Known = HashMap<String, Ipv4Addr>;
-
-pub(crate) struct Names {
-    look_up: fn(&str) -> Option<Ipv4Addr>,
+pub(crate) struct Names<T> {
+    look_up: fn(&str) -> Option<T>,
     /// The last answer for each name. Each lookup under way holds a reference.
-    known: Arc<Mutex<Known>>,
+    known: Arc<Mutex<HashMap<String, T>>>,
     /// When the current command's patience ends. At start-up there is no limit.
     deadline: Mutex<Option<Instant>>,
 }
@@ -29,8 +26,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Names {
-    pub(crate) fn new(look_up: fn(&str) -> Option<Ipv4Addr>) -> Names {
+impl<T: Copy + Send + 'static> Names<T> {
+    pub(crate) fn new(look_up: fn(&str) -> Option<T>) -> Self {
         Names { look_up, known: Arc::default(), deadline: Mutex::default() }
     }
 
@@ -40,7 +37,7 @@ impl Names {
 
     /// What the name server says in time, or else what it said last. An answer that comes too late
     /// is there for the next command.
-    pub(crate) fn address(&self, name: &str) -> Option<Ipv4Addr> {
+    pub(crate) fn find(&self, name: &str) -> Option<T> {
         let (known, owned, look_up) = (self.known.clone(), name.to_owned(), self.look_up);
         let ask = move || {
             let address = look_up(&owned)?;
@@ -52,7 +49,9 @@ impl Names {
         };
         let Some(deadline) = *lock(&self.deadline) else { return ask() };
         let last = || lock(&self.known).get(name).copied();
-        let left = deadline.saturating_duration_since(Instant::now());
+        // Known names leave half the time to new ones, which have nothing to fall back on.
+        let spared = if last().is_some() { PATIENCE / 2 } else { Duration::ZERO };
+        let left = deadline.saturating_duration_since(Instant::now() + spared);
         if left.is_zero() && last().is_some() || Arc::strong_count(&self.known) > MOST_ABANDONED + 1
         {
             return last();
@@ -66,6 +65,7 @@ impl Names {
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
     use std::sync::RwLock;
 
     use super::*;
@@ -77,12 +77,12 @@ mod tests {
     fn a_silent_name_server_costs_a_command_its_patience_and_no_known_name() {
         let names = Names::new(|_| Some(Ipv4Addr::new(239, 0, 0, *SERVER.read().unwrap())));
         let [first, second] = [1, 2].map(|last| Some(Ipv4Addr::new(239, 0, 0, last)));
-        assert_eq!(names.address("prices"), first);
+        assert_eq!(names.find("prices"), first);
 
         let mut silent = SERVER.write().unwrap();
         names.hurry();
-        assert_eq!(names.address("prices"), first);
-        assert!((0..100).all(|_| names.address("orders").is_none()));
+        assert_eq!(names.find("prices"), first);
+        assert!((0..100).all(|_| names.find("orders").is_none()));
         assert!(Arc::strong_count(&names.known) <= MOST_ABANDONED + 1);
 
         *silent = 2;
@@ -90,6 +90,6 @@ mod tests {
         while Arc::strong_count(&names.known) > 1 {
             std::thread::yield_now();
         }
-        assert_eq!([names.address("prices"), names.address("orders")], [second; 2]);
+        assert_eq!([names.find("prices"), names.find("orders")], [second; 2]);
     }
 }

@@ -18,7 +18,8 @@ pub struct Program {
     control_due: Option<Time>,
     /// Until when the worker sleeps, if it does.
     asleep: Option<Option<Time>>,
-    bell: bool,
+    /// Whether its worker has been woken.
+    pub bell: bool,
 }
 
 impl Program {

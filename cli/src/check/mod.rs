@@ -53,8 +53,13 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let arguments = Arguments::from_arg_matches(matches)?;
     if !arguments.hosts.is_empty() {
         let report = hosts::Report::read(&arguments.hosts)?;
-        print(&report, arguments.json, hosts::Report::write)?;
-        return Ok(if report.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        let printed = print(&report, arguments.json, hosts::Report::write);
+        // A reader that leaves early must not turn the verdict into a success.
+        return if report.is_clean() {
+            printed.map(|()| ExitCode::SUCCESS)
+        } else {
+            Ok(ExitCode::FAILURE)
+        };
     }
     let settings = Settings::from_matches(matches)?;
     let mut report = Report::new(&settings, arguments.rate, arguments.size)?;

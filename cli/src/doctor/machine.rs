@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ib2roce_core::Plan;
+use ib2roce_core::verbs::Buffer;
 use ib2roce_host::cpu_list;
 
 use super::{CPUS, Check, Finding, Patient};
@@ -13,14 +14,15 @@ const MIB: u64 = 1 << 20;
 
 impl Patient<'_> {
     pub(super) fn machine(&self) -> Result<Vec<Finding>> {
+        let plan = Plan::new(&self.settings.config)?;
         let mut findings = vec![
             self.governor(),
             self.idle_states(),
             self.clock(),
             self.numa_balancing(),
             self.numa_node(),
-            self.huge_pages(),
-            self.memlock(&Plan::new(&self.settings.config)?),
+            self.huge_pages(&plan),
+            self.memlock(&plan),
         ];
         findings.extend(self.settings.realtime.map(|_| self.throttling()));
         Ok(findings)
@@ -120,7 +122,26 @@ impl Patient<'_> {
         }
     }
 
-    fn huge_pages(&self) -> Finding {
+    fn huge_pages(&self, plan: &Plan) -> Finding {
+        let config = &self.settings.config;
+        if config.huge_pages {
+            let lane = u64::from(plan.ring.buffers())
+                * config.ports.0.iter().flatten().count() as u64
+                * Buffer::STRIDE as u64;
+            let need = lane.div_ceil(2 * MIB) * config.lanes as u64;
+            let free = self
+                .system
+                .field("proc/meminfo", "HugePages_Free:")
+                .and_then(|it| it.parse::<u64>().ok());
+            let (check, free) = (Check("huge_pages"), free.unwrap_or(0));
+            return match need.saturating_sub(free) {
+                0 => check.ok(format!("{free} reserved huge pages are free, of {need} needed")),
+                more => check.warning(
+                    format!("{free} reserved huge pages are free, and `huge` needs {need}"),
+                    format!("raise vm.nr_hugepages by {more}"),
+                ),
+            };
+        }
         let (check, path) = (Check("huge_pages"), "sys/kernel/mm/transparent_hugepage/enabled");
         let summary = "the buffers get small pages, which cost TLB misses";
         match self.system.selected(path).as_deref() {

@@ -46,7 +46,10 @@ pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
     signals.thread_block()?;
     let signals = SignalFd::new(&signals).context("cannot create a signalfd")?;
     // With no CPU to spare, this thread shares one, and sleeps.
-    _ = keep_off(&plan.cpus);
+    anyhow::ensure!(
+        keep_off(&plan.cpus).unwrap_or(false) || plan.priority.is_none(),
+        "--realtime on every CPU would freeze the host: leave one out with --cpus"
+    );
     let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let (began, results) = thread::scope(|scope| -> Result<_> {
         let (mut links, mut watched) = (Vec::new(), Vec::new());

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+pub(super) use ib2roce_core::meter::QUANTILES;
 use ib2roce_host::Suspects;
 use serde::{Deserialize, Serialize};
 
@@ -18,15 +19,6 @@ pub(super) const VERSION: u64 = 1;
 const LARGEST_FILE: u64 = 64 << 20;
 /// Far beyond the longest `--duration`, which a stopped process overruns.
 const LONGEST: Duration = Duration::from_secs(100 * 86_400);
-
-pub(super) const QUANTILES: [(&str, f64); 6] = [
-    ("p50", 0.5),
-    ("p90", 0.9),
-    ("p99", 0.99),
-    ("p99.9", 0.999),
-    ("p99.99", 0.9999),
-    ("p99.999", 0.99999),
-];
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Run {
@@ -123,6 +115,12 @@ impl Run {
         ensure!(
             (1..=LONGEST.as_nanos()).contains(&self.duration_ns.into()),
             "its duration is wrong"
+        );
+        let settings =
+            self.kernel.iter().flat_map(|(name, value)| [Some(name), value.as_ref()]).flatten();
+        ensure!(
+            !settings.chain([&self.started]).any(|text| text.contains(char::is_control)),
+            "it has control characters in its text"
         );
         self.load.check()?;
         for Cpu { cpu, trace, worst_stall_ns, .. } in &self.cpus {

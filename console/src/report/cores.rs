@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use ib2roce_core::meter::{Headroom, Reading, Stall};
+use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{PollMode, Side};
 use ib2roce_host::{Suspects, Tally, Watch};
@@ -11,15 +11,6 @@ use serde::Serialize;
 
 use super::channels::Channel;
 use super::{Scene, SideName, brief};
-
-const QUANTILES: [(&str, f64); 6] = [
-    ("p50", 0.5),
-    ("p90", 0.9),
-    ("p99", 0.99),
-    ("p99.9", 0.999),
-    ("p99.99", 0.9999),
-    ("p99.999", 0.99999),
-];
 
 #[derive(Serialize)]
 pub(crate) struct Cores {

@@ -70,8 +70,8 @@ impl<V: Verbs> Scene<'_, V> {
             tos: view.group.traffic_class,
             direction: match view.group.flow {
                 Flow::Both => "both",
-                Flow::From(Side::Ib) => "inbound",
-                Flow::From(Side::Roce) => "outbound",
+                Flow::From(Side::Ib) => "ib_to_roce",
+                Flow::From(Side::Roce) => "roce_to_ib",
             },
             lane: view.lane,
             sides: ports.iter().map(|(side, port)| self.member(&view, *side, port)).collect(),

@@ -24,6 +24,16 @@ pub use reading::{MeterStats, Reading};
 
 use crate::Time;
 
+/// The quantiles of turn times that reports show, with their names.
+pub const QUANTILES: [(&str, f64); 6] = [
+    ("p50", 0.5),
+    ("p90", 0.9),
+    ("p99", 0.99),
+    ("p99.9", 0.999),
+    ("p99.99", 0.9999),
+    ("p99.999", 0.99999),
+];
+
 /// The C tool counts the turns that take longer than this.
 const LONG_TURN: u64 = 5000;
 

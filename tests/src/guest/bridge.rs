@@ -21,6 +21,7 @@ fn build() -> PathBuf {
         .args([
             "build",
             "--release",
+            "--package=ib2roce",
             "--features=verbs",
             "--message-format=json-render-diagnostics",
         ])

@@ -131,7 +131,7 @@ fn a_group_that_is_removed_and_added_again_counts_from_zero() {
     let group = &json(&mut desk, "multicast")["groups"][0];
     assert_eq!(
         (&group["direction"], &group["sides"][0]["forwarded"]),
-        (&"inbound".into(), &1.into())
+        (&"ib_to_roce".into(), &1.into())
     );
     for (line, cause) in [
         ("add 239.1.0.0:9", "given twice"),

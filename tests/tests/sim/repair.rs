@@ -2,61 +2,13 @@
 
 use std::num::NonZeroU32;
 
-use ib2roce_backend_sim::{Fabric, Host, Profile, Scenario, SimQueue};
+use ib2roce_backend_sim::{Fabric, Scenario};
 use ib2roce_core::stats::DropReason;
-use ib2roce_core::{Application, Bridge, Config, Next, PortChoice, Role, Side, Time};
+use ib2roce_core::{Config, Role, Side, Time};
 use ib2roce_feed::{ListenerConfig, ListenerReport, SenderConfig, SenderReport};
+use ib2roce_tests::programs::Program;
 
 use crate::{ms, us};
-
-/// One program, whose threads run only when the daemon's would be woken.
-struct Program {
-    bridge: Bridge<Host>,
-    control_due: Option<Time>,
-    /// Until when the worker sleeps, if it does.
-    asleep: Option<Option<Time>>,
-    bell: bool,
-}
-
-impl Program {
-    /// On a new host, with the port of `only` or with both.
-    fn start(fabric: &Fabric, mut config: Config, role: Role, only: Option<Side>) -> Program {
-        let host = fabric.add_host(Profile::STRICT);
-        for side in Side::BOTH {
-            let mut choice = PortChoice::default();
-            choice.device = Some(host.port(side).device);
-            config.ports[side] = (only != Some(side.other())).then_some(choice);
-        }
-        (config.role, config.buffers, config.max_groups) = (role, Some(1024), config.groups.len());
-        let bridge = ib2roce_core::start(host, &config, fabric.now()).unwrap();
-        Program { bridge, control_due: Some(Time::ZERO), asleep: None, bell: false }
-    }
-
-    fn step(&mut self, fabric: &Fabric, application: &mut impl Application) {
-        let Bridge { control, workers, .. } = &mut self.bridge;
-        let (now, worker) = (fabric.now(), &mut workers[0]);
-        if self.control_due.is_some_and(|due| due <= now) || control.verbs().has_event() {
-            self.control_due = control.step(now);
-        }
-        self.bell |= std::iter::from_fn(|| control.poll_wake()).count() > 0;
-        std::iter::from_fn(|| control.poll_notice()).for_each(|line| println!("{now} {line}"));
-        if let Some(until) = self.asleep {
-            let due = until.is_some_and(|until| until <= now);
-            if !(std::mem::take(&mut self.bell) || due || worker.queues().any(SimQueue::has_event))
-            {
-                return;
-            }
-            worker.take_events(SimQueue::has_event);
-        }
-        self.asleep = match worker.step_with(now, application) {
-            Next::Sleep(until) => Some(until),
-            _ => None,
-        };
-        if worker.take_signal() {
-            self.control_due = Some(now);
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 struct Trial {
