@@ -53,7 +53,7 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
     (Name::Reload, "reload", "", "Read the config files again, and apply what differs"),
     (Name::Drops, "drops", "", "Dropped packets, by reason and by group"),
     (Name::Recent, "recent", "", "The latest changes of state, warnings and commands"),
-    (Name::Health, "health", "", "Fails if a port is dead, a worker hung or an egress blocked"),
+    (Name::Health, "health", "", "Fails if something on this host stops the forwarding"),
     (
         Name::Activate,
         "activate",

@@ -31,9 +31,12 @@ impl Program {
             choice.device = Some(host.port(side).device);
             config.ports[side] = (only != Some(side.other())).then_some(choice);
         }
-        (config.role, config.buffers, config.max_groups) =
-            (role, Some(512), config.max_groups.min(16));
-        config.pgm.streams = config.pgm.streams.min(64);
+        // Small tables start quickly.
+        let room = config.groups.len().max(16);
+        (config.role, config.buffers) = (role, Some(512));
+        config.max_groups = config.max_groups.min(room);
+        config.pgm.streams = config.pgm.streams.min(4 * room);
+
         let bridge = ib2roce_core::start(host, &config, fabric.now()).unwrap();
         Program {
             bridge,

@@ -34,7 +34,7 @@ impl fmt::Display for Help {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "The console commands of {}. The start of a name is enough.", self.program)?;
         self.commands.iter().try_for_each(|CommandHelp { name, parameters, help }| {
-            writeln!(f, "{:30}{help}", format!("{name} {parameters}"))
+            writeln!(f, "{:31} {help}", format!("{name} {parameters}"))
         })
     }
 }
