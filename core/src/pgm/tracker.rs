@@ -127,15 +127,18 @@ impl Tracker {
     }
 
     /// Lets the stream just observed have its next data under `ticket`, if it is in order.
-    pub(crate) fn grant(&mut self, streams: &Streams, ticket: Ticket, group: GroupId) {
-        let Some(index) = self.observed.take() else { return };
+    /// Returns whether it is.
+    pub(crate) fn grant(&mut self, streams: &Streams, ticket: Ticket, group: GroupId) -> bool {
+        let Some(index) = self.observed.take() else { return false };
         let Entry { hot, cold } = streams.entry(index);
-        if cold.running.load(Relaxed) && cold.missing.load(Relaxed) == 0 {
+        let in_order = cold.running.load(Relaxed) && cold.missing.load(Relaxed) == 0;
+        if in_order {
             self.granted = index;
             hot.ticket.iter().zip(ticket.0).for_each(|(word, value)| word.store(value, Relaxed));
             hot.group.store(group.0, Relaxed);
             hot.edition.store(self.edition, Relaxed);
         }
+        in_order
     }
 
     /// Voids all tickets, because what their verdicts rested on has changed.

@@ -102,6 +102,9 @@ pub(super) struct Direction {
     /// Whether its last turn found packets.
     streak: bool,
     since_test_drop: u32,
+    /// Packets since the last one that had or earned a ticket.
+    ticketless: u8,
+
     pub(super) tracker: Tracker,
     /// The term of the lease at its last turn; `None` on standby.
     term: Option<u64>,
@@ -124,6 +127,8 @@ impl Direction {
             moved_on: true,
             streak: false,
             since_test_drop: 0,
+            ticketless: 0,
+
             term: (!config.standby).then_some(0),
             taking_over: false,
             tracker: Tracker::new(side),

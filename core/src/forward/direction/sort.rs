@@ -14,6 +14,10 @@ use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
 use crate::wire::{Glance, MAX_PAYLOAD, PREFIX_LEN};
 
+/// After so many packets in a row that neither had nor earned a ticket, the feed is taken not to be
+/// PGM, and the rest of a poll is not searched for tickets.
+const PATIENCE: u8 = 8;
+
 /// What is the same for all packets of one poll.
 struct Batch<'a, P> {
     now: Time,
@@ -61,15 +65,22 @@ impl Direction {
                 ),
             };
             self.tracker.took(run);
+            if run > 0 {
+                self.ticketless = 0;
+            }
+
             self.pending.extend(groups[..run].iter().zip(&mut rest).map(|(&group, packet)| {
                 let Received { buffer, length, immediate, .. } = packet;
                 let length = (length - PREFIX_LEN as u32) as u16;
                 Outgoing { buffer, length, group, immediate, signaled: false }
             }));
-            let Some(packet) = rest.next() else { break };
+            if rest.len() == 0 {
+                break;
+            }
             let batch = Batch { now, own, has_egress, pool: &*pool, rules, routes, tally };
-            flushed += usize::from(!self.examine(&batch, packet, application));
+            flushed += self.examine_run(&batch, &mut rest, application);
         }
+
         tally.direction.received.add((found - flushed) as u64);
         self.tracker.settle(&tally.direction.pgm);
         flushed == 0
@@ -115,8 +126,29 @@ impl Direction {
         packets.len()
     }
 
-    /// Gives one buffer the whole of the rules. Returns whether it held a packet.
+    /// Gives `packets` the whole of the rules, until it is worth looking for tickets again. Returns
+    /// how many were flushed.
     #[inline(never)]
+    fn examine_run<P: Pool>(
+        &mut self,
+        batch: &Batch<'_, P>,
+        packets: &mut impl Iterator<Item = Received>,
+        application: &mut impl Application,
+    ) -> usize {
+        let mut flushed = 0;
+        for packet in packets {
+            self.ticketless = self.ticketless.saturating_add(1);
+            flushed += usize::from(!self.examine(batch, packet, application));
+            if self.ticketless < PATIENCE {
+                break;
+            }
+        }
+        flushed
+    }
+
+    /// Gives one buffer the whole of the rules. Returns whether it held a packet.
+    #[inline(always)]
+
     fn examine<P: Pool>(
         &mut self,
         batch: &Batch<'_, P>,
@@ -157,8 +189,9 @@ impl Direction {
                 if tracked
                     && let Some(ticket) =
                         pool.read(&buffer, |slot| ticket(infiniband, source, slot.first_chunk()?))
+                    && self.tracker.grant(tally.streams, ticket, group)
                 {
-                    self.tracker.grant(tally.streams, ticket, group);
+                    self.ticketless = 0;
                 }
                 self.pending.push(Outgoing { buffer, length, group, immediate, signaled: false });
             }
