@@ -44,7 +44,7 @@ pub struct ListenerConfig {
 }
 
 impl ListenerConfig {
-    /// The most that [`streams`](Self::streams) may be.
+    /// The most streams that a listener can have room for.
     pub const MAX_STREAMS: usize = 65_536;
 
     fn streams(&self) -> usize {
