@@ -148,7 +148,6 @@ impl Direction {
 
     /// Gives one buffer the whole of the rules. Returns whether it held a packet.
     #[inline(always)]
-
     fn examine<P: Pool>(
         &mut self,
         batch: &Batch<'_, P>,
