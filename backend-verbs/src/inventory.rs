@@ -7,14 +7,13 @@ use std::ptr::NonNull;
 use std::{fs, mem, slice};
 
 use ib2roce_core::verbs::{
-    GidEntry, GidKind, Interface, Inventory, LinkLayer, PortInfo, PortName, VerbsError,
+    GidEntry, GidKind, Inventory, LinkLayer, PortInfo, PortName, VerbsError,
 };
 use ib2roce_core::wire::Gid;
-use ipnet::Ipv4Net;
-use nix::ifaddrs::getifaddrs;
 use rdma_sys::*;
 
 use crate::events::discard_unwatched;
+use crate::interfaces;
 use crate::os::failed;
 use crate::udev::{self, Arrivals};
 
@@ -37,7 +36,7 @@ const MAX_GIDS: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
 const MAX_CPUS: usize = 8192;
 
 /// Interface names by index.
-type Names = HashMap<usize, String>;
+type Names = HashMap<u32, String>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Scanner {
@@ -50,8 +49,8 @@ pub(crate) struct Scanner {
 impl Scanner {
     pub(crate) fn scan(&mut self) -> Result<Inventory, VerbsError> {
         let mut inventory = Inventory::default();
-        let mut names = Names::new();
-        inventory.interfaces = interfaces(&mut names)?;
+        inventory.interfaces = interfaces::list()?;
+        let names = inventory.interfaces.iter().map(|it| (it.index, it.name.clone())).collect();
         self.has_connection_manager = self.has_connection_manager || can_open_channel();
         if self.arrivals.pending() {
             return Err(failed("opening a new device in /dev/infiniband")(nix::Error::EACCES));
@@ -136,6 +135,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
             if state.link_layer == ETHERNET { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
         port.active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
         port.mtu = mtu_bytes(state.active_mtu);
+        port.pkey_violations = state.bad_pkey_cntr.try_into().unwrap_or(u16::MAX);
         port.port_attributes = crate::attributes::of_port(&state);
         gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
         ports.push(port);
@@ -180,7 +180,11 @@ fn gid_entry(entry: &ibv_gid_entry, names: &Names) -> Option<GidEntry> {
     };
     // SAFETY: any 16 bytes are a GID.
     let gid = Gid(unsafe { entry.gid.raw });
-    let netdev = names.get(&(entry.ndev_ifindex as usize)).cloned();
+    // An InfiniBand entry that is not assigned has the subnet prefix, and no GUID.
+    if kind == GidKind::InfiniBand && gid.0[8..] == [0; 8] {
+        return None;
+    }
+    let netdev = names.get(&entry.ndev_ifindex).cloned();
     Some(GidEntry { index: entry.gid_index, gid, kind, netdev })
 }
 
@@ -204,50 +208,6 @@ pub(crate) unsafe fn device_directory(context: *mut ibv_context) -> PathBuf {
     Path::new("/sys/class/infiniband").join(unsafe { device_name(context) })
 }
 
-fn interfaces(names: &mut Names) -> Result<Vec<Interface>, VerbsError> {
-    let mut interfaces = Vec::new();
-    let mut positions = HashMap::new();
-    for entry in getifaddrs().map_err(failed("getifaddrs"))? {
-        // An address with a label is listed under that, such as `eth0:1`.
-        let name = entry.interface_name.split(':').next().unwrap_or_default();
-        let position = *positions.entry(name.to_owned()).or_insert_with(|| {
-            let mut interface = Interface::default();
-            interface.name = name.to_owned();
-            interfaces.push(interface);
-            interfaces.len() - 1
-        });
-        let (interface, Some(address)) = (&mut interfaces[position], entry.address) else {
-            continue;
-        };
-        if let Some(link) = address.as_link_addr() {
-            names.insert(link.ifindex(), name.to_owned());
-            interface.index = link.ifindex() as u32;
-            interface.hardware_address = link.addr().map(Vec::from).unwrap_or_default();
-            if link.hatype() == libc::ARPHRD_INFINIBAND {
-                // A `sockaddr_ll` has room for 8 of the 20 bytes.
-                let text = fs::read_to_string(format!("/sys/class/net/{name}/address"));
-                let text = text.unwrap_or_default();
-                interface.port_gid = parse_port_gid(&text);
-                interface.hardware_address = parse_hardware_address(&text).unwrap_or_default();
-            }
-        }
-        let mask = entry.netmask.as_ref().and_then(|mask| mask.as_sockaddr_in());
-        if let (Some(address), Some(mask)) = (address.as_sockaddr_in(), mask) {
-            interface.addresses.extend(Ipv4Net::with_netmask(address.ip(), mask.ip()));
-        }
-    }
-    Ok(interfaces)
-}
-
-/// An IPoIB hardware address is flags, a QPN and then the GID.
-fn parse_port_gid(address: &str) -> Option<Gid> {
-    Some(Gid(parse_hardware_address(address)?.get(4..)?.try_into().ok()?))
-}
-
-fn parse_hardware_address(text: &str) -> Option<Vec<u8>> {
-    text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
-}
-
 /// Reads a list such as `0-3,8`.
 fn parse_cpus(list: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
@@ -269,17 +229,11 @@ mod tests {
     }
 
     #[test]
-    fn the_port_gid_ends_an_ipoib_address() {
-        let address = "80:00:02:08:fe:80:00:00:00:00:00:00:00:02:c9:03:00:a1:b2:c3\n";
-        assert_eq!(parse_port_gid(address), "fe80::2:c903:a1:b2c3".parse().ok());
-        assert_eq!(parse_port_gid("02:00:00:00:0a:01\n"), None);
-    }
-
-    #[test]
     fn interfaces_are_listed_with_or_without_rdma() {
         let inventory = Scanner::default().scan().unwrap();
         let loopback: Vec<_> = inventory.interfaces.iter().filter(|it| it.name == "lo").collect();
         assert_eq!(loopback.len(), 1);
         assert_eq!(loopback[0].addresses.first(), Some(&"127.0.0.1/8".parse().unwrap()));
+        assert!(loopback[0].mtu.is_some() && !loopback[0].down);
     }
 }

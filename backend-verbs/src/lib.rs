@@ -17,6 +17,7 @@ mod cq;
 mod domain;
 mod events;
 mod extended;
+mod interfaces;
 mod inventory;
 mod layout;
 mod os;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
-use crate::verbs::{Feature, Features, LinkLayer, Moderation, Path, Received};
+use crate::verbs::{Feature, Features, LinkLayer, MTUS, Moderation, Path, Received};
 use crate::wire::{BRIDGED_HOP_LIMIT, Gid};
 use crate::{Group, PerSide, PortChoice};
 
@@ -62,14 +62,22 @@ pub struct PgmConfig {
     pub relay_naks: bool,
     /// The rdma_cm port that NAKs are sent to, at the bridge and at the source.
     pub nak_port: u16,
+    /// The Ethernet priority of the NAKs that are sent on RoCE. 0 keeps that of their route.
+    pub nak_priority: u8,
     /// The most streams that one lane tracks.
     pub streams: usize,
 }
 
 impl Default for PgmConfig {
     fn default() -> PgmConfig {
-        let nak_port = Group::DEFAULT_PORT;
-        PgmConfig { track: true, strict: false, relay_naks: false, nak_port, streams: 16_384 }
+        PgmConfig {
+            track: true,
+            strict: false,
+            relay_naks: false,
+            nak_port: Group::DEFAULT_PORT,
+            nak_priority: 0,
+            streams: 16_384,
+        }
     }
 }
 
@@ -115,6 +123,9 @@ pub struct Config {
     pub max_age: Option<Duration>,
     /// The TTL of what is sent on RoCE.
     pub ttl: u8,
+    /// The MTU of an InfiniBand group while the subnet administrator has not told it. By default,
+    /// the port's.
+    pub ib_mtu: Option<u16>,
     /// A rate limit for sends, as an `ibv_rate`. 0 keeps what the join returned.
     pub static_rate: u8,
     /// Other bridges, whose packets are not forwarded again.
@@ -169,6 +180,7 @@ impl Default for Config {
             huge_pages: false,
             max_age: None,
             ttl: 1,
+            ib_mtu: None,
             static_rate: 0,
             peers: Vec::new(),
             sources: Vec::new(),
@@ -241,6 +253,20 @@ pub enum ConfigError {
     /// The age limit is below what a thread can keep to.
     #[error("a maximum age of {0:?} would shed healthy traffic: give at least 100 µs")]
     MaxAge(Duration),
+    /// CQ moderation holds packets back until they are shed.
+    #[error(
+        "--moderation holds packets back for up to {period:?}, and --max-age sheds those older \
+         than {max_age:?}: shorten the period, or raise the age"
+    )]
+    ModerationOutlastsMaxAge {
+        /// The moderation period.
+        period: Duration,
+        /// The age limit.
+        max_age: Duration,
+    },
+    /// No RDMA port has such an MTU.
+    #[error("{0} is not an InfiniBand MTU: give 256, 512, 1024, 2048 or 4096")]
+    IbMtu(u16),
 }
 
 impl Config {
@@ -257,6 +283,8 @@ impl Config {
     pub fn validate(&self) -> Result<(), ConfigError> {
         let most_lanes = if self.role == Role::Bridge { Self::MAX_LANES } else { 1 };
         let pinned = self.groups.iter().filter_map(|group| group.lane).max();
+        let priority =
+            self.groups.iter().map(|it| it.priority).fold(self.pgm.nak_priority, u8::max);
         for (setting, value, allowed) in [
             ("the room for groups", self.max_groups, 1..=Self::MAX_GROUPS),
             ("the number of groups", self.groups.len(), 0..=self.max_groups),
@@ -267,6 +295,7 @@ impl Config {
             ("the budget", self.budget, 1..=65_536),
             ("the batch", self.batch, 1..=4096),
             ("the TTL", self.ttl.into(), 1..=255),
+            ("a priority", priority.into(), 0..=Group::MAX_PRIORITY.into()),
             ("the number of peers", self.peers.len(), 0..=1024),
             ("the number of source prefixes", self.sources.len(), 0..=1024),
         ] {
@@ -282,6 +311,17 @@ impl Config {
         }
         if let Some(age) = self.max_age.filter(|&age| age < Duration::from_micros(100)) {
             return Err(ConfigError::MaxAge(age));
+        }
+        // A worker that never arms its CQs sees completions at once.
+        let moderation = self.moderation.filter(|_| self.poll != PollMode::Busy);
+        let period = moderation.map(|it| Duration::from_micros(it.micros.into()));
+        if let Some((period, max_age)) = period.zip(self.max_age)
+            && period >= max_age
+        {
+            return Err(ConfigError::ModerationOutlastsMaxAge { period, max_age });
+        }
+        if let Some(mtu) = self.ib_mtu.filter(|mtu| !MTUS.contains(mtu)) {
+            return Err(ConfigError::IbMtu(mtu));
         }
         let mut seen = HashSet::with_hasher(rustc_hash::FxBuildHasher);
         match self.groups.iter().map(Group::address).find(|&address| !seen.insert(address)) {
@@ -300,6 +340,11 @@ impl Config {
                 (LinkLayer::Ethernet, _) => self.ttl,
             },
             traffic_class: unless_zero(group.traffic_class, granted.traffic_class),
+            // mlx5 takes a UD packet's Ethernet priority from the SL of its address handle.
+            service_level: match link_layer {
+                LinkLayer::InfiniBand => granted.service_level,
+                LinkLayer::Ethernet => unless_zero(group.priority, granted.service_level),
+            },
             static_rate: unless_zero(self.static_rate, granted.static_rate),
             ..granted
         }

@@ -36,6 +36,8 @@ pub struct Group {
     pub format: MgidFormat,
     /// The traffic class of what is sent on either fabric. 0 keeps what the join returned.
     pub traffic_class: u8,
+    /// The Ethernet priority of what is sent on RoCE, from 0 to 7.
+    pub priority: u8,
     /// Which way it is forwarded.
     pub flow: Flow,
     /// The lane that carries it. By default, the one with the fewest groups.
@@ -51,10 +53,20 @@ impl Group {
     /// The port of a group that names none.
     pub const DEFAULT_PORT: u16 = 4711;
 
+    /// The highest Ethernet priority.
+    pub const MAX_PRIORITY: u8 = 7;
+
     /// A two-way group with the default port and format.
     pub fn new(address: Ipv4Addr) -> Result<Group, NotMulticast> {
-        let (port, format) = (Self::DEFAULT_PORT, MgidFormat::default());
-        let group = Group { address, port, format, traffic_class: 0, flow: Flow::Both, lane: None };
+        let group = Group {
+            address,
+            port: Self::DEFAULT_PORT,
+            format: MgidFormat::default(),
+            traffic_class: 0,
+            priority: 0,
+            flow: Flow::Both,
+            lane: None,
+        };
         address.is_multicast().then_some(group).ok_or(NotMulticast(address))
     }
 

@@ -2,7 +2,7 @@
 //! the flag and the config line.
 
 use anyhow::Result;
-use ib2roce_core::{Config, Flow, Side};
+use ib2roce_core::{Config, Flow, Group, Side};
 
 use crate::Recorder;
 use crate::draft::Draft;
@@ -98,6 +98,16 @@ pub(crate) static FLAGS: &[Flag] = &[
         apply: |it, text| set(&mut it.settings.traffic_class, number(text, 0..=255)),
     },
     Flag {
+        long: "priority",
+        short: None,
+        takes: Takes::Value("0-7"),
+        heading: GROUPS,
+        help: "The Ethernet priority of later groups; the last one is also that of NAKs [default: 0]",
+        apply: |it, text| {
+            set(&mut it.config().pgm.nak_priority, number(text, 0..=Group::MAX_PRIORITY))
+        },
+    },
+    Flag {
         long: "pin",
         short: None,
         takes: Takes::Value("LANE"),
@@ -138,6 +148,15 @@ pub(crate) static FLAGS: &[Flag] = &[
         heading: PORTS,
         help: "The TTL of what is sent on RoCE; 1 stops at the first router [default: 1]",
         apply: |it, text| set(&mut it.config().ttl, number(text, 1..=255)),
+    },
+    Flag {
+        long: "ib-mtu",
+        short: None,
+        takes: Takes::Value("BYTES"),
+        heading: PORTS,
+        help: "The MTU of InfiniBand groups, where the subnet administrator cannot be asked \
+               [default: the port's]",
+        apply: |it, text| set(&mut it.config().ib_mtu, values::ib_mtu(text).map(Some)),
     },
     Flag {
         long: "peer",

@@ -11,7 +11,7 @@ use crate::Settings;
 use crate::units::number;
 
 impl Settings {
-    /// Adds a group, under the last `--mgid` and `--tos`. An error changes nothing.
+    /// Adds a group, under the last `--mgid`, `--tos` and `--priority`. An error changes nothing.
     pub fn add_group(&mut self, text: &str, flow: Flow) -> Result<Group> {
         self.input.host.hurry();
         self.add_group_within(text.trim(), flow, self.config.max_groups)
@@ -25,6 +25,8 @@ impl Settings {
     ) -> Result<Group> {
         let mut group = self.read_group(text)?;
         (group.flow, group.lane) = (flow, self.lane);
+        // The last --priority so far, which in the end is that of NAKs.
+        group.priority = self.config.pgm.nak_priority;
         ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
         ensure!(
             self.config.groups.len() < most,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use ib2roce_core::PollMode;
-use ib2roce_core::verbs::Moderation;
+use ib2roce_core::verbs::{MTUS, Moderation};
 use ib2roce_core::wire::Gid;
 use ipnet::Ipv4Net;
 
@@ -41,6 +41,11 @@ pub fn moderation(text: &str) -> Result<Option<Moderation>> {
     let micros =
         micros.with_context(|| format!("the period '{period}' is not from 1us to 4095us"))?;
     Ok(Some(Moderation { count: number(count, 1..=u16::MAX)?, micros }))
+}
+
+pub(crate) fn ib_mtu(text: &str) -> Result<u16> {
+    let mtu = text.parse().ok().filter(|mtu| MTUS.contains(mtu));
+    mtu.with_context(|| format!("'{text}' is not one of 256, 512, 1024, 2048 and 4096"))
 }
 
 pub(crate) fn peer(text: &str) -> Result<Gid> {

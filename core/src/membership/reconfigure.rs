@@ -52,6 +52,7 @@ impl Changes {
                 ("pgm", old.pgm.track != new.pgm.track),
                 ("pgm_strict", old.pgm.strict != new.pgm.strict),
                 ("pgm_nak", old.pgm.relay_naks != new.pgm.relay_naks),
+                ("priority", old.pgm.nak_priority != new.pgm.nak_priority),
             ]),
             deferred: differing(&[
                 ("device", old.ports[Side::Ib] != new.ports[Side::Ib]),
@@ -72,6 +73,7 @@ impl Changes {
                 ("relaxed_order", old.relaxed_ordering != new.relaxed_ordering),
                 ("huge", old.huge_pages != new.huge_pages),
                 ("max-age", old.max_age != new.max_age),
+                ("ib-mtu", old.ib_mtu != new.ib_mtu),
                 ("ttl", old.ttl != new.ttl),
                 ("bridging", old.bridging != new.bridging),
                 ("port", old.pgm.nak_port != new.pgm.nak_port),

@@ -29,7 +29,7 @@ pub use buffer::{Buffer, Pool, PoolId};
 pub use error::{Errno, QueueError, VerbsError};
 pub use event::{Event, JoinTarget, Lid, Membership, Path, PortChange, QueueFault};
 pub use inventory::{
-    GidEntry, GidKind, Interface, Inventory, Limits, LinkLayer, PortInfo, PortName,
+    GidEntry, GidKind, Interface, Inventory, Limits, LinkLayer, MTUS, Pkey, PortInfo, PortName,
 };
 pub use ledger::{ReceiveLedger, SendLedger};
 pub use queue::{

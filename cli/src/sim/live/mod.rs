@@ -51,7 +51,8 @@ struct Arguments {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(..=Config::MAX_GROUPS as i64))]
     groups: Option<u16>,
     /// The adapters: mlx5, mlx4, rxe or strict
-    #[arg(long, default_value = "mlx5", value_parser = super::profile)]
+    // `--pr` is a released abbreviation, which `--priority` would make ambiguous.
+    #[arg(long, alias = "pr", default_value = "mlx5", value_parser = super::profile)]
     profile: Profile,
     /// Seeds the fabric's chances. The threads' timing still differs from run to run
     #[arg(long, default_value_t = 1, value_name = "N")]

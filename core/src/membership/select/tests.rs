@@ -15,26 +15,23 @@ fn port(
         netdev: (!netdev.is_empty()).then(|| netdev.to_owned()),
     };
     PortInfo {
-        device_attributes: Vec::new(),
-        port_attributes: Vec::new(),
         name: PortName { device: choice.device.unwrap(), number: choice.number.unwrap() },
         link_layer,
         active,
         mtu: 4096,
         gids: gids.iter().map(entry).collect(),
         limits: Limits { groups: 8192, ..Limits::default() },
-        local_cpus: Vec::new(),
+        ..PortInfo::default()
     }
 }
 
 fn interface(name: &str, addresses: &[&str], port_gid: Option<&str>) -> Interface {
     let addresses = addresses.iter().map(|net| net.parse().unwrap()).collect();
     Interface {
-        index: 0,
-        hardware_address: Vec::new(),
         name: name.to_owned(),
         addresses,
         port_gid: port_gid.map(|gid| gid.parse().unwrap()),
+        ..Interface::default()
     }
 }
 
