@@ -2,6 +2,7 @@
 
 mod from_c;
 mod hosts;
+mod partitions;
 mod report;
 mod text;
 
@@ -35,6 +36,8 @@ struct Arguments {
     #[arg(long, value_name = "FILE", num_args = 1..)]
     #[arg(conflicts_with_all = ["from_c", "rate", "size"])]
     hosts: Vec<String>,
+    #[command(flatten)]
+    opensm: partitions::Arguments,
 }
 
 pub(crate) fn command() -> Command {
@@ -42,7 +45,8 @@ pub(crate) fn command() -> Command {
   ib2roce check -c /etc/rdma/ib2roce.cfg                what this file would run
   ib2roce check -c /etc/rdma/ib2roce.cfg --from-c       and what changes from the C tool
   ib2roce check -k 2 --rate 10G --size 256 239.1.2.3    the stall tolerance at this load
-  ib2roce check --hosts east.cfg west.cfg               find groups that are bridged twice";
+  ib2roce check --hosts east.cfg west.cfg               find groups that are bridged twice
+  ib2roce check -c /etc/rdma/ib2roce.cfg --partitions   predefine the groups in OpenSM";
     Arguments::augment_args(Command::new("check"))
         .args(options::bridge_arguments().map(|arg: Arg| arg.conflicts_with("hosts")))
         .about("Print what the bridge would run with these options, without hardware")
@@ -62,6 +66,14 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         };
     }
     let settings = Settings::from_matches(matches)?;
+    if let Some(purpose) = arguments.opensm.partitions {
+        let report = partitions::Report::new(&settings.config, purpose, &arguments.opensm)?;
+        for warning in &report.warnings {
+            _ = writeln!(io::stderr(), "Warning: {warning}");
+        }
+        print(&report, arguments.json, partitions::Report::write)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let mut report = Report::new(&settings, arguments.rate, arguments.size)?;
     if arguments.from_c {
         let words: Vec<_> = std::env::args_os().filter_map(|it| it.into_string().ok()).collect();
