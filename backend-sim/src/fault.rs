@@ -65,6 +65,21 @@ pub enum Fault {
     Reordering(Side, Duration),
     /// One call of the control path fails, after this many more have succeeded.
     FailedCall(u32),
+    /// The interface is a bond over two devices, and fails over to the other one.
+    BondMove(Side),
+    /// The interface gets another name, and keeps its index.
+    InterfaceRename(Side),
+    /// The IPoIB interface is down. Its memberships outlive that, and joins fail.
+    InterfaceDown(Duration),
+    /// The InfiniBand port is taken out of its partition.
+    PartitionLoss(Duration),
+    /// The InfiniBand port is a limited member, as the senders are, and so hears none of them.
+    LimitedMembership(Duration),
+    /// The subnet manager has ended on a host that is up. Packets flow, joins fail as if they were
+    /// refused, and lookups fail. Then it starts again, and voids every membership.
+    ManagerEnd(Duration),
+    /// The subnet manager drops one membership, picked by number, and tells nobody.
+    DroppedMembership(usize),
 }
 
 impl Fault {
@@ -80,6 +95,7 @@ impl Fault {
                 | Duplication(..)
                 | Reordering(..)
                 | UnknownEvent(_)
+                | InterfaceRename(_)
         )
     }
 
@@ -99,6 +115,10 @@ impl Fault {
             | Loss(_, span)
             | Corruption(_, span)
             | Duplication(_, span)
+            | InterfaceDown(span)
+            | PartitionLoss(span)
+            | LimitedMembership(span)
+            | ManagerEnd(span)
             | Reordering(_, span) => span,
             _ => Duration::ZERO,
         }
@@ -169,6 +189,13 @@ hazards! {
     GroupRemoved "group_removed",
     GroupChanged "group_changed",
     IdleReload "idle_reload",
+    BondMove "bond_move",
+    InterfaceRename "interface_rename",
+    InterfaceDown "interface_down",
+    PartitionLoss "partition_loss",
+    PkeyViolation "pkey_violation",
+    ManagerEnd "manager_end",
+    DroppedMembership "dropped_membership",
 }
 
 /// How often each [`Hazard`] took effect.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ib2roce_core::verbs::{
     Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
-    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
+    Pkey, PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
 use ib2roce_core::{PerSide, Side};
 
@@ -78,6 +78,16 @@ impl Host {
         self.fabric.world().endpoints(self.open[side]?)
     }
 
+    /// The Ethernet priority of the last datagram that `side` sent.
+    pub fn datagram_priority(&self, side: Side) -> Option<u8> {
+        self.fabric.world().datagram_priority(self.open[side]?)
+    }
+
+    /// The completion vector of each queue of `side`, in the order of their creation.
+    pub fn completion_vectors(&self, side: Side) -> Vec<u32> {
+        self.fabric.world().completion_vectors(AdapterId::new(self.id, side))
+    }
+
     fn adapter(&self, side: Side) -> Result<AdapterId, VerbsError> {
         self.open[side].ok_or(VerbsError::Misuse("the side is not open"))
     }
@@ -120,6 +130,14 @@ impl Verbs for Host {
 
     fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
         self.fabric.world().partition_index(self.adapter(side)?)
+    }
+
+    fn partition_key(&mut self, side: Side) -> Option<Pkey> {
+        self.fabric.world().partition_key(self.open[side]?)
+    }
+
+    fn takes_receives(&mut self, port: &PortName, receives: u32) -> bool {
+        self.fabric.world().takes_receives(self.id, port, receives)
     }
 
     fn out_of_buffer(&mut self, side: Side) -> Option<u64> {
@@ -196,6 +214,10 @@ impl Verbs for Host {
         self.fabric.world().leave(self.adapter(side)?, group)
     }
 
+    fn query_membership(&mut self, side: Side, group: GroupId, _: &Path) -> Result<(), VerbsError> {
+        self.fabric.world().query_membership(self.adapter(side)?, group)
+    }
+
     fn create_address(&mut self, side: Side, path: &Path) -> Result<SimAddress, VerbsError> {
         let (id, opening) = self.fabric.world().create_address(self.adapter(side)?, path)?;
         Ok(SimAddress { fabric: self.fabric.clone(), id, opening })
@@ -213,6 +235,12 @@ impl Verbs for Host {
     fn close_unicast(&mut self, side: Side) {
         if let Some(adapter) = self.open[side] {
             self.fabric.world().close_unicast(adapter);
+        }
+    }
+
+    fn set_unicast_priority(&mut self, side: Side, priority: u8) {
+        if let Some(adapter) = self.open[side] {
+            self.fabric.world().set_unicast_priority(adapter, priority);
         }
     }
 

@@ -87,6 +87,6 @@ pub use pool::SimPool;
 pub use profile::{Costs, Profile};
 pub use queue::SimQueue;
 pub use scenario::{
-    DirectionOutcome, Failure, Latency, Load, Observation, Outcome, Pattern, PollingOutcome,
-    Sample, Scenario, SecondBridge,
+    DirectionOutcome, Failure, Latency, Load, Observation, Outcome, Pattern, Payload,
+    PollingOutcome, Sample, Scenario, SecondBridge,
 };

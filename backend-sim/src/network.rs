@@ -84,6 +84,9 @@ pub struct Network {
     pub rate: Rate,
     /// The largest payload.
     pub mtu: u16,
+    /// On InfiniBand, a smaller MTU that the subnet manager gives every group. Longer packets to a
+    /// group are discarded by the switch, and their sends succeed.
+    pub group_mtu: Option<u16>,
     /// The bytes that a packet takes on the wire besides payload, pad and immediate data.
     pub overhead: u16,
     /// The hop limit that a join returns.
@@ -99,6 +102,7 @@ impl Network {
             link_layer: LinkLayer::InfiniBand,
             rate: Rate::gigabits(100),
             mtu: 4096,
+            group_mtu: None,
             overhead: 74,
             hop_limit: 0,
             joins_over_roce_v1: false,
@@ -113,6 +117,11 @@ impl Network {
             hop_limit: 64,
             ..Network::infiniband()
         }
+    }
+
+    /// The largest payload that reaches a group's members.
+    pub(crate) fn multicast_mtu(&self) -> u16 {
+        self.group_mtu.map_or(self.mtu, |mtu| mtu.min(self.mtu))
     }
 
     /// The bytes that a packet takes on the wire.

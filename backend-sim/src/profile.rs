@@ -15,6 +15,8 @@ pub struct Profile {
     pub name: &'static str,
     /// The most work requests on one queue.
     pub work_requests: u32,
+    /// What it reports instead, if that is less. Linux 6.12's mlx5 reports 8192.
+    pub reported_work_requests: Option<u32>,
     /// The most entries in one CQ.
     pub completions: u32,
     /// The most groups attached on the device.
@@ -39,6 +41,10 @@ pub struct Profile {
     pub echoes_anyway: bool,
     /// The 20 bytes before a RoCE packet's IPv4 header look like a GRH, and are not zero.
     pub junk_prefix: bool,
+    /// The process may ask the subnet administrator.
+    pub has_umad: bool,
+    /// The host lists another device without a cable before it.
+    pub has_uncabled_port: bool,
     /// *Unconfirmed:* that header's checksum is zero.
     pub zero_checksum: bool,
     /// *Unconfirmed:* arming does nothing while the last event has not been taken.
@@ -93,6 +99,7 @@ impl Profile {
     pub const RXE: Profile = Profile {
         name: "rxe",
         work_requests: 1_048_576,
+        reported_work_requests: None,
         completions: 32_767,
         groups: 8192,
         features: Features::NONE
@@ -108,6 +115,8 @@ impl Profile {
         removal_fails_calls: false,
         echoes_anyway: false,
         junk_prefix: false,
+        has_umad: true,
+        has_uncabled_port: false,
         zero_checksum: false,
         ignores_early_arming: false,
         overrun_fails_queue: true,

@@ -25,15 +25,18 @@ const ACK_BATCH: u32 = 64;
 /// A completion channel that does not block.
 pub(crate) struct Channel {
     raw: NonNull<ibv_comp_channel>,
+    /// The completion vector of its CQs.
+    vector: u32,
     domain: Arc<Domain>,
 }
 
 impl Channel {
-    pub(crate) fn new(domain: &Arc<Domain>) -> Result<Channel, VerbsError> {
+    pub(crate) fn new(domain: &Arc<Domain>, vector: u32) -> Result<Channel, VerbsError> {
         // SAFETY: the channel keeps the domain, and so the context, open.
         let raw = unsafe { ibv_create_comp_channel(domain.context()) };
         let raw = check_pointer("ibv_create_comp_channel", raw)?;
-        let channel = Channel { raw, domain: domain.clone() };
+        let channel =
+            Channel { raw, vector: domain.completion_vector(vector), domain: domain.clone() };
         set_nonblocking(&channel)?;
         Ok(channel)
     }
@@ -101,18 +104,21 @@ impl CompletionQueue {
         size: u32,
         features: Features,
     ) -> Result<CompletionQueue, VerbsError> {
+        let vector = channel.vector;
         let (domain, channel) = (&channel.domain, channel.raw.as_ptr());
         let context = domain.context();
         let size = i32::try_from(size).unwrap_or(i32::MAX);
         if !EXTENDED.into_iter().any(|feature| features.has(feature)) {
             // SAFETY: the channel and its context are live.
-            let raw = unsafe { ibv_create_cq(context, size, ptr::null_mut(), channel, 0) };
+            let raw =
+                unsafe { ibv_create_cq(context, size, ptr::null_mut(), channel, vector as i32) };
             let raw = check_pinned("ibv_create_cq", raw)?;
             return Ok(CompletionQueue { raw, poller: Poller::plain(), unacknowledged: 0 });
         }
         let stamped = role == Cq::Receive && features.has(Feature::Timestamps);
         let mut attributes = extended_attributes(role, features, stamped);
         (attributes.cqe, attributes.channel) = (size as u32, channel);
+        attributes.comp_vector = vector;
         // SAFETY: the channel and its context are live.
         let raw = unsafe { extended::create_cq(context, &mut attributes) };
         let raw = check_pinned("ibv_create_cq_ex", raw)?;

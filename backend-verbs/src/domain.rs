@@ -2,16 +2,17 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, mem};
 
-use ib2roce_core::verbs::{Errno, Feature, Path, PortName, VerbsError};
+use ib2roce_core::verbs::{Errno, Feature, Path, Pkey, PortName, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
-use crate::inventory::{device_directory, device_name, mtu_bytes};
+use crate::inventory::{device_directory, device_name, mtu_bytes, read_hex};
 use crate::os::{
     check_code, check_errno, check_pinned, check_pointer, is_refusal, set_nonblocking,
 };
@@ -59,13 +60,11 @@ impl Domain {
             // The wildcard and loopback addresses bind to no device.
             return Err(VerbsError::Os { call: "rdma_bind_addr", errno: Errno::NO_DEVICE });
         }
-        // SAFETY: the id keeps the context open.
-        let device = unsafe { device_name(domain.context()) };
-        let bound = PortName { device, number: domain.port_number() };
+        let bound = domain.port_name();
         if bound != *port {
             return Err(VerbsError::OtherPort(bound.to_string()));
         }
-        // SAFETY: as above.
+        // SAFETY: the id keeps the context open.
         let pd = unsafe { ibv_alloc_pd(domain.context()) };
         domain.pd = check_pointer("ibv_alloc_pd", pd)?.as_ptr();
         Ok(domain)
@@ -115,6 +114,18 @@ impl Domain {
         unsafe { (*self.id).port_num }
     }
 
+    pub(crate) fn port_name(&self) -> PortName {
+        // SAFETY: the id keeps the context open.
+        PortName { device: unsafe { device_name(self.context()) }, number: self.port_number() }
+    }
+
+    /// The completion vector that stands for `wanted` on this device.
+    pub(crate) fn completion_vector(&self, wanted: u32) -> u32 {
+        // SAFETY: the id keeps the context open, and the field does not change.
+        let vectors = unsafe { (*self.context()).num_comp_vectors };
+        wanted.checked_rem(u32::try_from(vectors).unwrap_or(0)).unwrap_or(0)
+    }
+
     /// Whether the device is known to have failed or to be going away.
     pub(crate) fn is_lost(&self) -> bool {
         self.lost.load(Ordering::Relaxed)
@@ -136,11 +147,20 @@ impl Domain {
         Ok((ibv_qp_attr { qp_state, ..attributes }, mask))
     }
 
+    pub(crate) fn partition_key(&self) -> Option<Pkey> {
+        let index = self.initial_attributes().ok()?.0.pkey_index;
+        read_hex(&self.sysfs(&format!("pkeys/{index}"))).map(Pkey)
+    }
+
     pub(crate) fn out_of_buffer(&self) -> Option<u64> {
+        fs::read_to_string(self.sysfs("hw_counters/out_of_buffer")).ok()?.trim().parse().ok()
+    }
+
+    /// The path of one of the port's files.
+    fn sysfs(&self, file: &str) -> PathBuf {
         // SAFETY: the id keeps the context open.
         let device = unsafe { device_directory(self.context()) };
-        let counter = format!("ports/{}/hw_counters/out_of_buffer", self.port_number());
-        fs::read_to_string(device.join(counter)).ok()?.trim().parse().ok()
+        device.join(format!("ports/{}/{file}", self.port_number()))
     }
 }
 

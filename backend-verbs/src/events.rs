@@ -1,7 +1,8 @@
 //! Gathers the events of both sides behind one descriptor.
 //!
 //! A side has two sources: its own rdma_cm channel, and the async descriptor of its device, which
-//! it shares with the other side when both are on one adapter. Its unicast adds two more.
+//! it shares with the other side when both are on one adapter. Its unicast and its queries
+//! of the subnet administrator add more.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,7 +20,6 @@ use crate::layout::{AsyncEvent, Element};
 use crate::os::{failed, last_errno, set_nonblocking};
 use crate::port::Port;
 use crate::queue::Identity;
-use crate::unicast::Unicast;
 
 type Ports = PerSide<Option<Port>>;
 
@@ -194,17 +194,21 @@ impl Events {
         added.inspect_err(|_| self.unwatch(side))
     }
 
-    /// Adds the sources of `side`'s unicast, unless nothing is read for that side any more.
-    pub(crate) fn watch_unicast(&self, side: Side, unicast: &Unicast) -> Result<(), VerbsError> {
+    /// Adds to the sources of `side`, unless nothing is read for that side any more.
+    pub(crate) fn watch_more(
+        &self,
+        side: Side,
+        sources: &[BorrowedFd<'_>],
+    ) -> Result<(), VerbsError> {
         if self.watches[side].is_none() {
             return Err(VerbsError::Os { call: "epoll_ctl", errno: Errno::NO_DEVICE });
         }
-        let added = unicast.sources().into_iter().try_for_each(|fd| self.add(fd));
-        added.inspect_err(|_| self.unwatch_unicast(unicast))
+        let added = sources.iter().try_for_each(|&fd| self.add(fd));
+        added.inspect_err(|_| self.unwatch_more(sources))
     }
 
-    pub(crate) fn unwatch_unicast(&self, unicast: &Unicast) {
-        for fd in unicast.sources() {
+    pub(crate) fn unwatch_more(&self, sources: &[BorrowedFd<'_>]) {
+        for fd in sources {
             // It fails only for a descriptor that is not there.
             let _ = self.epoll.delete(fd);
         }
@@ -237,7 +241,7 @@ impl Events {
         if let Some(port) = ports[side].as_ref().filter(|_| self.watches[side].is_some()) {
             port.domain().set_lost();
             self.unwatch(side);
-            port.unicast.iter().for_each(|unicast| self.unwatch_unicast(unicast));
+            self.unwatch_more(&port.more_sources());
             self.push(side, Event::DeviceLost);
         }
     }

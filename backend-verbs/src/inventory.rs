@@ -155,6 +155,11 @@ pub(crate) fn mtu_bytes(code: u32) -> u16 {
     if (1..=5).contains(&code) { 128 << code } else { 0 }
 }
 
+/// A sysfs file that holds a number such as `0x8001`.
+pub(crate) fn read_hex(path: &Path) -> Option<u16> {
+    u16::from_str_radix(fs::read_to_string(path).ok()?.trim_end().strip_prefix("0x")?, 16).ok()
+}
+
 /// The entries in use on all ports, in one system call.
 ///
 /// # Safety

@@ -1,6 +1,8 @@
 //! The [`Verbs`] traits on libibverbs and librdmacm.
 //!
-//! This crate is mechanism only: it chooses nothing, retries nothing and logs nothing.
+//! This crate is mechanism only: it chooses nothing, retries nothing and logs nothing. The two
+//! calls that can wait for another host or program, a query of the subnet administrator and
+//! `rdma_resolve_route`, are made on threads of their own.
 //!
 //! Every object holds what it depends on, which fixes the order of destruction:
 //!
@@ -11,6 +13,7 @@
 //! ```
 
 mod attributes;
+mod background;
 mod chain;
 mod clock;
 mod cq;
@@ -25,9 +28,11 @@ mod pair;
 mod poll;
 mod pool;
 mod port;
+mod probe;
 mod queue;
 mod thread_domain;
 mod udev;
+mod umad;
 mod unicast;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -35,7 +40,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use ib2roce_core::verbs::{
     Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
-    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
+    Pkey, PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
 use ib2roce_core::{PerSide, Side};
 
@@ -109,12 +114,21 @@ impl Verbs for Rdma {
 
     fn close(&mut self, side: Side) {
         self.close_unicast(side);
+        self.ports[side].iter().for_each(|port| self.events.unwatch_more(&port.more_sources()));
         self.events.forget(side);
         self.ports[side] = None;
     }
 
     fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
         Ok(self.port(side)?.domain().initial_attributes()?.0.pkey_index)
+    }
+
+    fn partition_key(&mut self, side: Side) -> Option<Pkey> {
+        self.port(side).ok()?.domain().partition_key()
+    }
+
+    fn takes_receives(&mut self, port: &PortName, receives: u32) -> bool {
+        probe::takes_receives(&port.device, receives)
     }
 
     fn out_of_buffer(&mut self, side: Side) -> Option<u64> {
@@ -188,6 +202,20 @@ impl Verbs for Rdma {
         result
     }
 
+    fn query_membership(
+        &mut self,
+        side: Side,
+        group: GroupId,
+        path: &Path,
+    ) -> Result<(), VerbsError> {
+        if self.port(side)?.queries.is_none() {
+            let queries = self.port(side)?.start_queries()?;
+            self.events.watch_more(side, &[queries.as_fd()])?;
+            self.port(side)?.queries = Some(queries);
+        }
+        self.port(side)?.query(group, path)
+    }
+
     fn create_address(&mut self, side: Side, path: &Path) -> Result<Address, VerbsError> {
         Address::new(self.port(side)?.domain(), path)
     }
@@ -201,14 +229,20 @@ impl Verbs for Rdma {
             return Err(VerbsError::Misuse("the side has a unicast queue already"));
         }
         let unicast = Unicast::new(self.port(side)?.domain(), port)?;
-        self.events.watch_unicast(side, &unicast)?;
+        self.events.watch_more(side, &unicast.sources())?;
         self.port(side)?.unicast = Some(unicast);
         Ok(())
     }
 
     fn close_unicast(&mut self, side: Side) {
         if let Some(unicast) = self.ports[side].as_mut().and_then(|port| port.unicast.take()) {
-            self.events.unwatch_unicast(&unicast);
+            self.events.unwatch_more(&unicast.sources());
+        }
+    }
+
+    fn set_unicast_priority(&mut self, side: Side, priority: u8) {
+        if let Ok(unicast) = self.unicast(side) {
+            unicast.set_priority(priority);
         }
     }
 

@@ -2,23 +2,26 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 
 use ib2roce_core::verbs::{
-    Errno, Event, GroupId, JoinTarget, Lid, Membership, Path, PortChange, Qpn, QueueFault,
-    QueueSpec, VerbsError,
+    Errno, Event, GroupId, JoinTarget, Lid, MemberRecord, Membership, Path, PortChange, Qpn,
+    QueueFault, QueueSpec, VerbsError,
 };
 use ib2roce_core::wire::Gid;
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
+use crate::background::Background;
 use crate::domain::{Domain, Registration};
 use crate::layout::SockaddrIb;
 use crate::os::{check_errno, returned_errno};
 use crate::pair::QueueControl;
 use crate::pool::Pool;
 use crate::queue::{Identity, Queue};
+use crate::umad::Umad;
 use crate::unicast::Unicast;
 
 #[derive(Debug)]
@@ -26,6 +29,14 @@ struct Join {
     target: JoinTarget,
     serial: u64,
 }
+
+/// Queries that may wait for the subnet administrator.
+const QUERY_BACKLOG: usize = 32;
+
+/// A join, by its group and serial number.
+type JoinId = (GroupId, u64);
+
+type Queries = Background<(JoinId, Path), (JoinId, MemberRecord)>;
 
 /// What a side has between `open` and `close`.
 #[derive(Debug)]
@@ -35,6 +46,7 @@ pub(crate) struct Port {
     registrations: Vec<Arc<Registration>>,
     queues: Vec<Identity>,
     pub(crate) unicast: Option<Unicast>,
+    pub(crate) queries: Option<Queries>,
     domain: Arc<Domain>,
 }
 
@@ -46,6 +58,7 @@ impl Port {
             registrations: Vec::new(),
             queues: Vec::new(),
             unicast: None,
+            queries: None,
             domain: Arc::new(domain),
         }
     }
@@ -119,9 +132,40 @@ impl Port {
         })
     }
 
-    /// Reads and acknowledges one rdma_cm event. It must not be called after a failed `leave`.
+    pub(crate) fn start_queries(&self) -> Result<Queries, VerbsError> {
+        let mut umad = Umad::open(&self.domain.port_name())?;
+        Background::spawn("sa-query", QUERY_BACKLOG, move |(join, path): (JoinId, Path)| {
+            (join, umad.query(path.gid, path.gid_index))
+        })
+    }
+
+    pub(crate) fn query(&self, group: GroupId, path: &Path) -> Result<(), VerbsError> {
+        let (join, queries) = (self.joins.get(&group).zip(self.queries.as_ref()))
+            .ok_or(VerbsError::Misuse("the group is not joined"))?;
+        let submitted = queries.submit(((group, join.serial), *path));
+        submitted
+            .map_err(|errno| VerbsError::Os { call: "querying the subnet administrator", errno })
+    }
+
+    /// The descriptors that announce events, besides those of the domain.
+    pub(crate) fn more_sources(&self) -> Vec<BorrowedFd<'_>> {
+        let unicast = self.unicast.iter().flat_map(Unicast::sources);
+        unicast.chain(self.queries.as_ref().map(AsFd::as_fd)).collect()
+    }
+
+    /// The next answer about a join that has not been left since.
+    fn next_record(&self) -> Option<Event> {
+        let queries = self.queries.as_ref()?;
+        std::iter::from_fn(|| queries.next_answer()).find_map(|((group, serial), record)| {
+            (self.joins.get(&group)?.serial == serial).then_some(Event::MemberRecord(group, record))
+        })
+    }
+
+    /// Reads and acknowledges one event. It must not be called after a failed `leave`.
     pub(crate) fn next_event(&mut self) -> Option<Event> {
-        self.next_own_event().or_else(|| self.unicast.as_mut()?.next_event())
+        self.next_own_event()
+            .or_else(|| self.next_record())
+            .or_else(|| self.unicast.as_mut()?.next_event())
     }
 
     fn next_own_event(&self) -> Option<Event> {

@@ -16,6 +16,7 @@ use crate::chain::{CHAIN, Chain};
 use crate::clock::Clock;
 use crate::cq::{Channel, CompletionQueue};
 use crate::domain::{Address, Domain, Registration};
+use crate::os::is_refusal;
 use crate::pair::{Pair, QueueControl, Shared};
 use crate::poll::{Entry, Sink};
 use crate::pool::{Pool, Slots};
@@ -52,14 +53,25 @@ impl Queue {
         let clock = features.has(Feature::Timestamps).then(|| Clock::of(domain));
         let clock = clock.map(|it| it.ok_or(VerbsError::Unsupported(Feature::Timestamps)));
         let clock = clock.transpose()?;
-        let channel = Channel::new(domain)?;
+        let channel = Channel::new(domain, spec.completion_vector)?;
         let mut receive_cq =
             CompletionQueue::new(&channel, Cq::Receive, spec.receive_entries, features)?;
         if features.has(Feature::Moderation) {
             receive_cq.moderate(spec.moderation)?;
         }
         let send_cq = CompletionQueue::new(&channel, Cq::Send, spec.send_entries, features)?;
-        let pair = Pair::new(domain, &receive_cq, &send_cq, spec)?;
+        let pair = Pair::new(domain, &receive_cq, &send_cq, spec).map_err(|error| {
+            // A device with real-time stamps only accepts a timestamped CQ, and refuses its QP.
+            let works_unstamped = || {
+                let unstamped = features.without(Feature::Timestamps);
+                let cq =
+                    CompletionQueue::new(&channel, Cq::Receive, spec.receive_entries, unstamped);
+                let pair = cq.and_then(|cq| Pair::new(domain, &cq, &send_cq, spec).map(drop));
+                matches!(pair, Ok(()) | Err(VerbsError::Unsupported(_)))
+            };
+            let stamps_at_fault = clock.is_some() && is_refusal(&error) && works_unstamped();
+            if stamps_at_fault { VerbsError::Unsupported(Feature::Timestamps) } else { error }
+        })?;
         let control = QueueControl::of(&pair);
         let queue = Queue {
             // SAFETY: the QP is live.

@@ -123,7 +123,7 @@ pub struct Config {
     pub max_age: Option<Duration>,
     /// The TTL of what is sent on RoCE.
     pub ttl: u8,
-    /// The MTU of an InfiniBand group while the subnet administrator has not told it. By default,
+    /// The MTU of InfiniBand groups, where the subnet administrator cannot be asked. By default,
     /// the port's.
     pub ib_mtu: Option<u16>,
     /// A rate limit for sends, as an `ibv_rate`. 0 keeps what the join returned.

@@ -28,8 +28,9 @@ pub use cq::Ring;
 pub use forward::{Application, Next, Offer, Worker};
 pub use group::{Flow, Group, NotMulticast};
 pub use membership::{
-    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, GroupView, JoinState, Lookup,
-    Notice, Plan, PortChoice, PortSyntaxError, PortView, Severity, StartError, choose, start,
+    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, Grant, GroupView, JoinState,
+    Lookup, Notice, Plan, PortChoice, PortSyntaxError, PortView, Severity, StartError, choose,
+    choose_interface, start,
 };
 pub use side::{PerSide, Side};
 pub use time::Time;

@@ -37,7 +37,7 @@ pub struct Sample {
     pub forwarded: u32,
     /// Packets dropped as the bridge was told to.
     pub filtered: u32,
-    /// Packets dropped for any other reason.
+    /// Packets dropped for any other reason, or as bridged though their sender is no listed peer.
     pub lost: u32,
     /// The commonest of those reasons, or else of the intended ones.
     pub reason: Option<DropReason>,

@@ -13,9 +13,17 @@ use crate::page::{Labels, Page, alone};
 /// A family's name, its help, and how its value is read from a `T`.
 type Family<T, Value = u64> = (&'static str, &'static str, fn(&T) -> Value);
 
-/// Each is there from the start, so that an alert sees it rise from 0.
-const AILMENTS: [&str; 5] =
-    ["adapter_refuses", "port_down", "worker_hung", "egress_blocked", "not_joined"];
+/// Each is there from the start, so that an alert sees it rise from 0. Alerts take all but
+/// `not_joined` for critical, so `limited_member` and `pkey_violations` are not among them.
+const AILMENTS: [&str; 7] = [
+    "adapter_refuses",
+    "port_down",
+    "worker_hung",
+    "egress_blocked",
+    "not_joined",
+    "interface_down",
+    "partition_missing",
+];
 
 #[rustfmt::skip]
 const FATES: [Family<Fates>; 2] = [
@@ -33,7 +41,7 @@ const GROUPS: [Family<Fates>; 3] = [
 ];
 
 #[rustfmt::skip]
-const PORTS: [Family<PortStats>; 10] = [
+const PORTS: [Family<PortStats>; 11] = [
     ("join_attempts", "Joins started.", |it| it.joins.get()),
     ("join_successes", "Joins that succeeded.", |it| it.join_successes.get()),
     ("join_failures", "Joins that failed, or that the fabric forgot.", |it| it.join_failures.get()),
@@ -42,6 +50,8 @@ const PORTS: [Family<PortStats>; 10] = [
     ("send_resumes", "Send errors after which the queue was resumed.", |it| it.send_resumes.get()),
     ("port_resets", "Times that the port was closed to be opened again.", |it| it.resets.get()),
     ("overrun_alarms", "Times that a CQ was suspected of an overrun.", |it| it.overrun_alarms.get()),
+    ("pkey_violations", "Packets that the whole port discarded for their P_Key.",
+        |it| it.pkey_violations.get()),
     ("nak_received_packets", "Unicast datagrams that arrived.", |it| it.unicast.received.get()),
     ("nak_sent_packets", "NAKs that were sent on this side.", |it| it.unicast.sent.get()),
 ];

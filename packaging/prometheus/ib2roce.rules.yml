@@ -25,7 +25,7 @@ groups:
         annotations:
           summary: "Every bridge that answers is on standby, so nothing crosses. Check keepalived."
 
-      # The first half needs the label "pair", and the second --peer.
+      # The first half needs the label "pair". The second needs --peer, and a two-way group.
       - alert: Ib2roceTwoBridgesActive
         expr: >
           sum by (job, pair) (ib2roce_active{pair!=""}) > 1

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 
 use ib2roce_core::verbs::{
     Buffer, EndpointId, Event, GroupId, Inventory, JoinTarget, Membership, NotDestroyed, Path,
-    PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
+    Pkey, PortName, QueueSpec, QueueState, Remains, Verbs, VerbsError,
 };
 use ib2roce_core::{PortChoice, Side};
 
@@ -81,6 +81,14 @@ impl Verbs for LiveHost {
         self.call(|host| host.partition_index(side))
     }
 
+    fn partition_key(&mut self, side: Side) -> Option<Pkey> {
+        self.host.partition_key(side)
+    }
+
+    fn takes_receives(&mut self, port: &PortName, receives: u32) -> bool {
+        self.host.takes_receives(port, receives)
+    }
+
     fn out_of_buffer(&mut self, side: Side) -> Option<u64> {
         self.host.out_of_buffer(side)
     }
@@ -146,6 +154,15 @@ impl Verbs for LiveHost {
         self.regroup(|host| host.leave(side, group))
     }
 
+    fn query_membership(
+        &mut self,
+        side: Side,
+        group: GroupId,
+        path: &Path,
+    ) -> Result<(), VerbsError> {
+        self.call(|host| host.query_membership(side, group, path))
+    }
+
     fn create_address(&mut self, side: Side, path: &Path) -> Result<SimAddress, VerbsError> {
         self.call(|host| host.create_address(side, path))
     }
@@ -160,6 +177,10 @@ impl Verbs for LiveHost {
 
     fn close_unicast(&mut self, side: Side) {
         self.call(|host| host.close_unicast(side));
+    }
+
+    fn set_unicast_priority(&mut self, side: Side, priority: u8) {
+        self.host.set_unicast_priority(side, priority);
     }
 
     fn resolve(

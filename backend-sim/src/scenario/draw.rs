@@ -5,14 +5,14 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ib2roce_core::verbs::{Cq, Moderation};
+use ib2roce_core::verbs::{Cq, LinkLayer, Moderation};
 use ib2roce_core::wire::MgidFormat;
 use ib2roce_core::{Config, Flow, Group, PerSide, PollMode, Side};
 use ipnet::Ipv4Net;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng, TryRng};
 
-use super::{Load, Pattern, Scenario, SecondBridge};
+use super::{Load, Pattern, Payload, Scenario, SecondBridge};
 use crate::{Costs, Fault, Network, Networks, Profile, Rate};
 
 /// Integers only, so that a seed means the same on every machine.
@@ -105,7 +105,23 @@ impl Scenario {
             sizes.fold(scenario.config.groups.len(), usize::max) + dice.pick(&[0, 0, 1, 8]);
         // A port that has never been open has no interface to keep to.
         if scenario.down_at_start != PerSide::default() {
-            scenario.faults.retain(|(_, fault)| !matches!(fault, Fault::AddressLoss(..)));
+            let moves =
+                |fault: &Fault| matches!(fault, Fault::AddressLoss(..) | Fault::BondMove(_));
+            scenario.faults.retain(|(_, fault)| !moves(fault));
+        }
+        // Only the subnet administrator tells of a dropped membership, or of a group's MTU.
+        if !scenario.profile.has_umad {
+            scenario.faults.retain(|(_, fault)| !matches!(fault, Fault::DroppedMembership(_)));
+            scenario.config.ib_mtu = networks[Side::Ib].group_mtu;
+        }
+        if second_bridge == Some(SecondBridge::PgmOrigin) {
+            let later = scenario.reconfigurations.iter_mut().flat_map(|(_, groups)| groups);
+            scenario
+                .config
+                .groups
+                .iter_mut()
+                .chain(later)
+                .for_each(|it| it.format = MgidFormat::Port);
         }
         // While another lane of its port receives, a lapped CQ cannot be told from a quiet one.
         if scenario.config.lanes > 1
@@ -153,6 +169,11 @@ impl Dice<'_> {
         ] {
             *unconfirmed ^= self.one_in(4);
         }
+        profile.has_umad = !self.one_in(4);
+        profile.has_uncabled_port = self.one_in(2);
+        if self.one_in(4) {
+            profile.reported_work_requests = Some(256);
+        }
         profile
     }
 
@@ -161,6 +182,8 @@ impl Dice<'_> {
         Networks(PerSide([ib, Network::roce()].map(|network| Network {
             rate: Rate::gigabits(self.pick(&[100, 100, 100, 25, 1])),
             mtu: self.pick(&[4096, 4096, 2048, 1024]),
+            group_mtu:
+                (network.link_layer == LinkLayer::InfiniBand && self.one_in(6)).then_some(1024),
             overhead: network.overhead + self.pick(&[0, 0, 4]),
             ..network
         })))
@@ -171,6 +194,7 @@ impl Dice<'_> {
         group.flow = self.pick(&[Flow::Both, Flow::Both, Flow::Both, ib, roce]);
         (group.format, group.port, group.traffic_class) =
             (self.pick(MgidFormat::ALL), self.0.random(), self.pick(&[0, 106]));
+        group.priority = self.pick(&[0, 3]);
     }
 
     /// A few addresses, of `first` and beyond, come, go and change, each many times.
@@ -234,13 +258,15 @@ impl Dice<'_> {
     }
 
     fn load(&mut self, rate: Rate, second_bridge: Option<SecondBridge>) -> Load {
-        let steady = Pattern::Steady(self.spread(24..=4096) as u16);
-        let mixed =
-            if second_bridge == Some(SecondBridge::PgmOrigin) { steady } else { Pattern::Mixed };
+        let steady = Pattern::Steady(self.spread(25..=4096) as u16);
+        let only_pgm = second_bridge == Some(SecondBridge::PgmOrigin);
+        let mixed = if only_pgm { steady } else { Pattern::Mixed };
+        let payload = self.pick(&[Payload::Pgm, Payload::Pgm, Payload::Noise, Payload::MarketData]);
         // With peers listed by address, another program on a bridge's host counts as that bridge.
         Load {
             rate,
             pattern: self.pick(&[steady, mixed, Pattern::MarketOpen]),
+            payload: if only_pgm { Payload::Pgm } else { payload },
             strays: second_bridge.is_none() && self.one_in(2),
         }
     }
@@ -294,10 +320,17 @@ impl Dice<'_> {
             23 => Fault::LostCompletion(side),
             24 => Fault::AddressLoss(side, span),
             25 => Fault::Corruption(side, span),
+            26 => Fault::BondMove(side),
+            27 => Fault::InterfaceRename(side),
+            28 => Fault::InterfaceDown(span),
+            29 => Fault::PartitionLoss(span),
+            30 => Fault::LimitedMembership(span),
+            31 => Fault::ManagerEnd(span),
+            32 => Fault::DroppedMembership(number as usize),
             LAST_KIND.. => Fault::FailedCall(number % 12),
         }
     }
 }
 
 /// The last kind in [`Dice::fault`].
-const LAST_KIND: u32 = 26;
+const LAST_KIND: u32 = 33;

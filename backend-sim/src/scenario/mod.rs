@@ -14,8 +14,20 @@ pub use outcome::{DirectionOutcome, Failure, Latency, Outcome, PollingOutcome, S
 
 use crate::{Costs, Fault, Networks, Profile, Rate};
 
-/// What a sender's packets look like. Each is PGM data, numbered within its group, or is cut short
-/// if it is under 24 bytes.
+/// What a sender's packets hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Payload {
+    /// PGM data, numbered within its group, or cut short if it is under 24 bytes.
+    #[default]
+    Pgm,
+    /// Random bytes, which often have a PGM type and an address of the other side in PGM's places.
+    Noise,
+    /// The headers of CME's MDP3, whose timestamp reads as an address of the other side.
+    MarketData,
+}
+
+/// The sizes and spacing of a sender's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pattern {
@@ -35,15 +47,17 @@ pub struct Load {
     pub rate: Rate,
     /// Sizes and spacing.
     pub pattern: Pattern,
+    /// Contents.
+    pub payload: Payload,
     /// Some packets carry a bridge's marker, come from behind a router, or come from another
     /// program on the bridge's host.
     pub strays: bool,
 }
 
 impl Load {
-    /// A load without strays.
+    /// A load of PGM, without strays.
     pub fn new(rate: Rate, pattern: Pattern) -> Load {
-        Load { rate, pattern, strays: false }
+        Load { rate, pattern, payload: Payload::Pgm, strays: false }
     }
 }
 
@@ -53,7 +67,8 @@ impl Load {
 pub enum SecondBridge {
     /// Each lists the other as a peer.
     Peers,
-    /// Only by the origin of PGM packets, so every packet must be long enough to have one.
+    /// Only by the origin of PGM packets, so every group must have the format `PORT`, and every
+    /// packet must be PGM with some data.
     PgmOrigin,
 }
 
@@ -141,7 +156,8 @@ impl Scenario {
     /// How soon after the last fault every group must be forwarded again. A join that gets no
     /// answer takes 5 s of this, and its back-off 1 s.
     ///
-    /// A run with a second lapped CQ gets a minute more, the least time between two such rebuilds.
+    /// A run gets a minute more after a second lapped CQ, joins that were refused for seconds or a
+    /// membership that was dropped without a word: the bridge looks into those at a slower pace.
     pub const HEALING: Duration = Duration::from_secs(10);
 
     /// `count` two-way groups from 239.1.0.0 upwards.

@@ -10,7 +10,7 @@ use super::{
     SecondBridge,
 };
 use crate::world::{AdapterId, Instant, Roster, Span, Wire, World};
-use crate::{Fabric, Hazard, Host, Rate};
+use crate::{Fabric, Fault, Hazard, Host, Rate};
 
 /// How often the observer hears of progress during the load.
 const PROGRESS_STEPS: u32 = 200;
@@ -72,7 +72,12 @@ impl Run<'_> {
         (config.seed, config.bridging) = (self.scenario.seed, true);
         config.ports = PerSide::from_fn(|side| {
             let mut choice = PortChoice::default();
-            choice.device = Some(AdapterId::new(0, side).port().device);
+            // Given the choice, a side must not settle on the port that has no cable.
+            let usual =
+                |side: Side| self.scenario.networks[side].link_layer == side.usual_link_layer();
+            if !self.scenario.profile.has_uncabled_port || !Side::BOTH.into_iter().all(usual) {
+                choice.device = Some(AdapterId::new(0, side).port().device);
+            }
             Some(choice)
         });
         if self.scenario.second_bridge == Some(SecondBridge::Peers) {
@@ -228,9 +233,12 @@ impl Run<'_> {
         self.say("the fabric has healed");
         self.fabric.world().capture(false);
         let (began, targets) = (self.now(), self.most_targets());
-        let lapped_twice = self.fabric.world().journal.hazards.count(Hazard::LappedCq) > 1;
-        let deadline =
-            began + Scenario::HEALING + Duration::from_secs(60 * u64::from(lapped_twice));
+        let hazards = self.fabric.world().journal.hazards;
+        let refused_long = |(at, fault): &(Duration, Fault)| matches!(fault, Fault::RefusedJoins(_, span) if *at + *span > Duration::from_secs(5));
+        let slow = hazards.count(Hazard::LappedCq) > 1
+            || hazards.count(Hazard::DroppedMembership) > 0
+            || self.scenario.faults.iter().any(refused_long);
+        let deadline = began + Scenario::HEALING + Duration::from_secs(60 * u64::from(slow));
         let (mut round, mut gap) = (Duration::ZERO, Duration::from_micros(2));
         loop {
             // An odd count, so that `drop_one_in` does not always hit the same groups.

@@ -43,9 +43,19 @@ impl AdapterId {
         PortName { device: ["sim_ib", "sim_roce"][self.side() as usize].to_owned(), number: 1 }
     }
 
+    pub(super) fn other_port(self) -> PortName {
+        PortName { device: format!("{}_other", self.port().device), number: 1 }
+    }
+
     pub(crate) fn address(self) -> Ipv4Addr {
         address_on(self.side(), self.host() as u8 + 1)
     }
+}
+
+/// Tells the GID of an InfiniBand port from that of the other one in its bond.
+pub(super) fn other_gid(mut gid: Gid) -> Gid {
+    gid.0[8] ^= 0x80;
+    gid
 }
 
 /// A station's address on the /24 of `side`.
@@ -129,6 +139,8 @@ pub(super) struct Adapter {
     /// What its port and its interface are called.
     pub(super) port: PortName,
     pub(super) netdev: String,
+    /// Another device's port that is down: one without a cable, or the one that a bond has left.
+    pub(super) idle_port: Option<PortName>,
     pub(super) profile: Profile,
     pub(super) gid: Gid,
     pub(super) gid_index: u8,
@@ -143,6 +155,11 @@ pub(super) struct Adapter {
     pub(super) paused_until: Instant,
     /// Once the interface has lost its address: when it has it again.
     pub(super) address_back: Option<Instant>,
+    /// When each of these troubles ends.
+    pub(super) interface_down: Instant,
+    pub(super) out_of_partition: Instant,
+    pub(super) limited: Instant,
+    pub(super) pkey_violations: u16,
     pub(super) opening: Option<Opening>,
     pub(super) pairs: Vec<Pair>,
     pub(super) next_qpn: u32,
@@ -168,6 +185,7 @@ impl Adapter {
             id,
             port: id.port(),
             netdev: format!("{kind}{}", id.side() as u8),
+            idle_port: profile.has_uncabled_port.then(|| id.other_port()),
             profile,
             gid: gid_of(network.link_layer, id.address()),
             gid_index: if network.link_layer == LinkLayer::Ethernet { 3 } else { 0 },
@@ -178,6 +196,10 @@ impl Adapter {
             down: None,
             paused_until: Instant::default(),
             address_back: None,
+            interface_down: Instant::default(),
+            out_of_partition: Instant::default(),
+            limited: Instant::default(),
+            pkey_violations: 0,
             opening: None,
             pairs: Vec::new(),
             next_qpn: FIRST_QPN,

@@ -54,6 +54,8 @@ pub(crate) struct Books {
     pub(super) sent: u64,
     pub(crate) delivered: u64,
     pub(super) oversize_sends: u64,
+    /// Sends that succeeded, and that the switch discarded for their group's MTU.
+    pub(super) over_group_mtu: u64,
     pub(super) abandoned_joins: usize,
 }
 
@@ -176,7 +178,9 @@ impl World {
             Origin::Foreign if audit.config.sources.is_empty() => {
                 (Some(DropReason::ForeignSource), Some(Hazard::Stray))
             }
-            _ if audit.config.bridging && frame.length > self.networks[side.other()].mtu => {
+            _ if audit.config.bridging
+                && frame.length > self.networks[side.other()].multicast_mtu() =>
+            {
                 (Some(DropReason::TooBig), Some(Hazard::Oversize))
             }
             Origin::Foreign | Origin::Sender => (None, None),
@@ -208,6 +212,7 @@ impl World {
         egress: AdapterId,
         arrival: Option<&Arrival>,
         frame: &Frame,
+        service_level: u8,
         carried: bool,
     ) {
         let Some(audit) = &mut self.audit else { return };
@@ -227,6 +232,9 @@ impl World {
         let came = |it: &Version| original.destination == it.gids[side.other()];
         let goes = |it: &Version| frame.destination == it.gids[side];
         let marked = |it: &Version| goes(it) && frame.traffic_class == it.group.traffic_class;
+        let is_roce = self.networks[side].link_layer == LinkLayer::Ethernet;
+        let prioritised =
+            |it: &Version| goes(it) && service_level == if is_roce { it.group.priority } else { 0 };
         let complaint = if matches!(original.origin, Origin::Queue(_) | Origin::Marked) {
             Some("a packet was bridged a second time")
         } else if !versions.iter().any(came) {
@@ -239,6 +247,8 @@ impl World {
             Some("a packet has the wrong hop limit")
         } else if !versions.iter().any(marked) {
             Some("a packet has the wrong traffic class")
+        } else if !versions.iter().any(prioritised) {
+            Some("a packet has the wrong priority")
         } else {
             (*serial <= heard.last_serial).then_some("a group's packets changed their order")
         };
@@ -368,8 +378,14 @@ impl World {
                 compare("sends over the MTU", egress.oversize_sends, 0..=0);
             }
             for (at, reason) in PREDICTED.into_iter().enumerate() {
-                let expected = books.expected_drops[at];
+                let mut expected = books.expected_drops[at];
                 let most = expected + books.possible_drops[at];
+                // Until the subnet administrator has answered, a group's MTU is not known.
+                if reason == DropReason::TooBig && self.networks[side.other()].group_mtu.is_some() {
+                    let unsent = fates.drops().filter(|(it, _)| !PREDICTED.contains(it));
+                    let unsent: u64 = unsent.map(|(_, count)| count).sum();
+                    expected = expected.saturating_sub(egress.over_group_mtu + unsent);
+                }
                 let allowed = match reason {
                     DropReason::TooBig if mtu_changed => continue,
                     // Until the other port has been up, its MTU and subnets are not known.

@@ -2,13 +2,10 @@
 
 use std::net::Ipv4Addr;
 
+use ib2roce_core::Side;
 use ib2roce_core::verbs::{
-    Buffer, Errno, Event, Feature, GidEntry, GidKind, Interface, Inventory, Path, PortInfo,
-    PortName, Qpn, QueueSpec, QueueState, VerbsError,
+    Buffer, Errno, Event, Feature, Path, PortName, Qpn, QueueSpec, QueueState, VerbsError,
 };
-use ib2roce_core::wire::Gid;
-use ib2roce_core::{PortChoice, Side};
-use ipnet::Ipv4Net;
 
 use super::adapter::{AddressRecord, Opening};
 use super::frame::Origin;
@@ -49,84 +46,6 @@ impl World {
         if self.adapters[id].removed.is_some() { Err(os(call, Errno::IO)) } else { Ok(()) }
     }
 
-    pub(crate) fn inventory(&mut self, host: usize) -> Result<Inventory, VerbsError> {
-        self.attempt(host, "rdma_get_devices")?;
-        let mut inventory = Inventory::default();
-        for side in Side::BOTH {
-            let id = AdapterId::new(host, side);
-            let (infiniband, adapter) = (self.is_infiniband(id), &mut self.adapters[id]);
-            if adapter.removed.is_some_and(|back| back <= self.now) && !adapter.is_in_use() {
-                (adapter.removed, adapter.out_of_buffer) = (None, 0);
-            }
-            let mut interface = Interface::default();
-            interface.name = adapter.netdev.clone();
-            interface.addresses = vec![Ipv4Net::new_assert(id.address(), 24)];
-            interface.port_gid = infiniband.then_some(adapter.gid);
-            let (present, address_back) = (adapter.removed.is_none(), adapter.address_back);
-            let mut port = self.describe(id, &interface.name);
-            if let Some(back) = address_back {
-                // It comes first in every order, and binding to it fails: it is another network.
-                let (mut child, address) = (interface.clone(), Ipv4Addr::new(203, 0, 113, 1));
-                (child.name, child.addresses) =
-                    (format!("{}.7", child.name), vec![Ipv4Net::new_assert(address, 24)]);
-                let entry = GidEntry {
-                    index: 1,
-                    gid: address.into(),
-                    kind: GidKind::RoceV2,
-                    netdev: Some(child.name.clone()),
-                };
-                port.gids
-                    .iter_mut()
-                    .filter(|old| old.index == 1)
-                    .for_each(|old| *old = entry.clone());
-                interface.addresses.retain(|_| back <= self.now);
-                inventory.interfaces.push(child);
-            }
-            inventory.ports.extend(present.then_some(port));
-            inventory.interfaces.push(interface);
-        }
-        Ok(inventory)
-    }
-
-    /// Gives a port the names that `choice` asks for. A device's two ports get two numbers.
-    pub(crate) fn name_port(&mut self, id: AdapterId, choice: &PortChoice) {
-        let (twin, adapter) = (self.adapters[id.twin()].port.clone(), &mut self.adapters[id]);
-        choice.device.iter().for_each(|name| adapter.port.device.clone_from(name));
-        choice.interface.iter().for_each(|name| adapter.netdev.clone_from(name));
-        adapter.port.number = choice.number.unwrap_or(1 + u8::from(adapter.port == twin));
-    }
-
-    fn describe(&self, id: AdapterId, netdev: &str) -> PortInfo {
-        let (adapter, mut port) = (&self.adapters[id], PortInfo::default());
-        (port.name, port.link_layer) = (adapter.port.clone(), self.networks[id.side()].link_layer);
-        (port.active, port.mtu) = (adapter.is_up(), adapter.mtu);
-        port.limits.work_requests = adapter.profile.work_requests;
-        port.limits.completions = adapter.profile.completions;
-        port.limits.groups = adapter.profile.groups;
-        let (index, gid) = (u32::from(adapter.gid_index), adapter.gid);
-        if self.is_infiniband(id) {
-            port.gids = vec![GidEntry { index, gid, kind: GidKind::InfiniBand, netdev: None }];
-        } else if port.active {
-            // As on ConnectX: link-local before IPv4, and RoCEv1 before RoCEv2.
-            let link_local = Gid((0xfe80 << 112 | 1_u128).to_be_bytes());
-            let entries = [
-                (0, link_local, GidKind::RoceV1),
-                (1, link_local, GidKind::RoceV2),
-                (index - 1, gid, GidKind::RoceV1),
-                (index, gid, GidKind::RoceV2),
-            ];
-            port.gids = entries
-                .map(|(index, gid, kind)| GidEntry {
-                    index,
-                    gid,
-                    kind,
-                    netdev: Some(netdev.to_owned()),
-                })
-                .into();
-        }
-        port
-    }
-
     pub(crate) fn open(
         &mut self,
         host: usize,
@@ -161,9 +80,8 @@ impl World {
             adapter.opening.take().map_or(0, |opening| opening.members.len());
     }
 
-    pub(crate) fn partition_index(&mut self, id: AdapterId) -> Result<u16, VerbsError> {
-        self.attempt_on(id, "rdma_init_qp_attr")?;
-        Ok(self.adapters[id].partition)
+    pub(crate) fn completion_vectors(&self, id: AdapterId) -> Vec<u32> {
+        self.adapters[id].pairs.iter().map(|pair| pair.spec.completion_vector).collect()
     }
 
     pub(crate) fn out_of_buffer(&self, id: AdapterId) -> Option<u64> {

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use ib2roce_core::verbs::{Cq, Event, Feature, PortChange};
+use ib2roce_core::verbs::{Cq, Event, Feature, GroupId, PortChange};
 use ib2roce_core::wire::Gid;
 
-use super::adapter::{Refusals, Traps};
+use super::adapter::{Refusals, Traps, other_gid};
 use super::{AdapterId, Instant, QueueId, Timer, World};
 use crate::{Fault, Hazard};
 
@@ -32,16 +32,7 @@ impl World {
                 self.forget_all(on(Side::Ib));
                 self.announce(on(Side::Ib), Event::Port(PortChange::Lid), Hazard::LidChange);
             }
-            Fault::PartitionChange(side) => {
-                let partition = &mut self.adapters[on(side)].partition;
-                *partition = partition.wrapping_add(1);
-                self.forget_all(on(side));
-                self.announce(
-                    on(side),
-                    Event::Port(PortChange::Partition),
-                    Hazard::PartitionChange,
-                );
-            }
+            Fault::PartitionChange(side) => self.move_partition(on(side), Hazard::PartitionChange),
             Fault::GidChange if !self.is_infiniband(on(Side::Roce)) => {
                 self.move_gid(on(Side::Roce));
                 self.announce(on(Side::Roce), Event::Port(PortChange::Gid), Hazard::GidChange);
@@ -100,6 +91,65 @@ impl World {
             Fault::Duplication(side, _) => extend(&mut self.weather[side].duplication),
             Fault::Reordering(side, _) => extend(&mut self.weather[side].reordering),
             Fault::FailedCall(after) => self.hosts[host].calls_to_failure = Some(after),
+            Fault::BondMove(side) => self.move_bond(on(side)),
+            Fault::InterfaceRename(side) => {
+                let name = &mut self.adapters[on(side)].netdev;
+                *name = name.strip_prefix("feed_").map_or(format!("feed_{name}"), str::to_owned);
+                self.journal.hazards.note(Hazard::InterfaceRename);
+            }
+            // The rest are InfiniBand's alone.
+            _ if !self.is_infiniband(on(Side::Ib)) => {}
+            Fault::InterfaceDown(_) => {
+                extend(&mut self.adapters[on(Side::Ib)].interface_down);
+                self.journal.hazards.note(Hazard::InterfaceDown);
+            }
+            Fault::PartitionLoss(_) => {
+                extend(&mut self.adapters[on(Side::Ib)].out_of_partition);
+                self.move_partition(on(Side::Ib), Hazard::PartitionLoss);
+            }
+            Fault::LimitedMembership(_) => {
+                let adapter = &mut self.adapters[on(Side::Ib)];
+                extend(&mut adapter.limited);
+                adapter.raise(Event::Port(PortChange::Partition), &mut self.journal);
+            }
+            Fault::ManagerEnd(_) => {
+                extend(&mut self.weather[Side::Ib].manager_ended);
+                self.schedule(until, Timer::ManagerStart);
+            }
+            Fault::DroppedMembership(pick) => {
+                if let Some(group) = self.pick_member(on(Side::Ib), pick) {
+                    self.adapters[on(Side::Ib)].void(group);
+                    self.journal.hazards.note(Hazard::DroppedMembership);
+                }
+            }
+        }
+    }
+
+    /// Queues keep the old index, and so pass no packet any more.
+    fn move_partition(&mut self, id: AdapterId, hazard: Hazard) {
+        let partition = &mut self.adapters[id].partition;
+        *partition = partition.wrapping_add(1);
+        self.forget_all(id);
+        self.announce(id, Event::Port(PortChange::Partition), hazard);
+    }
+
+    /// The adapter stands for the bond's active device. What was made on the other one is cut off.
+    fn move_bond(&mut self, id: AdapterId) {
+        let (infiniband, adapter) = (self.is_infiniband(id), &mut self.adapters[id]);
+        let idle = adapter.idle_port.get_or_insert_with(|| id.other_port());
+        std::mem::swap(idle, &mut adapter.port);
+        if infiniband {
+            adapter.gid = other_gid(adapter.gid);
+            adapter.lid_changes += 1;
+        }
+        adapter.partition = adapter.partition.wrapping_add(1);
+        self.forget_all(id);
+        self.announce(id, Event::Port(PortChange::HardwareAddress), Hazard::BondMove);
+    }
+
+    pub(super) fn start_manager(&mut self) {
+        if self.now >= self.weather[Side::Ib].manager_ended {
+            self.replace_manager(self.now, Hazard::ManagerEnd);
         }
     }
 
@@ -130,10 +180,13 @@ impl World {
         weather.mlids.clear();
     }
 
-    fn forget_one(&mut self, id: AdapterId, pick: usize) -> Option<Gid> {
+    fn pick_member(&self, id: AdapterId, pick: usize) -> Option<GroupId> {
         let live = self.adapters[id].live_members();
-        let group = *live.get(pick % live.len().max(1)).filter(|_| self.is_infiniband(id))?;
-        self.forget(id, group)
+        live.get(pick % live.len().max(1)).copied().filter(|_| self.is_infiniband(id))
+    }
+
+    fn forget_one(&mut self, id: AdapterId, pick: usize) -> Option<Gid> {
+        self.forget(id, self.pick_member(id, pick)?)
     }
 
     fn move_gid(&mut self, id: AdapterId) {

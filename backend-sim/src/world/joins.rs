@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use ib2roce_core::verbs::{
-    Errno, Event, GroupId, JoinTarget, Lid, LinkLayer, Membership, Path, Qpn, VerbsError,
+    Errno, Event, GroupId, JoinTarget, Lid, LinkLayer, MemberRecord, Membership, Path, Qpn,
+    VerbsError,
 };
 use ib2roce_core::wire::{Deth, Gid};
 use rand::RngExt;
@@ -14,6 +15,8 @@ use super::{AdapterId, Span, Timer, World};
 use crate::Hazard;
 
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(3);
+/// `IBV_RATE_100_GBPS`.
+const EDR: u8 = 16;
 
 impl Adapter {
     fn member(&mut self, group: GroupId, serial: u64) -> Option<&mut Member> {
@@ -67,7 +70,8 @@ impl World {
             _ => return Err(os(CALL, Errno::INVALID)),
         };
         let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
-        if infiniband && adapter.down.is_some() {
+        let no_broadcast_group = self.now < adapter.interface_down.max(adapter.out_of_partition);
+        if infiniband && (adapter.down.is_some() || no_broadcast_group) {
             return Err(os(CALL, Errno::NO_ADDRESS));
         }
         let opening =
@@ -97,6 +101,8 @@ impl World {
             return self.schedule(now + KERNEL_TIMEOUT, Timer::JoinTimeout(id, group, serial));
         } else if now < weather.manager_away {
             Some(Errno::AGAIN)
+        } else if now < weather.manager_ended {
+            Some(Errno::INVALID)
         } else {
             weather
                 .refused
@@ -113,6 +119,7 @@ impl World {
             (gid, Qpn::MULTICAST, Deth::UDP_QKEY, gid_index);
         path.hop_limit = self.networks[id.side()].hop_limit;
         if infiniband {
+            path.static_rate = EDR;
             path.lid = *weather.mlids.entry(gid).or_insert_with(|| {
                 weather.mlids_issued = (weather.mlids_issued + 1) % 0x3fff;
                 Lid(0xc000 + weather.mlids_issued)
@@ -124,6 +131,37 @@ impl World {
         (state.members, state.full_members, state.lid) =
             (state.members + 1, state.full_members + u32::from(full), path.lid);
         adapter.raise(Event::Joined(group, path), &mut self.journal);
+    }
+
+    pub(crate) fn query_membership(
+        &mut self,
+        id: AdapterId,
+        group: GroupId,
+    ) -> Result<(), VerbsError> {
+        let adapter = &self.adapters[id];
+        if !adapter.profile.has_umad || !self.is_infiniband(id) {
+            return Err(os("/dev/infiniband/umad*", Errno(13)));
+        }
+        let member = adapter.opening.as_ref().and_then(|opening| opening.members.get(&group));
+        let serial = member.ok_or(VerbsError::Misuse("the group is not joined"))?.serial;
+        self.schedule(self.now + Duration::from_micros(100), Timer::Query(id, group, serial));
+        Ok(())
+    }
+
+    pub(super) fn answer_query(&mut self, id: AdapterId, group: GroupId, serial: u64) {
+        let (adapter, weather) = (&mut self.adapters[id], &self.weather[id.side()]);
+        let away = weather.manager_away.max(weather.manager_ended).max(weather.joins_time_out);
+        let answers = self.now >= away && adapter.is_up();
+        let Some(&mut Member { gid, live, .. }) = adapter.member(group, serial) else { return };
+        let record = match weather.mlids.get(&gid).filter(|_| live) {
+            _ if !answers => MemberRecord::NoAnswer,
+            Some(&lid) => {
+                let mtu = self.networks[id.side()].group_mtu.unwrap_or(adapter.mtu);
+                MemberRecord::Member { lid, mtu }
+            }
+            None => MemberRecord::Absent,
+        };
+        adapter.raise(Event::MemberRecord(group, record), &mut self.journal);
     }
 
     pub(super) fn time_out_join(&mut self, id: AdapterId, group: GroupId, serial: u64) {
@@ -138,7 +176,7 @@ impl World {
         adapter.void(group);
         let opening = adapter.opening.as_mut().ok_or(VerbsError::Misuse("the side is not open"))?;
         opening.members.remove(&group).ok_or(VerbsError::Misuse("the group is not joined"))?;
-        opening.events.retain(|event| !matches!(*event, Event::Joined(about, _) | Event::JoinFailed(about, _) if about == group));
+        opening.events.retain(|event| !matches!(*event, Event::Joined(about, _) | Event::JoinFailed(about, _) | Event::MemberRecord(about, _) if about == group));
         if adapter.removed.is_some() { Err(os("rdma_leave_multicast", Errno::IO)) } else { Ok(()) }
     }
 

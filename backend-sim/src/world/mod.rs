@@ -12,10 +12,12 @@ mod feed;
 mod frame;
 mod head;
 mod inject;
+mod inventory;
 mod joins;
 mod memory;
 mod packets;
 mod pair;
+mod payload;
 mod roster;
 mod traffic;
 mod unicast;
@@ -106,6 +108,7 @@ pub(crate) struct HostState {
 #[derive(Default)]
 struct Weather {
     manager_away: Instant,
+    manager_ended: Instant,
     joins_time_out: Instant,
     joins_vanish: Instant,
     refused: Vec<(Gid, Instant)>,
@@ -122,6 +125,10 @@ enum Timer {
     /// The answer to the join with this serial number.
     Join(AdapterId, GroupId, u64),
     JoinTimeout(AdapterId, GroupId, u64),
+    /// The subnet administrator's answer about that join.
+    Query(AdapterId, GroupId, u64),
+    /// A subnet manager that had ended may start again.
+    ManagerStart,
     /// The next step of the lookup with this serial number.
     Lookup(AdapterId, EndpointId, u64),
     /// The next send of this unicast queue.
@@ -317,6 +324,8 @@ impl World {
             Timer::JoinTimeout(adapter, group, serial) => {
                 self.time_out_join(adapter, group, serial)
             }
+            Timer::Query(adapter, group, serial) => self.answer_query(adapter, group, serial),
+            Timer::ManagerStart => self.start_manager(),
             Timer::Lookup(adapter, endpoint, serial) => {
                 self.answer_lookup(adapter, endpoint, serial)
             }

@@ -135,8 +135,11 @@ impl World {
         let blocked =
             pair.spec.features.has(Feature::BlockLoopback) && !adapter.profile.echoes_anyway;
         let deaf = blocked.then_some(Deaf(queue, adapter.profile.blocks_whole_port));
-        let carried = !oversize && adapter.reaches(pair, &path);
-        self.audit_send(queue.adapter, intact, &frame, carried);
+        let fits_group =
+            request.length <= self.networks[queue.adapter.side()].group_mtu.unwrap_or(u16::MAX);
+        let carried = !oversize && fits_group && adapter.reaches(pair, &path);
+        self.adapters[queue.adapter].books.over_group_mtu += u64::from(!fits_group && !oversize);
+        self.audit_send(queue.adapter, intact, &frame, path.service_level, carried);
         if carried {
             self.broadcast(queue.adapter.side(), &frame, deaf, None);
         }
@@ -224,6 +227,11 @@ impl World {
         let listening = pair.state == QueueState::Ready
             || pair.state == QueueState::SendError && adapter.profile.sqe_receives;
         if !listening || pair.partition != adapter.partition {
+            return false;
+        }
+        if self.now < adapter.limited {
+            adapter.pkey_violations = adapter.pkey_violations.saturating_add(1);
+            self.journal.hazards.note(Hazard::PkeyViolation);
             return false;
         }
         let (books, from_sender) = (&mut adapter.books, !matches!(frame.origin, Origin::Queue(_)));

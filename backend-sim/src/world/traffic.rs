@@ -11,13 +11,13 @@ use rand::{Rng, RngExt};
 use super::adapter::{FIRST_QPN, address_on, gid_of};
 use super::frame::{Frame, Origin};
 use super::head::Head;
-use super::{AdapterId, Instant, Span, Timer, Weather, World};
-use crate::{Hazard, Load, Network, Pattern};
+use super::{AdapterId, Instant, Span, Timer, Weather, World, payload};
+use crate::{Hazard, Load, Network, Pattern, Payload};
 
 pub(super) const STATION: u8 = 50;
 const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
 
-/// An application that sends PGM data packets to every group that is bridged from its side.
+/// An application that sends to every group that is bridged from its side.
 pub(crate) struct Sender {
     /// When its next packet has arrived. `NEVER` once it has stopped.
     pub(super) due: Instant,
@@ -46,7 +46,7 @@ impl Sender {
             },
             Pattern::MarketOpen => rng.random_range(64..=400),
         };
-        size.min(self.network.mtu)
+        size.min(self.network.multicast_mtu())
     }
 
     #[inline(always)]
@@ -62,10 +62,12 @@ impl Sender {
         let (mixed, address) =
             (self.load.pattern == Pattern::Mixed, address_on(self.side, STATION));
 
-        // The common header and the body of ODATA, with the sender's address in the GSI.
-        let mut header = *b"\xaa\xaa\x12\x67\x04\0\0\0GSI.\0\0TLSQN.\0\0\0\0";
-        header[8..12].copy_from_slice(&address.octets());
-        header[14..16].copy_from_slice(&length.saturating_sub(24).to_be_bytes());
+        let far = address_on(self.side.other(), STATION);
+        let mut header = match self.load.payload {
+            Payload::Pgm => payload::pgm(address, length),
+            Payload::Noise => payload::noise(far, rng),
+            Payload::MarketData => payload::market_data(self.sent, length, far, rng),
+        };
         if length < 24 {
             header[length.into()..].fill(0);
         }
@@ -95,7 +97,7 @@ impl Sender {
             self.disguise(&mut frame, rng);
         }
         // What is cut short is not PGM, and would leave a gap if it had a number.
-        if length >= 24 {
+        if length >= 24 && self.load.payload == Payload::Pgm {
             let stray = frame.origin != Origin::Sender;
             let sequence = &mut self.sequences[pick as usize][usize::from(stray)];
             *sequence = sequence.wrapping_add(1);

@@ -17,8 +17,6 @@ const ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRIES: u8 = 15;
 const RETRY_AFTER: Duration = Duration::from_millis(4300);
 const SWITCH_DELAY: Duration = Duration::from_micros(1);
-/// `ECONNREFUSED`: the host is there, and nobody listens on the port.
-const REFUSED: Errno = Errno(111);
 const NOT_OPEN: VerbsError = VerbsError::Misuse("the side has no unicast queue");
 
 /// What an address handle and a remote QPN amount to. Each part can go stale without a word.
@@ -28,6 +26,7 @@ struct Route {
     queue: Qpn,
     lid_changes: u32,
     gid_index: u8,
+    priority: u8,
 }
 
 struct Endpoint {
@@ -42,6 +41,9 @@ pub(super) struct Unicast {
     number: Qpn,
     port: Option<u16>,
     partition: u16,
+    /// For the routes of new lookups, and of the last datagram.
+    priority: u8,
+    last_priority: Option<u8>,
     failed: bool,
     armed: bool,
     /// Whoever waits for the host's events is woken.
@@ -106,6 +108,8 @@ impl World {
             number: Qpn(adapter.next_qpn),
             port,
             partition: adapter.partition,
+            priority: 0,
+            last_priority: None,
             failed: false,
             armed: true,
             raised: false,
@@ -126,6 +130,14 @@ impl World {
     /// How many endpoints are taken, if there is a unicast queue.
     pub(crate) fn endpoints(&self, id: AdapterId) -> Option<usize> {
         Some(self.adapters[id].unicast()?.endpoints.len())
+    }
+
+    pub(crate) fn set_unicast_priority(&mut self, id: AdapterId, priority: u8) {
+        self.unicast(id).into_iter().for_each(|unicast| unicast.priority = priority);
+    }
+
+    pub(crate) fn datagram_priority(&self, id: AdapterId) -> Option<u8> {
+        self.adapters[id].unicast()?.last_priority
     }
 
     pub(crate) fn resolve(
@@ -163,7 +175,8 @@ impl World {
             return;
         };
         // InfiniBand needs a path record, which only the subnet manager has.
-        let no_path = requests == 0 && self.now < self.weather[id.side()].manager_away;
+        let weather = &self.weather[id.side()];
+        let no_path = requests == 0 && self.now < weather.manager_away.max(weather.manager_ended);
         let outcome = match self.reachable(id, address) {
             _ if no_path => Some(Err(Errno::AGAIN)),
             None if requests == 0 => Some(Err(Errno::TIMED_OUT)),
@@ -192,13 +205,14 @@ impl World {
     /// One SIDR request. A listener answers only while it runs. Without one, the kernel refuses.
     fn ask(&self, from: AdapterId, to: AdapterId, port: u16) -> Option<Result<Route, Errno>> {
         let Some(listener) = self.adapters[to].unicast().filter(|it| it.port == Some(port)) else {
-            return Some(Err(REFUSED));
+            return Some(Err(Errno::REFUSED));
         };
         (self.now >= self.hosts[to.host()].frozen_until).then_some(Ok(Route {
             to,
             queue: listener.number,
             lid_changes: self.adapters[to].lid_changes,
             gid_index: self.adapters[from].gid_index,
+            priority: self.adapters[from].unicast().map_or(0, |unicast| unicast.priority),
         }))
     }
 
@@ -225,6 +239,7 @@ impl World {
         if unicast.unsent.len() == UNICAST_DEPTH {
             return Err(os(CALL, Errno::NO_MEMORY));
         }
+        unicast.last_priority = Some(route.priority);
         unicast.unsent.push_back((route, payload.to_vec()));
         if unicast.unsent.len() == 1 {
             let (number, fetch) = (unicast.number, self.hosts[id.host()].costs.fetch);

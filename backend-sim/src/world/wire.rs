@@ -9,6 +9,9 @@ use ib2roce_core::wire::{self, Bth, Deth, Gid, PREFIX_LEN, Source};
 use super::World;
 use super::frame::Frame;
 
+/// The frames that may pile up while no thread runs.
+const MOST_UNREAD_FRAMES: usize = 1 << 14;
+
 /// What wire mode has to remember.
 #[derive(Default)]
 pub(crate) struct Wire {
@@ -52,7 +55,8 @@ impl World {
         }
         if self.wire.as_ref().is_some_and(|wire| wire.capturing) {
             self.journal.frames.push((self.now.time(), side, bytes));
-            self.journal.attention = true;
+            // Not for each: an extra pass of the scheduler can wake a thread earlier than in fast mode.
+            self.journal.attention |= self.journal.frames.len() >= MOST_UNREAD_FRAMES;
         }
         decoded
     }

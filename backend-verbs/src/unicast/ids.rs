@@ -6,15 +6,16 @@ use std::collections::HashMap;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{ffi, mem};
 
 use ib2roce_core::verbs::{EndpointId, Errno, Qpn, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
+use crate::background::Background;
 use crate::domain::{Address, Domain};
-use crate::os::{check_errno, check_pointer, returned_errno, set_nonblocking};
+use crate::os::{check_errno, check_pointer, last_errno, returned_errno, set_nonblocking};
 
 /// For a lookup's first step. The kernel can miss a quick ARP reply, and then looks again only when
 /// this is up. A slower reply is there for the next lookup.
@@ -26,22 +27,40 @@ const BACKLOG: ffi::c_int = 1024;
 /// The most events handled in one call, so that a flood of requests cannot hold the caller.
 const MOST_EVENTS: usize = 64;
 
-/// An id whose events have all been acknowledged. Destroying it discards its unread ones.
-struct Id(NonNull<rdma_cm_id>);
+/// Lookups that may wait for their turn at `rdma_resolve_route`.
+const ROUTE_BACKLOG: usize = 1024;
+
+/// An rdma_cm id. Destroying it discards its unread events.
+struct Id {
+    raw: NonNull<rdma_cm_id>,
+    _channel: Arc<Channel>,
+}
+
+// SAFETY: an id belongs to no thread. Besides its owner, only the thread of `resolve_route` uses it.
+// That call reads the addresses before it asks for the route, and the owner's calls write them
+// only when the answer has come.
+unsafe impl Send for Id {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Id {}
 
 impl Drop for Id {
     fn drop(&mut self) {
         // SAFETY: the id is ours and its channel is live. Events are acknowledged as they are
-        // read, so this does not wait.
-        unsafe { rdma_destroy_id(self.0.as_ptr()) };
+        // read, so this waits for one read at most.
+        unsafe { rdma_destroy_id(self.raw.as_ptr()) };
     }
 }
 
 struct Channel(NonNull<rdma_event_channel>);
 
+// SAFETY: a channel is a descriptor, which does not change.
+unsafe impl Send for Channel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Channel {}
+
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its ids are dropped first.
+        // SAFETY: its ids held it, so they are gone.
         unsafe { rdma_destroy_event_channel(self.0.as_ptr()) };
     }
 }
@@ -49,24 +68,28 @@ impl Drop for Channel {
 /// The end of a lookup.
 pub(super) type Answer = (EndpointId, Result<(Address, Qpn), Errno>);
 
+/// A lookup, which may have been cancelled.
+type Lookup = (EndpointId, Weak<Id>);
+
+/// Where ibacm runs, librdmacm asks it first, and waits for it without a timeout. Success comes
+/// as an event, so only a failure is returned.
+fn resolve_route(lookup: Lookup) -> Option<(Lookup, Errno)> {
+    let id = lookup.1.upgrade()?;
+    // SAFETY: the id is live, and has its address.
+    let code = unsafe { rdma_resolve_route(id.raw.as_ptr(), ROUTE_TIMEOUT_MS) };
+    (code != 0).then(|| (lookup, last_errno()))
+}
+
 pub(super) struct Ids {
-    // Fields are dropped in this order: the ids before their channel.
     listener: Option<Id>,
-    lookups: HashMap<EndpointId, Id>,
-    channel: Channel,
+    lookups: HashMap<EndpointId, Arc<Id>>,
+    routes: Background<Lookup, Option<(Lookup, Errno)>>,
+    channel: Arc<Channel>,
     domain: Arc<Domain>,
     /// What requests are answered with.
     queue: Qpn,
-}
-
-// SAFETY: librdmacm's objects belong to no thread, and every use of these takes `&mut self`.
-unsafe impl Send for Ids {}
-
-impl AsFd for Ids {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor stays open until the channel is dropped.
-        unsafe { BorrowedFd::borrow_raw(self.channel.0.as_ref().fd) }
-    }
+    /// The Ethernet priority of new address handles, or 0 for their route's.
+    pub(super) priority: u8,
 }
 
 impl Ids {
@@ -77,12 +100,29 @@ impl Ids {
     ) -> Result<Ids, VerbsError> {
         // SAFETY: the call has no precondition.
         let channel = unsafe { rdma_create_event_channel() };
-        let channel = Channel(check_pointer("rdma_create_event_channel", channel)?);
-        let (lookups, domain) = (HashMap::new(), domain.clone());
-        let mut ids = Ids { listener: None, lookups, channel, domain, queue };
-        set_nonblocking(&ids)?;
+        let channel = Arc::new(Channel(check_pointer("rdma_create_event_channel", channel)?));
+        let mut ids = Ids {
+            listener: None,
+            lookups: HashMap::new(),
+            routes: Background::spawn("route-lookup", ROUTE_BACKLOG, resolve_route)?,
+            channel,
+            domain: domain.clone(),
+            queue,
+            priority: 0,
+        };
+        set_nonblocking(ids.sources()[0])?;
         ids.listener = port.map(|port| ids.listen(port)).transpose()?;
         Ok(ids)
+    }
+
+    /// Readable for [`next_answer`](Self::next_answer): the channel, and the failures of routes.
+    pub(super) fn sources(&self) -> [BorrowedFd<'_>; 2] {
+        // SAFETY: the descriptor stays open until the channel is dropped.
+        [unsafe { BorrowedFd::borrow_raw(self.channel.0.as_ref().fd) }, self.routes.as_fd()]
+    }
+
+    fn own(&self, raw: NonNull<rdma_cm_id>) -> Id {
+        Id { raw, _channel: self.channel.clone() }
     }
 
     fn create(&self, context: usize) -> Result<Id, VerbsError> {
@@ -92,7 +132,7 @@ impl Ids {
             rdma_create_id(self.channel.0.as_ptr(), &mut id, context, rdma_port_space::RDMA_PS_UDP)
         };
         check_errno("rdma_create_id", code)?;
-        check_pointer("rdma_create_id", id).map(Id)
+        check_pointer("rdma_create_id", id).map(|raw| self.own(raw))
     }
 
     fn listen(&self, port: u16) -> Result<Id, VerbsError> {
@@ -100,7 +140,7 @@ impl Ids {
         let address = SockaddrIn::from(SocketAddrV4::new(self.domain.address(), port));
         // SAFETY: the id is live, and the address is a whole `sockaddr_in` that is only read.
         unsafe {
-            let raw = id.0.as_ptr();
+            let raw = id.raw.as_ptr();
             check_errno("rdma_bind_addr", rdma_bind_addr(raw, address.as_ptr().cast_mut()))?;
             check_errno("rdma_listen", rdma_listen(raw, BACKLOG))?;
         }
@@ -117,9 +157,9 @@ impl Ids {
             [SocketAddrV4::new(self.domain.address(), 0), address].map(SockaddrIn::from);
         let [from, to] = [&from, &to].map(|address| address.as_ptr().cast_mut());
         // SAFETY: the id is live, and both addresses are whole `sockaddr_in`s that are only read.
-        let code = unsafe { rdma_resolve_addr(id.0.as_ptr(), from, to, ADDRESS_TIMEOUT_MS) };
+        let code = unsafe { rdma_resolve_addr(id.raw.as_ptr(), from, to, ADDRESS_TIMEOUT_MS) };
         check_errno("rdma_resolve_addr", code)?;
-        self.lookups.insert(endpoint, id);
+        self.lookups.insert(endpoint, Arc::new(id));
         Ok(())
     }
 
@@ -129,20 +169,26 @@ impl Ids {
 
     /// Answers requests and moves lookups on, until one ends. Its id is then destroyed.
     pub(super) fn next_answer(&mut self) -> Option<Answer> {
+        while let Some(failure) = self.routes.next_answer() {
+            if let Some(((endpoint, id), errno)) = failure
+                && self.lookups.get(&endpoint).is_some_and(|it| Arc::as_ptr(it) == id.as_ptr())
+            {
+                self.lookups.remove(&endpoint);
+                return Some((endpoint, Err(errno)));
+            }
+        }
         for _ in 0..MOST_EVENTS {
-            let event = self.read()?;
+            let (event, endpoint) = self.read()?;
             if event.event == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST {
-                NonNull::new(event.id).map(Id).into_iter().for_each(|child| self.accept(child));
+                NonNull::new(event.id).into_iter().for_each(|child| self.accept(self.own(child)));
                 continue;
             }
-            // SAFETY: any other event is for one of our ids, which discards its events as it goes.
-            let endpoint = EndpointId(unsafe { (*event.id).context }.addr() as u16);
             // The listener's events are about the device, and reach the side's own id too.
-            let Some(id) = self.lookups.get(&endpoint).filter(|id| id.0.as_ptr() == event.id)
+            let Some(id) = self.lookups.get(&endpoint).filter(|id| id.raw.as_ptr() == event.id)
             else {
                 continue;
             };
-            if let Some(outcome) = self.advance(id, &event).transpose() {
+            if let Some(outcome) = self.advance(endpoint, id, &event).transpose() {
                 self.lookups.remove(&endpoint);
                 return Some((endpoint, outcome));
             }
@@ -150,18 +196,20 @@ impl Ids {
         None
     }
 
-    /// A copy of the next event, which has been acknowledged: its private data dangles.
-    fn read(&mut self) -> Option<rdma_cm_event> {
+    /// A copy of the next event, and its id's context. The event has been acknowledged: its private
+    /// data dangles, and so may the id of a cancelled lookup.
+    fn read(&mut self) -> Option<(rdma_cm_event, EndpointId)> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and does not block. An event is plain data, and valid until
-        // it is acknowledged.
+        // it is acknowledged. So is its id, since destroying that waits for the acknowledgement.
         unsafe {
             if rdma_get_cm_event(self.channel.0.as_ptr(), &mut raw) != 0 {
                 return None;
             }
             let event = raw.read();
+            let endpoint = EndpointId((*event.id).context.addr() as u16);
             rdma_ack_cm_event(raw);
-            Some(event)
+            Some((event, endpoint))
         }
     }
 
@@ -173,13 +221,18 @@ impl Ids {
     /// No connection follows the reply, so the request's id has no further use.
     fn accept(&self, child: Id) {
         // SAFETY: the id is live. If this fails, destroying it refuses the request.
-        unsafe { rdma_accept(child.0.as_ptr(), &mut self.parameters()) };
+        unsafe { rdma_accept(child.raw.as_ptr(), &mut self.parameters()) };
     }
 
     /// Takes a lookup's next step. `None` while it goes on.
-    fn advance(&self, id: &Id, event: &rdma_cm_event) -> Result<Option<(Address, Qpn)>, Errno> {
+    fn advance(
+        &self,
+        endpoint: EndpointId,
+        lookup: &Arc<Id>,
+        event: &rdma_cm_event,
+    ) -> Result<Option<(Address, Qpn)>, Errno> {
         use rdma_cm_event_type::*;
-        let id = id.0.as_ptr();
+        let id = lookup.raw.as_ptr();
         // SAFETY: the id is live, and only this thread's calls write it.
         let port = unsafe { ((*id).verbs, (*id).port_num) };
         let code = match event.event {
@@ -189,14 +242,19 @@ impl Ids {
             {
                 return Err(Errno(libc::ENETUNREACH));
             }
-            // SAFETY: the id is live, and has a channel, so the call returns at once.
-            RDMA_CM_EVENT_ADDR_RESOLVED => unsafe { rdma_resolve_route(id, ROUTE_TIMEOUT_MS) },
-            // SAFETY: as above. The parameters are copied.
+            RDMA_CM_EVENT_ADDR_RESOLVED => {
+                return self.routes.submit((endpoint, Arc::downgrade(lookup))).map(|()| None);
+            }
+            // SAFETY: the id is live, and has a channel, so the call returns at once. The
+            // parameters are copied.
             RDMA_CM_EVENT_ROUTE_RESOLVED => unsafe { rdma_connect(id, &mut self.parameters()) },
             RDMA_CM_EVENT_ESTABLISHED => {
                 // SAFETY: both members of the union are plain data, and this is a UD id's.
                 let (found, mut route) =
                     unsafe { (&event.param.ud, ptr::read(&event.param.ud.ah_attr)) };
+                if self.priority != 0 {
+                    route.sl = self.priority;
+                }
                 let address = Address::create(&self.domain, &mut route, found.qp_num, found.qkey);
                 return Ok(Some((address.map_err(errno_of)?, Qpn(found.qp_num))));
             }

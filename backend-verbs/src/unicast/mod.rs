@@ -84,8 +84,13 @@ impl Unicast {
     }
 
     /// Readable for [`next_event`](Self::next_event), and for [`receive`](Self::receive).
-    pub(crate) fn sources(&self) -> [BorrowedFd<'_>; 2] {
-        [self.ids.as_fd(), self.queue.as_fd()]
+    pub(crate) fn sources(&self) -> [BorrowedFd<'_>; 3] {
+        let [channel, routes] = self.ids.sources();
+        [channel, routes, self.queue.as_fd()]
+    }
+
+    pub(crate) fn set_priority(&mut self, priority: u8) {
+        self.ids.priority = priority;
     }
 
     pub(crate) fn resolve(

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 
 use ib2roce_core::verbs::{LinkLayer, Verbs};
-use ib2roce_core::{Flow, GroupView, JoinState, PortView, Side};
+use ib2roce_core::{Flow, Grant, GroupView, JoinState, PortView, Side};
 use serde::Serialize;
 
 use super::channels::channel_name;
@@ -26,6 +26,7 @@ struct GroupLine {
     port: u16,
     format: String,
     tos: u8,
+    priority: u8,
     direction: &'static str,
     lane: usize,
     sides: Vec<Member>,
@@ -38,21 +39,59 @@ struct Member {
     send_only: bool,
     /// On InfiniBand only.
     mgid: Option<String>,
+    #[serde(flatten)]
+    granted: Granted,
     received: u64,
     forwarded: u64,
     forwarded_bytes: u64,
     dropped: Keyed<u64>,
 }
 
+/// What the subnet manager granted. Only a joined InfiniBand side has any of it.
+#[derive(Serialize)]
+struct Granted {
+    mlid: Option<u16>,
+    rate_gbps: Option<f64>,
+    sl: Option<u8>,
+    mtu: Option<u16>,
+}
+
+/// Gb/s by `ibv_rate`, from its first value, 2.
+const RATES: [f64; 23] = [
+    2.5, 10.0, 30.0, 5.0, 20.0, 40.0, 60.0, 80.0, 120.0, 14.0, 56.0, 112.0, 168.0, 25.0, 100.0,
+    200.0, 300.0, 28.0, 50.0, 400.0, 600.0, 800.0, 1200.0,
+];
+
+impl Granted {
+    fn new(grant: Option<Grant>) -> Granted {
+        Granted {
+            mlid: grant.map(|it| it.lid.0),
+            rate_gbps: grant
+                .and_then(|it| RATES.get(usize::from(it.rate.checked_sub(2)?)).copied()),
+            sl: grant.map(|it| it.service_level),
+            mtu: grant.and_then(|it| it.mtu),
+        }
+    }
+}
+
+impl fmt::Display for Granted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((mlid, sl)) = self.mlid.zip(self.sl) else { return Ok(()) };
+        let rate = self.rate_gbps.map_or("unknown".to_owned(), |rate| format!("{rate}Gb/s"));
+        let mtu = self.mtu.map_or("unknown".to_owned(), |mtu| mtu.to_string());
+        write!(f, " MLID={mlid:#06x} Rate={rate} SL={sl} MTU={mtu}")
+    }
+}
+
 impl fmt::Display for Multicast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Multicast: Active={} NR={} Max={}", self.active, self.groups.len(), self.max)?;
         for GroupLine { name, port, format, lane, sides, .. } in &self.groups {
-            for Member { side, state, send_only, mgid, .. } in sides {
+            for Member { side, state, send_only, mgid, granted, .. } in sides {
                 let send_only = if *send_only { "Sendonly" } else { "" };
                 let (channel, format) =
                     (channel_name(side.0, *lane), mgid.as_ref().map_or("", |_| format));
-                writeln!(f, "{channel} {name} {state} {send_only} {format} {port}")?;
+                writeln!(f, "{channel} {name} {state} {send_only} {format} {port}{granted}")?;
             }
         }
         Ok(())
@@ -68,6 +107,7 @@ impl<V: Verbs> Scene<'_, V> {
             port: view.group.port,
             format: view.group.format.to_string(),
             tos: view.group.traffic_class,
+            priority: view.group.priority,
             direction: match view.group.flow {
                 Flow::Both => "both",
                 Flow::From(Side::Ib) => "ib_to_roce",
@@ -98,6 +138,7 @@ impl<V: Verbs> Scene<'_, V> {
             },
             send_only: !view.group.flow.accepts(side),
             mgid: infiniband.then(|| view.group.gid(port.link_layer).to_string()),
+            granted: Granted::new(view.grants[side]),
             received: fates.total(),
             forwarded: fates.forwarded(),
             forwarded_bytes: fates.forwarded_bytes(),

@@ -21,18 +21,32 @@ impl Ring {
         self.0
     }
 
-    /// The ring that `config` asks for, or as much of it as a device with `limits` allows.
-    pub(crate) fn fit(config: &Config, limits: &Limits) -> Result<Ring, ConfigError> {
+    /// The ring that `config` asks for.
+    pub(crate) fn wanted(config: &Config) -> Result<Ring, ConfigError> {
         let rings = 2 * config.lanes;
-        let wanted = match config.buffers {
+        match config.buffers {
             Some(buffers) if (buffers as usize) < rings * Self::SMALLEST as usize => {
                 let needed = rings * Self::SMALLEST as usize;
-                return Err(ConfigError::TooFewBuffers { buffers, rings, needed });
+                Err(ConfigError::TooFewBuffers { buffers, rings, needed })
             }
-            Some(buffers) => buffers / rings as u32,
-            None => Self::DEFAULT.0,
-        };
-        Ok(Ring(wanted.min(limits.work_requests).min(limits.completions)))
+            Some(buffers) => Ok(Ring(buffers / rings as u32)),
+            None => Ok(Self::DEFAULT),
+        }
+    }
+
+    /// The ring that `config` asks for, or as much of it as a device with `limits` promises.
+    pub(crate) fn fit(config: &Config, limits: &Limits) -> Result<Ring, ConfigError> {
+        Ok(Ring::wanted(config)?.within(limits, |_| false))
+    }
+
+    /// This ring, or as much of it as a device allows. A device may understate its `limits`, so it
+    /// is asked whether it `takes` the whole depth, and then each power of two below that.
+    pub(crate) fn within(self, limits: &Limits, mut takes: impl FnMut(u32) -> bool) -> Ring {
+        let most = self.0.min(limits.completions);
+        let promised = most.min(limits.work_requests);
+        let smaller = |&depth: &u32| Some(1 << depth.checked_sub(1)?.checked_ilog2()?);
+        let depths = std::iter::successors(Some(most), smaller);
+        Ring(depths.take_while(|&it| it > promised).find(|&it| takes(it)).unwrap_or(promised))
     }
 
     /// The queue for this ring, with CQs that cannot overrun.
@@ -53,6 +67,7 @@ impl Ring {
     /// enough. A send queue takes at most a quarter of a ring, whose buffers it borrows.
     pub(crate) fn queue(self, config: &Config, limits: &Limits) -> Result<QueueSpec, ConfigError> {
         let (receives, sends) = (self.0, self.0.div_ceil(4).min(Self::MOST_SENDS));
+        let sends = sends.min(limits.work_requests);
         let mut spec = QueueSpec::new(receives, sends, config.max_groups as u16);
         spec.receive_entries = config.cq_entries.unwrap_or(receives);
         spec.send_entries = sends;
@@ -90,6 +105,17 @@ mod tests {
         assert_eq!(sizes(None, 1, Limits { completions: 32_767, ..MLX5 }), (32_767, 1024));
         assert_eq!(sizes(Some(6000), 3, MLX5), (1000, 250));
         assert_eq!(sizes(Some(48), 3, MLX5), (8, 2));
+    }
+
+    #[test]
+    fn a_device_that_understates_its_limit_gives_the_deepest_ring_that_it_takes() {
+        let limits = Limits { work_requests: 8192, ..MLX5 };
+        let depth = |wanted, real| Ring(wanted).within(&limits, |depth| depth <= real).0;
+        assert_eq!(depth(32_768, 32_768), 32_768);
+        assert_eq!(depth(20_000, 32_768), 20_000);
+        assert_eq!(depth(100_000, 32_768), 32_768);
+        assert_eq!(depth(32_768, 8192), 8192);
+        assert_eq!(Ring(8192).within(&limits, |_| unreachable!("it is promised")).0, 8192);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use crate::meter::{Meter, Pace, Stall};
 use crate::pgm::Tracker;
-use crate::stats::{BacklogAge, DirectionStats, Fates, Stats};
+use crate::stats::{BacklogAge, DirectionStats, DropReason, Fates, Stats};
 use crate::timeline::{Gap, Happening, Sample};
 use crate::{Config, PerSide, Side, Time};
 
@@ -162,6 +162,7 @@ impl Account {
         let began = Time::from_nanos(self.next_tick.as_nanos() - TICK.as_nanos() as u64);
         (self.next_tick, self.metering) = (now + TICK, metering);
         self.meter.publish();
+        let active = self.stats.lease.term(began).is_some();
         for (at, side) in (0..self.marks.len()).flat_map(|at| Side::BOTH.map(|side| (at, side))) {
             let (lane, marks) = &mut self.marks[at];
             let (direction, mark) = (&self.stats.lanes[*lane].directions[side], &mut marks[side]);
@@ -176,7 +177,8 @@ impl Account {
                 let reserve = self.budget.min(u64::from(direction.ring()) / 4);
                 direction.in_flight_at_peak.store(direction.unfinished() + reserve, Relaxed);
             }
-            let sample = self.sampling.then(|| mark.sample(direction, *lane, side, began, now));
+            let sample =
+                self.sampling.then(|| mark.sample(direction, *lane, side, began, now, active));
             if let Some(sample) = sample.flatten() {
                 self.report(Happening::Sample(sample), false);
             }
@@ -212,17 +214,22 @@ impl Mark {
         side: Side,
         at: Time,
         now: Time,
+        active: bool,
     ) -> Option<Sample> {
         let (received, fates, skipped) =
             (direction.received(), direction.fates(), direction.pgm().counts().skipped);
         let new = fates.since(&std::mem::replace(&mut self.fates, fates));
-        let dropped = |intended| {
+        // On standby, an unlisted sender's packets would not have crossed anyway.
+        let is_loss = |reason: DropReason| {
+            !reason.is_intended() || active && DropReason::FROM_UNLISTED_SENDER.contains(&reason)
+        };
+        let dropped = |loss| {
             new.drops()
-                .filter(|(reason, _)| reason.is_intended() == intended)
+                .filter(|&(reason, _)| is_loss(reason) == loss)
                 .map(|(_, count)| count)
                 .sum::<u64>()
         };
-        let commonest = new.drops().max_by_key(|&(reason, count)| (!reason.is_intended(), count));
+        let commonest = new.drops().max_by_key(|&(reason, count)| (is_loss(reason), count));
         let age = direction.backlog_age(now.min(at + TICK));
         let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
         let sample = Sample {
@@ -231,8 +238,8 @@ impl Mark {
             side,
             received: narrow(received - std::mem::replace(&mut self.received, received)),
             forwarded: narrow(new.forwarded()),
-            filtered: narrow(dropped(true)),
-            lost: narrow(dropped(false)),
+            filtered: narrow(dropped(false)),
+            lost: narrow(dropped(true)),
             reason: commonest.map(|(reason, _)| reason),
             skipped: narrow(skipped - std::mem::replace(&mut self.skipped, skipped)),
             backlog_age: age.map(BacklogAge::span).unwrap_or_default(),

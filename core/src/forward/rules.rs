@@ -1,5 +1,6 @@
 //! Which packets cross, and why the others do not.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::num::NonZeroU32;
 
@@ -32,6 +33,11 @@ pub(crate) struct PortRules {
     link_layer: LinkLayer,
     gid: Gid,
     mtu: u16,
+    /// By group, up to the last whose MTU differs from `usual_mtu`. None is above the port's.
+    group_mtus: Vec<u16>,
+    usual_mtu: u16,
+    /// What fits every group.
+    narrowest_mtu: u16,
     subnets: Subnets,
     /// Where the port takes NAKs, while it does.
     pub(crate) nak_address: Option<Ipv4Addr>,
@@ -39,7 +45,46 @@ pub(crate) struct PortRules {
 
 impl PortRules {
     pub(crate) fn new(link_layer: LinkLayer, gid: Gid, mtu: u16, subnets: &[Ipv4Net]) -> PortRules {
-        PortRules { link_layer, gid, mtu, subnets: Subnets::new(subnets), nak_address: None }
+        PortRules {
+            link_layer,
+            gid,
+            mtu,
+            group_mtus: Vec::new(),
+            usual_mtu: mtu,
+            narrowest_mtu: mtu,
+            subnets: Subnets::new(subnets),
+            nak_address: None,
+        }
+    }
+
+    /// Takes the MTUs that are `known`, of some or `all` groups, and the `usual` one for the rest.
+    /// Returns whether that changes anything.
+    pub(crate) fn set_group_mtus(
+        &mut self,
+        known: &BTreeMap<GroupId, u16>,
+        usual: u16,
+        all: bool,
+    ) -> bool {
+        let known = known.iter().map(|(group, &mtu)| (group.index(), mtu.min(self.mtu)));
+        let mut table = Vec::new();
+        for (index, mtu) in known.clone().filter(|&(_, mtu)| mtu != usual) {
+            table.resize(index, usual);
+            table.push(mtu);
+        }
+        let narrowest =
+            known.map(|(_, mtu)| mtu).fold(if all { self.mtu } else { usual }, u16::min);
+        let same =
+            table == self.group_mtus && usual == self.usual_mtu && narrowest == self.narrowest_mtu;
+        self.group_mtus = table;
+        self.usual_mtu = usual;
+        self.narrowest_mtu = narrowest;
+        !same
+    }
+
+    #[inline]
+    fn fits(&self, group: GroupId, length: usize) -> bool {
+        length <= self.narrowest_mtu.into()
+            || length <= (*self.group_mtus.get(group.index()).unwrap_or(&self.usual_mtu)).into()
     }
 }
 
@@ -91,6 +136,14 @@ impl pgm::Policy for PgmRules<'_> {
         rules.role != Role::Bridge
             || rules.ports[side].subnets.contain(origin)
             || rules.sources.contain(origin)
+    }
+
+    #[inline]
+    fn is_far(&self, address: Ipv4Addr) -> bool {
+        let PgmRules(rules, side) = *self;
+        rules.origin_check
+            && rules.ports[side.other()].subnets.contain(address)
+            && !rules.ports[side].subnets.contain(address)
     }
 
     fn path(&self) -> Option<Ipv4Addr> {
@@ -159,9 +212,9 @@ impl Rules {
         };
         let pgm = route.pgm && self.pgm.track;
         let objection = self
-            .objection(side, our_qpn, route.flow, &prefix, payload)
+            .objection(side, our_qpn, route.flow, &prefix)
             .or_else(|| inspect(Arrival { id: route.id, group: prefix.group, payload, pgm }))
-            .or_else(|| self.obstacle(side.other(), payload.len()));
+            .or_else(|| self.obstacle(side.other(), route.id, payload.len()));
         match objection {
             None => Verdict::Forward(route.id, payload.len() as u16),
             Some(reason) => Verdict::Drop(Some(route.id), reason),
@@ -175,12 +228,10 @@ impl Rules {
         our_qpn: bool,
         flow: Flow,
         prefix: &Prefix,
-        payload: &[u8],
     ) -> Option<DropReason> {
-        let (here, there) = (&self.ports[side], &self.ports[side.other()]);
+        let here = &self.ports[side];
         let infiniband = here.link_layer == LinkLayer::InfiniBand;
         let allowed = |source| here.subnets.contain(source) || self.sources.contain(source);
-        let from_there = |origin| there.subnets.contain(origin) && !here.subnets.contain(origin);
 
         // QPNs repeat from device to device, and other programs share our address: it takes both.
         // Other lanes need no check, because their sends are to groups that this lane does not have.
@@ -194,22 +245,20 @@ impl Rules {
             DropReason::ForeignSource
         } else if !flow.accepts(side) {
             DropReason::WrongDirection
-        } else if self.origin_check && pgm::downstream_origin(payload).is_some_and(from_there) {
-            DropReason::BridgedOrigin
         } else {
             return None;
         })
     }
 
-    /// What keeps `length` bytes from being sent on `egress`.
+    /// What keeps `length` bytes from being sent to `group` on `egress`.
     #[inline]
-    fn obstacle(&self, egress: Side, length: usize) -> Option<DropReason> {
-        let mtu = self.mtu(egress);
+    fn obstacle(&self, egress: Side, group: GroupId, length: usize) -> Option<DropReason> {
+        let port = &self.ports[egress];
         if !self.bridging {
             Some(DropReason::BridgingOff)
-        } else if length > mtu {
+        } else if !port.fits(group, length) {
             // A port that has never been up has no MTU yet.
-            Some(if mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig })
+            Some(if port.mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig })
         } else {
             None
         }
@@ -218,6 +267,12 @@ impl Rules {
     #[inline]
     pub(super) fn link_layer(&self, side: Side) -> LinkLayer {
         self.ports[side].link_layer
+    }
+
+    /// The longest payload that every group takes on `side`.
+    #[inline]
+    pub(super) fn narrowest_mtu(&self, side: Side) -> usize {
+        self.ports[side].narrowest_mtu.into()
     }
 
     #[inline]

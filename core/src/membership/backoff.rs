@@ -8,6 +8,12 @@ use rand::{RngExt, SeedableRng};
 const FIRST: Duration = Duration::from_millis(10);
 const LONGEST: Duration = Duration::from_secs(1);
 
+/// The first number of failures in a row whose wait is the longest.
+const FAILURES_AT_LONGEST: u32 = 7;
+
+/// Each refused join takes OpenSM's exclusive lock and a line of its log.
+const LONGEST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+
 /// Exponential back-off with jitter: after a subnet manager's restart, every host of the fabric
 /// rejoins at once, and must not do so again in step.
 #[derive(Debug)]
@@ -20,7 +26,17 @@ impl Backoff {
 
     /// Counts one more of `failures` in a row, and gives the wait that follows it.
     pub(super) fn after(&mut self, failures: &mut u32) -> Duration {
-        let most = FIRST.saturating_mul(2_u32.saturating_pow(*failures)).min(LONGEST);
+        *failures = FAILURES_AT_LONGEST.min(*failures);
+        self.up_to(LONGEST, failures)
+    }
+
+    /// The same for a join that the subnet manager has refused.
+    pub(super) fn after_refusal(&mut self, failures: &mut u32) -> Duration {
+        self.up_to(LONGEST_AFTER_REFUSAL, failures)
+    }
+
+    fn up_to(&mut self, longest: Duration, failures: &mut u32) -> Duration {
+        let most = FIRST.saturating_mul(2_u32.saturating_pow(*failures)).min(longest);
         *failures = failures.saturating_add(1);
         Duration::from_nanos(
             self.0.random_range(most.as_nanos() as u64 / 2..=most.as_nanos() as u64),

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::administrator::Administrator;
 use super::backoff::Backoff;
 use super::groups::Groups;
 use super::history::History;
@@ -11,6 +12,7 @@ use super::notice::Log;
 use super::ports::Port;
 use super::queues::LaneLink;
 use super::relay::Unicast;
+use super::unlisted::UnlistedSenders;
 use super::view::Pulse;
 use super::{Notice, watch};
 use crate::forward::{Command, Fault, Report, Rules};
@@ -47,6 +49,8 @@ pub struct Control<V: Verbs> {
     pub(super) lanes: Vec<LaneLink<V>>,
     pub(super) groups: Groups,
     pub(super) joins: PerSide<Joins>,
+    pub(super) administrator: PerSide<Administrator>,
+    pub(super) unlisted: PerSide<UnlistedSenders>,
     pub(super) unicast: PerSide<Unicast>,
     /// By worker.
     pub(super) pulses: Vec<Pulse>,
@@ -93,6 +97,7 @@ impl<V: Verbs> Control<V> {
             let timers = [
                 (self.tend_port(side), "open the port"),
                 (self.tend_unicast(side), "tend the NAK endpoints"),
+                (self.tend_administrator(side), "ask the subnet administrator"),
                 (self.tend_queues(side), "replace a queue"),
                 (self.tend_joins(side), "start or time out a join"),
             ];
@@ -206,7 +211,9 @@ impl<V: Verbs> Control<V> {
                     // Memberships that it voided have events of their own. The rest shows in an audit.
                     self.log.info("port event", side, change.to_string());
                     self.next_audit = self.now;
+                    self.joins[side].hurry(self.now, &mut self.backoff);
                 }
+                Event::MemberRecord(group, record) => self.member_record(side, group, record),
                 Event::Resolved(endpoint, number) => self.resolved(side, endpoint, number),
                 Event::Unreachable(endpoint, errno) => self.lookup_failed(side, endpoint, errno),
                 Event::Unknown(code) => self.log.warn(
@@ -225,10 +232,12 @@ impl<V: Verbs> Control<V> {
                 if !Side::BOTH.into_iter().all(|side| self.side_is_ready(side)) =>
             {
                 (self.phase, self.silence_check) = (Phase::Joining, None);
+                self.log.outdate(&["ready"]);
             }
             Phase::Joining if self.groups.unsettled => {}
             Phase::Joining => {
                 if self.lanes.iter_mut().fold(true, |all, lane| lane.sync() & all) {
+                    self.log.outdate(&["join", "serve", "no queue", "no port", "reset"]);
                     self.log.info(
                         "ready",
                         None,

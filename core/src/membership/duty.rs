@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Control;
 use crate::lease::Lease;
-use crate::verbs::Verbs;
+use crate::verbs::{Pkey, Verbs};
 use crate::{PollMode, Side, Time};
 
 /// A worker that has given no turn for this long has hung.
@@ -29,7 +29,7 @@ pub enum Duty {
     Standby,
 }
 
-/// Something that keeps a bridge from forwarding.
+/// Something that keeps a bridge from forwarding, or may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ailment {
@@ -43,12 +43,23 @@ pub enum Ailment {
     NotJoined(Side, usize),
     /// This side's adapter keeps refusing a queue, an attachment or an address handle.
     AdapterRefuses(Side),
+    /// This side's IPoIB interface is down. Joined groups go on, and none can join or rejoin.
+    InterfaceDown(Side),
+    /// This side's port is not in the partition of its interface.
+    PartitionMissing(Side, Pkey),
+    /// This side's port is a limited member of its partition, which may be as it should be.
+    LimitedMember(Side, Pkey),
+    /// This side's port has lately discarded packets for their P_Key, perhaps another program's.
+    PkeyViolations(Side),
 }
 
 impl Ailment {
     /// Whether it lies with this host, so that another bridge may do better.
     pub fn is_local(self) -> bool {
-        !matches!(self, Ailment::NotJoined(..))
+        !matches!(
+            self,
+            Ailment::NotJoined(..) | Ailment::LimitedMember(..) | Ailment::PkeyViolations(_)
+        )
     }
 
     /// The name in JSON and metrics.
@@ -59,6 +70,10 @@ impl Ailment {
             Ailment::EgressBlocked(..) => "egress_blocked",
             Ailment::NotJoined(..) => "not_joined",
             Ailment::AdapterRefuses(_) => "adapter_refuses",
+            Ailment::InterfaceDown(_) => "interface_down",
+            Ailment::PartitionMissing(..) => "partition_missing",
+            Ailment::LimitedMember(..) => "limited_member",
+            Ailment::PkeyViolations(_) => "pkey_violations",
         }
     }
 }
@@ -77,6 +92,21 @@ impl fmt::Display for Ailment {
                 write!(f, "nothing has left on {side} for {span:.1?}")
             }
             Ailment::NotJoined(side, count) => write!(f, "{count} groups are not joined on {side}"),
+            Ailment::InterfaceDown(side) => {
+                write!(f, "the {side} interface is down, so no group can join: bring it up")
+            }
+            Ailment::PartitionMissing(side, key) => {
+                write!(f, "the {side} port is not in partition {key}")
+            }
+            Ailment::LimitedMember(side, key) => {
+                write!(
+                    f,
+                    "the {side} port is a limited member of partition {key}, and reaches full members only"
+                )
+            }
+            Ailment::PkeyViolations(side) => {
+                write!(f, "the {side} port discards packets for their P_Key")
+            }
         }
     }
 }
@@ -159,6 +189,13 @@ impl<V: Verbs> Control<V> {
                 Some(_) if self.keeps_refusing(side) => Some(Ailment::AdapterRefuses(side)),
                 Some(_) => (missing > 0).then_some(Ailment::NotJoined(side, missing)),
             });
+            if let Some(port) = &self.ports[side] {
+                let down = port.binding().is_some_and(|binding| binding.interface_down);
+                all.extend(down.then_some(Ailment::InterfaceDown(side)));
+                all.extend(
+                    port.partition.ailments(side, port.is_open(), now).into_iter().flatten(),
+                );
+            }
         }
         all
     }
@@ -173,7 +210,33 @@ impl<V: Verbs> Control<V> {
         } else if self.config.poll == PollMode::Busy {
             self.take_pulses(self.now);
         }
-        Side::BOTH.into_iter().for_each(|side| _ = self.blocked_for(side, self.now));
+    }
+
+    /// Logs the start and the end of the ailments that no event announces.
+    pub(super) fn log_ailments(&mut self, side: Side) {
+        let blocked = self.blocked_for(side, self.now).filter(|&span| span >= BLOCKED);
+        let Some(port) = &mut self.ports[side] else { return };
+        let binding = port.binding().map(|it| (it.interface.clone(), it.interface_down));
+        let Some((interface, down)) = binding else { return };
+        if std::mem::replace(&mut port.watch.blocked, blocked.is_some()) != blocked.is_some() {
+            if let Some(span) = blocked {
+                let ailment = Ailment::EgressBlocked(side, span);
+                let text = format!("{ailment}, and packets wait: check the link's flow control");
+                self.log.warn("egress", side, text);
+            } else {
+                self.log.info("egress", side, "sends no longer wait".to_owned());
+            }
+        }
+        if std::mem::replace(&mut port.watch.interface_down, down) != down {
+            if down {
+                let text = format!(
+                    "{interface} is down, so no group can join or rejoin: ip link set {interface} up"
+                );
+                self.log.warn("interface", side, text);
+            } else {
+                self.log.info("interface", side, format!("{interface} is up"));
+            }
+        }
     }
 
     fn keeps_refusing(&self, side: Side) -> bool {

@@ -4,18 +4,23 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Display;
 use std::time::Duration;
 
+use super::backoff::Backoff;
 use super::control::WORK_PER_STEP;
 use super::{Control, JoinState};
 use crate::forward::Command;
 use crate::verbs::{Errno, GroupId, LinkLayer, Membership, Path, Verbs, VerbsError};
-use crate::wire::BRIDGED_HOP_LIMIT;
-use crate::{Side, Time};
+use crate::wire::{BRIDGED_HOP_LIMIT, MgidFormat};
+use crate::{Group, Side, Time};
 
 /// Joins in progress on one side. More would only queue at the subnet manager, and time out there.
 const MOST_PENDING: usize = 64;
 
 /// The kernel gives up after about 3 s. This is for the answer that never comes.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A subnet manager that has just started refuses joins until it has swept the fabric. So for this
+/// long after a port event, a refusal is retried as soon as any other failure.
+const QUICK_RETRIES: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Join {
@@ -63,6 +68,7 @@ pub(super) struct Joins {
     /// Members whose lane may now be able to use them.
     to_serve: VecDeque<GroupId>,
     in_service: usize,
+    quick_until: Time,
 }
 
 impl Joins {
@@ -75,6 +81,7 @@ impl Joins {
             unserved,
             to_serve,
             in_service: 0,
+            quick_until: Time::ZERO,
         }
     }
 
@@ -111,6 +118,27 @@ impl Joins {
     pub(super) fn begin(&mut self, group: GroupId, now: Time) {
         self.members[group.index()].failures = 0;
         self.set(group, Join::Waiting(now));
+    }
+
+    /// Starts every back-off again, since whatever refused the joins may have changed.
+    pub(super) fn hurry(&mut self, now: Time, backoff: &mut Backoff) {
+        self.quick_until = now + QUICK_RETRIES;
+        let later = self.waiting.range((now, GroupId(u16::MAX))..);
+        for (at, group) in later.copied().collect::<Vec<_>>() {
+            let failures = &mut self.members[group.index()].failures;
+            *failures = 0;
+            let soon = now + backoff.after(failures);
+            self.set(group, Join::Waiting(at.min(soon)));
+        }
+    }
+
+    /// What the join of `group` was granted, while it holds.
+    pub(super) fn path(&self, group: GroupId) -> Option<Path> {
+        if let Join::Joined(path) = self.members.get(group.index())?.join {
+            Some(path)
+        } else {
+            None
+        }
     }
 
     /// Has the next step see whether the lane can use `group`.
@@ -182,7 +210,7 @@ impl<V: Verbs> Control<V> {
         Some(now)
     }
 
-    fn link_layer(&self, side: Side) -> LinkLayer {
+    pub(super) fn link_layer(&self, side: Side) -> LinkLayer {
         self.ports[side].as_ref().map(|port| port.info.link_layer).unwrap_or_default()
     }
 
@@ -231,37 +259,48 @@ impl<V: Verbs> Control<V> {
         self.log.debug(side, format!("joined {group} as {}", path.gid));
         self.stats.ports[side].join_successes.add(1);
         self.joins[side].set(id, Join::Joined(path));
+        self.ports[side].iter_mut().for_each(|port| port.keep_partition());
+        self.watch_membership(side, id);
         self.joins[side].revisit(id);
     }
 
     pub(super) fn join_failed(&mut self, side: Side, id: GroupId, errno: Errno) {
         let join = self.joins[side].members.get(id.index()).map(|member| member.join);
-        if let Some(Join::Pending(_) | Join::Joined(_)) = join {
-            self.retry(side, id, &self.explain(side, id, errno));
-        }
+        let Some(Join::Pending(_) | Join::Joined(_)) = join else { return };
+        let refused = errno == Errno::INVALID && self.link_layer(side) == LinkLayer::InfiniBand;
+        let slowly = refused && self.now >= self.joins[side].quick_until;
+        let backoff = if slowly { Backoff::after_refusal } else { Backoff::after };
+        self.retry_with(side, id, backoff, &self.explain(side, id, errno));
     }
 
     fn explain(&self, side: Side, id: GroupId, errno: Errno) -> String {
-        let send_only = self.groups[id].group.membership(side) == Membership::SendOnly;
         let meaning = match errno {
             _ if self.link_layer(side) == LinkLayer::Ethernet => return errno.to_string(),
             Errno::NETWORK_RESET => "the fabric forgot the membership",
             Errno::TIMED_OUT => "the subnet manager did not answer",
             Errno::AGAIN => "no subnet manager is known",
             Errno::NO_ADDRESS => "the IPoIB interface is not up",
-            Errno::INVALID if send_only => {
-                "the subnet manager refused; if it has no send-only joins, bridge the group both ways"
-            }
-            Errno::INVALID => "the subnet manager refused: see its log",
+            Errno::INVALID if self.administrator[side].is_silent() => "no subnet manager answers",
+            Errno::INVALID => return explain_refusal(&self.groups[id].group, side),
             _ => return errno.to_string(),
         };
         meaning.to_owned()
     }
 
     /// Gives up a membership that has failed, and joins again after a back-off.
-    fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
+    pub(super) fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
+        self.retry_with(side, id, Backoff::after, cause);
+    }
+
+    fn retry_with(
+        &mut self,
+        side: Side,
+        id: GroupId,
+        backoff: fn(&mut Backoff, &mut u32) -> Duration,
+        cause: &dyn Display,
+    ) {
         self.leave(side, id);
-        let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
+        let wait = backoff(&mut self.backoff, &mut self.joins[side].members[id.index()].failures);
         self.joins[side].set(id, Join::Waiting(self.now + wait));
         self.stats.ports[side].join_failures.add(1);
         let group = self.groups[id].group;
@@ -275,6 +314,7 @@ impl<V: Verbs> Control<V> {
     /// Ends a membership, in whatever state it is.
     pub(super) fn leave(&mut self, side: Side, id: GroupId) {
         self.take_out_of_service(side, id);
+        self.administrator[side].forget(id);
         let (Join::Pending(_) | Join::Joined(_)) = self.joins[side].set(id, Join::Idle) else {
             return;
         };
@@ -353,4 +393,21 @@ impl<V: Verbs> Control<V> {
         self.joins[side].set_in_service(id, false);
         self.joins[side].revisit(id);
     }
+}
+
+/// The kernel gives `EINVAL` for every refusal, and also when the subnet manager has ended.
+fn explain_refusal(group: &Group, side: Side) -> String {
+    let mut text =
+        "no subnet manager runs, or it rejects the join, as its log would say".to_owned();
+    if matches!(group.format, MgidFormat::Ipv4 | MgidFormat::Ipv6) {
+        text += &format!(
+            "; OpenSM creates groups of the format {} only with \
+             `ipoib_mcgroup_creation_validation FALSE` in opensm.conf",
+            group.format
+        );
+    }
+    if group.membership(side) == Membership::SendOnly {
+        text += "; if it has no send-only joins, bridge the group both ways";
+    }
+    text
 }

@@ -11,13 +11,16 @@
 //! Each level compares what it has with what it should have, so the order in which faults are
 //! reported does not matter.
 
+mod administrator;
 mod backoff;
 mod control;
 mod duty;
+mod follow;
 mod groups;
 mod history;
 mod joins;
 mod notice;
+mod partition;
 mod plan;
 mod ports;
 mod queues;
@@ -25,6 +28,7 @@ mod reconfigure;
 mod relay;
 mod select;
 mod start;
+mod unlisted;
 mod view;
 mod watch;
 
@@ -34,6 +38,6 @@ pub use notice::{Notice, Severity};
 pub use plan::{Plan, choose};
 pub use reconfigure::Changes;
 pub use relay::{Endpoint, Lookup};
-pub use select::{ChoiceError, PortChoice, PortSyntaxError};
+pub use select::{ChoiceError, PortChoice, PortSyntaxError, choose_interface};
 pub use start::{Bridge, StartError, start};
-pub use view::{GroupView, JoinState, PortView};
+pub use view::{Grant, GroupView, JoinState, PortView};

@@ -49,6 +49,8 @@ struct Window {
     lines: u64,
     /// The last line that was held back.
     held: Option<Notice>,
+    /// Whether the state that it told of has ended since.
+    outdated: bool,
 }
 
 /// Unread notices. Each topic and side has its own allowance, so a storm hides nothing else.
@@ -83,11 +85,12 @@ impl Log {
     }
 
     fn limit(&mut self, topic: &'static str, notice: Notice) {
-        let fresh = Window { ends: self.now + WINDOW, lines: 0, held: None };
+        let fresh = Window { ends: self.now + WINDOW, lines: 0, held: None, outdated: false };
         let window = self.windows.entry((topic, notice.side)).or_insert(fresh);
         window.lines += 1;
         if window.lines > LINES_PER_WINDOW {
             window.held = Some(notice);
+            window.outdated = false;
         } else {
             self.push(notice);
         }
@@ -98,6 +101,13 @@ impl Log {
             self.unread.pop_front();
         }
         self.unread.push_back(notice);
+    }
+
+    /// Keeps the held-back lines of `topics` from being written later, when they are no longer true.
+    pub(super) fn outdate(&mut self, topics: &[&str]) {
+        for ((topic, _), window) in &mut self.windows {
+            window.outdated |= topics.contains(topic);
+        }
     }
 
     /// Moves the log's clock, and sums up the windows that have ended.
@@ -113,10 +123,16 @@ impl Log {
 
     fn sum_up(&mut self, ended: impl Fn(&Window) -> bool) {
         let mut summaries = Vec::new();
-        self.windows.retain(|_, window| {
+        self.windows.retain(|(topic, _), window| {
             if let Some(mut last) = ended(window).then(|| window.held.take()).flatten() {
                 let held = window.lines - LINES_PER_WINDOW;
-                last.text = format!("{} (the last of {held} such lines held back)", last.text);
+                if window.outdated {
+                    last.severity = Severity::Info;
+                    last.text =
+                        format!("{held} '{topic}' lines were held back, and no longer apply");
+                } else {
+                    last.text = format!("{} (the last of {held} such lines held back)", last.text);
+                }
                 summaries.push(last);
             }
             !ended(window)
@@ -151,6 +167,16 @@ mod tests {
         log.warn("join", Side::Ib, "again".into());
         let summary = "InfiniBand: failure 99 (the last of 95 such lines held back)";
         assert_eq!(read(&mut log), [summary, "InfiniBand: again"]);
+    }
+
+    #[test]
+    fn a_line_that_is_no_longer_true_is_counted_and_not_written() {
+        let mut log = Log::default();
+        (0..8).for_each(|n| log.warn("join", Side::Ib, format!("{n} is not joined")));
+        log.outdate(&["join"]);
+        log.flush();
+        let summary = "InfiniBand: 3 'join' lines were held back, and no longer apply";
+        assert_eq!(read(&mut log)[4..], ["InfiniBand: 4 is not joined", summary]);
     }
 
     #[test]

@@ -4,11 +4,13 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::control::Phase;
+use super::follow::UsedInterface;
+use super::partition::Partition;
 use super::select::{self, Binding};
 use super::watch::Watch;
-use super::{Control, PortChoice};
+use super::{ChoiceError, Control, PortChoice};
 use crate::forward::{Fault, PortRules};
-use crate::verbs::{Inventory, PortInfo, QueueSpec, Verbs, VerbsError};
+use crate::verbs::{Errno, Inventory, Pkey, PortInfo, PortName, QueueSpec, Verbs, VerbsError};
 use crate::{Ring, Side, Time};
 
 /// A closed port raises no events, so it is looked at this often at least.
@@ -26,17 +28,36 @@ enum State {
     Closing,
 }
 
-/// One side's port. A side keeps to it, and to the interface that it first used: another may be
-/// another fabric, VLAN or partition.
+/// Why a port that is up cannot be opened.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum OpenError {
+    #[error(transparent)]
+    Verbs(#[from] VerbsError),
+    #[error(
+        "{0} is not in partition {1}, which its P_Key table lacks: add the port to that partition \
+         in the subnet manager's partitions.conf"
+    )]
+    PartitionMissing(PortName, Pkey),
+    #[error(
+        "{0} does not take the rings of {1} buffers that the bridge started with: restart the \
+         bridge, and give fewer with --enable=buffers=N if it is to use both adapters"
+    )]
+    RingTooDeep(PortName, u32),
+}
+
+/// One side's port. Until it has been opened, it is the best that the host has at each attempt.
+/// From then on, it is whichever port the side's interface is on.
 #[derive(Debug)]
 pub(super) struct Port {
-    /// As it was when it was chosen.
+    /// As it was when it was last chosen.
     pub(super) info: PortInfo,
     pub(super) ring: Ring,
     /// Its features shrink as the adapter refuses them.
     pub(super) spec: QueueSpec,
     pub(super) watch: Watch,
+    pub(super) partition: Partition,
     choice: PortChoice,
+    interface: Option<UsedInterface>,
     state: State,
     failures: u32,
     /// Why it could not be opened last time, so that only a new cause is logged.
@@ -45,8 +66,18 @@ pub(super) struct Port {
 
 impl Port {
     pub(super) fn new(info: PortInfo, choice: PortChoice, ring: Ring, spec: QueueSpec) -> Port {
-        let (watch, state) = (Watch::default(), State::Closed(Time::ZERO));
-        Port { info, ring, spec, watch, choice, state, failures: 0, obstacle: String::new() }
+        Port {
+            info,
+            ring,
+            spec,
+            watch: Watch::default(),
+            partition: Partition::default(),
+            choice,
+            interface: None,
+            state: State::Closed(Time::ZERO),
+            failures: 0,
+            obstacle: String::new(),
+        }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -61,12 +92,16 @@ impl Port {
         matches!(self.state, State::Closed(_))
     }
 
-    pub(super) fn bind(&self, inventory: &Inventory) -> Result<Binding, select::ChoiceError> {
-        let bind = |choice: &PortChoice| select::bind(inventory, &self.info.name, choice);
-        // An address that still works is kept, even if a new one would be chosen before it.
-        let State::Open { binding, .. } = &self.state else { return bind(&self.choice) };
-        bind(&PortChoice { address: Some(binding.address), ..self.choice.clone() })
-            .or_else(|_| bind(&self.choice))
+    /// Keeps the side in its present partition from now on.
+    pub(super) fn keep_partition(&mut self) {
+        let partition = self.binding().and_then(|binding| binding.partition);
+        self.interface.iter_mut().for_each(|interface| interface.partition = partition);
+    }
+
+    fn set_open(&mut self, binding: Binding, partition: u16) {
+        let kept = self.interface.as_ref().and_then(|interface| interface.partition);
+        self.interface = Some(UsedInterface::new(&binding, kept));
+        self.state = State::Open { binding, partition };
     }
 }
 
@@ -90,9 +125,12 @@ impl<V: Verbs> Control<V> {
         if at > self.now {
             return Some(at);
         }
-        let obstacle = match self.verbs.inventory().map(|inventory| port.bind(&inventory)) {
-            Ok(Ok(binding)) => self.open_port(side, binding).err()?.to_string(),
-            Ok(Err(error)) => error.to_string(),
+        port.partition.missing = None;
+        let obstacle = match self.verbs.inventory() {
+            Ok(inventory) => match self.bind(side, &inventory)? {
+                Ok(binding) => self.open_port(side, &inventory, binding).err()?.to_string(),
+                Err(error) => error.to_string(),
+            },
             Err(error) => error.to_string(),
         };
         let port = self.ports[side].as_mut()?;
@@ -105,22 +143,60 @@ impl<V: Verbs> Control<V> {
         Some(next)
     }
 
-    pub(super) fn open_port(&mut self, side: Side, binding: Binding) -> Result<(), VerbsError> {
-        let Some(port) = &mut self.ports[side] else { return Ok(()) };
-        self.verbs.open(side, &port.info.name, binding.address)?;
-        let partition = self.verbs.partition_index(side).inspect_err(|_| self.verbs.close(side))?;
-        let (name, link_layer, ring) = (&port.info.name, port.info.link_layer, port.ring.buffers());
+    /// The port and address that `side` is to use now, unless it is switched off.
+    pub(super) fn bind(
+        &self,
+        side: Side,
+        inventory: &Inventory,
+    ) -> Option<Result<Binding, ChoiceError>> {
+        let port = self.ports[side].as_ref()?;
+        let taken = self.ports[side.other()].as_ref().map(|other| &other.info.name);
+        Some(match &port.interface {
+            Some(interface) => interface.follow(inventory, &port.info, port.choice.address),
+            None => select::choose(inventory, side, &port.choice, taken)
+                .and_then(|best| select::bind(inventory, &best.name, &port.choice)),
+        })
+    }
+
+    pub(super) fn open_port(
+        &mut self,
+        side: Side,
+        inventory: &Inventory,
+        binding: Binding,
+    ) -> Result<(), OpenError> {
+        let info = inventory.ports.iter().find(|info| info.name == binding.port);
+        let Some((port, info)) = self.ports[side].as_mut().zip(info) else { return Ok(()) };
+        if info.name != port.info.name {
+            let takes = |depth| self.verbs.takes_receives(&info.name, depth);
+            if port.ring.within(&info.limits, takes) != port.ring {
+                return Err(OpenError::RingTooDeep(info.name.clone(), port.ring.buffers()));
+            }
+            port.spec.features = self.config.features();
+        }
+        port.info = info.clone();
+        self.verbs.open(side, &info.name, binding.address)?;
+        let index = self.verbs.partition_index(side).inspect_err(|_| self.verbs.close(side));
+        let index = match (index, binding.partition) {
+            (Err(VerbsError::Os { errno: Errno::NO_ENTRY, .. }), Some(partition)) => {
+                port.partition.missing = Some(partition);
+                return Err(OpenError::PartitionMissing(binding.port, partition));
+            }
+            (index, _) => index?,
+        };
+        let (name, link_layer, ring) = (&info.name, info.link_layer, port.ring.buffers());
         self.log.info(
             "port",
             side,
             format!("using {name} ({link_layer}), {binding}, {ring} buffers a lane"),
         );
         port.obstacle.clear();
-        port.choice.interface = Some(binding.interface.clone());
         port.watch.restart(self.verbs.out_of_buffer(side), self.now);
-        port.state = State::Open { binding, partition };
+        port.partition = Partition::default();
+        port.set_open(binding, index);
+        self.joins[side].hurry(self.now, &mut self.backoff);
         self.groups.present().into_iter().for_each(|id| self.joins[side].begin(id, self.now));
         self.adopt_binding(side);
+        self.check_partition(side, info);
         Ok(())
     }
 
@@ -131,28 +207,31 @@ impl<V: Verbs> Control<V> {
         };
         self.rules.ports[side] =
             PortRules::new(info.link_layer, binding.gid, binding.mtu, &binding.subnets);
-
-        if let Some(Port { state: State::Open { binding: other, .. }, .. }) =
-            &self.ports[side.other()]
-            && other.mtu != binding.mtu
+        self.publish_group_mtus(side);
+        let mtu = |side| Some((self.assumed_mtu(side)?, side));
+        if let Some((one, other)) = mtu(side).zip(mtu(side.other()))
+            && one.0 != other.0
         {
-            let (small, mtu) = if binding.mtu < other.mtu {
-                (side, binding.mtu)
-            } else {
-                (side.other(), other.mtu)
-            };
-            self.log.warn("mtu", None, format!("the MTUs differ: packets for {small} of over {mtu} bytes are dropped as too_big"));
+            let (mtu, small) = one.min(other);
+            let text = format!(
+                "the MTUs differ: packets for {small} of over {mtu} bytes are dropped as too_big"
+            );
+            self.log.warn("mtu", None, text);
         }
         self.advertise(side);
     }
 
     /// Compares an open port with what the host has now.
     pub(super) fn check_port(&mut self, side: Side, inventory: &Inventory) {
+        let Some(current) = self.bind(side, inventory) else { return };
         let Some(port) = &mut self.ports[side] else { return };
-        let current = port.bind(inventory);
-        let State::Open { binding, partition } = &mut port.state else { return };
+        let State::Open { binding, partition } = &port.state else { return };
         match current {
             Err(error) => self.reset_port(side, &error),
+            Ok(current) if current.port != binding.port => {
+                let Binding { interface, port, .. } = current;
+                self.reset_port(side, &format_args!("{interface} has moved to {port}"));
+            }
             Ok(current) if !current.same_address(binding) => {
                 self.reset_port(side, &format_args!("its address is now {current}"))
             }
@@ -160,11 +239,27 @@ impl<V: Verbs> Control<V> {
                 self.reset_port(side, &"its partition has moved in the P_Key table, or left it");
             }
             Ok(current) if current != *binding => {
-                self.log.info("port", side, format!("the MTU or the subnets changed: {current}"));
-                *binding = current;
-                self.adopt_binding(side);
+                let (old, name) = (&binding.interface, &current.interface);
+                if old != name {
+                    self.log.info("port", side, format!("{old} is now called {name}"));
+                }
+                let filters_differ =
+                    current.mtu != binding.mtu || current.subnets != binding.subnets;
+                if filters_differ {
+                    let text = format!("the MTU or the subnets changed: {current}");
+                    self.log.info("port", side, text);
+                }
+                port.set_open(current, *partition);
+                if filters_differ {
+                    self.adopt_binding(side);
+                }
             }
-            Ok(_) => port.failures = 0,
+            Ok(current) => {
+                port.failures = 0;
+                if let Some(info) = inventory.ports.iter().find(|info| info.name == current.port) {
+                    self.check_partition(side, info);
+                }
+            }
         }
     }
 

@@ -184,6 +184,8 @@ impl<V: Verbs> Control<V> {
     pub(super) fn build_queue(&mut self, lane: usize, side: Side) -> Result<(), VerbsError> {
         let Some(port) = &mut self.ports[side] else { return Ok(()) };
         let link = &mut self.lanes[lane];
+        // With a vector of its own, a worker's interrupts can go to its CPU and to no other's.
+        port.spec.completion_vector = (lane % self.config.workers) as u32;
         let (queue, control) = loop {
             match self.verbs.create_queue(side, &link.pool, &port.spec) {
                 Err(VerbsError::Unsupported(feature)) if port.spec.features.has(feature) => {

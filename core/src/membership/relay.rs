@@ -1,6 +1,7 @@
 //! Unicast: the NAKs that a bridge relays, a listener sends and a sender answers.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use super::Control;
 use super::control::WORK_PER_STEP;
 use crate::pgm::{Body, Kind, Packet, StreamKey};
 use crate::stats::UnicastStats;
-use crate::verbs::{EndpointId, Errno, Qpn, Verbs, VerbsError};
+use crate::verbs::{EndpointId, Errno, LinkLayer, Qpn, Verbs, VerbsError};
 use crate::{Role, Side, Time};
 
 const MOST_ENDPOINTS: usize = 256;
@@ -18,7 +19,8 @@ const MOST_WAITING: usize = 64;
 const MOST_UNREAD: usize = 1024;
 /// The kernel would try for a minute. By then, receivers have long asked again.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-/// Nothing says that a peer has restarted with another queue, so an answer is trusted this long.
+/// Nothing says that a peer has restarted with another queue, so an answer is renewed this often.
+/// It is used until a better one comes: without a subnet manager, lookups fail and packets flow.
 const TRUSTED: Duration = Duration::from_secs(1);
 /// An endpoint that has had nothing to send for this long is forgotten.
 const EXPIRY: Duration = Duration::from_secs(60);
@@ -31,7 +33,7 @@ const RETRY: Duration = Duration::from_secs(1);
 pub enum Lookup {
     /// It is under way.
     Resolving,
-    /// It found this queue.
+    /// It found this queue, which is used while later lookups are under way or get no answer.
     Resolved(Qpn),
     /// It failed, and is tried again when there is more to send.
     Unreachable,
@@ -52,6 +54,12 @@ pub struct Endpoint {
     /// The datagrams sent to it.
     pub sent: u64,
     waiting: VecDeque<Vec<u8>>,
+    /// Of the two ids that it has, the one that holds its answer. The other is for the next lookup.
+    answer_id: EndpointId,
+    /// When the lookup that is under way began.
+    asked_at: Option<Time>,
+    /// When a datagram next causes a lookup.
+    renew_at: Time,
 }
 
 impl Endpoint {
@@ -65,9 +73,23 @@ impl Endpoint {
     }
 
     fn deadline(&self) -> Time {
-        match self.lookup {
-            Lookup::Resolving => self.since + LOOKUP_TIMEOUT,
-            _ => self.used_at + EXPIRY,
+        self.asked_at.map_or(self.used_at + EXPIRY, |at| at + LOOKUP_TIMEOUT)
+    }
+
+    fn lookup_id(&self) -> EndpointId {
+        EndpointId(self.answer_id.0 ^ 1)
+    }
+
+    fn forget_answer(&self, verbs: &mut impl Verbs, side: Side) {
+        if matches!(self.lookup, Lookup::Resolved(_)) {
+            verbs.forget(side, self.answer_id);
+        }
+    }
+
+    fn release(self, verbs: &mut impl Verbs, side: Side) {
+        self.forget_answer(verbs, side);
+        if self.asked_at.is_some() {
+            verbs.forget(side, self.lookup_id());
         }
     }
 }
@@ -77,9 +99,17 @@ impl Endpoint {
 pub(super) struct Unicast {
     open: bool,
     retry_at: Time,
-    /// By [`EndpointId`].
+    /// The one at position `n` has the [`EndpointId`]s `2n` and `2n + 1`.
     endpoints: Vec<Option<Endpoint>>,
     unread: VecDeque<Vec<u8>>,
+}
+
+impl Unicast {
+    /// Ends the lookup `id`, and returns its endpoint.
+    fn end_lookup(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
+        let endpoint = self.endpoints.get_mut(usize::from(id.0 / 2))?.as_mut()?;
+        (endpoint.lookup_id() == id && endpoint.asked_at.take().is_some()).then_some(endpoint)
+    }
 }
 
 impl<V: Verbs> Control<V> {
@@ -99,19 +129,20 @@ impl<V: Verbs> Control<V> {
         if !self.unicast[side].open {
             return self.unicast_stats(side).unreachable.add(1);
         }
-        let Some(id) = self.endpoint_for(side, SocketAddrV4::new(to, self.config.pgm.nak_port))
+        let Some(at) = self.endpoint_for(side, SocketAddrV4::new(to, self.config.pgm.nak_port))
         else {
             return self.unicast_stats(side).no_room.add(1);
         };
+        self.renew(side, at);
         let stats = &self.stats.ports[side].unicast;
-        let Some(endpoint) = &mut self.unicast[side].endpoints[usize::from(id.0)] else { return };
+        let Some(endpoint) = &mut self.unicast[side].endpoints[at] else { return };
         endpoint.used_at = self.now;
         match endpoint.lookup {
             Lookup::Resolving if endpoint.waiting.len() == MOST_WAITING => stats.no_room.add(1),
             Lookup::Resolving => endpoint.waiting.push_back(payload.to_vec()),
             Lookup::Unreachable => stats.unreachable.add(1),
             Lookup::Resolved(_) => {
-                endpoint.sent += transmit(&mut self.verbs, side, id, payload, stats)
+                endpoint.sent += transmit(&mut self.verbs, side, endpoint.answer_id, payload, stats)
             }
         }
     }
@@ -120,9 +151,9 @@ impl<V: Verbs> Control<V> {
         &self.stats.ports[side].unicast
     }
 
-    /// Finds or makes the endpoint of `address`, and starts a lookup if it needs one. A full table
+    /// Finds or makes the endpoint of `address`, and returns its position. A full table
     /// gives up the one that was used longest ago, unless datagrams wait there.
-    fn endpoint_for(&mut self, side: Side, address: SocketAddrV4) -> Option<EndpointId> {
+    fn endpoint_for(&mut self, side: Side, address: SocketAddrV4) -> Option<usize> {
         let (now, endpoints) = (self.now, &mut self.unicast[side].endpoints);
         let known =
             endpoints.iter().position(|it| it.as_ref().is_some_and(|it| it.address == address));
@@ -134,33 +165,49 @@ impl<V: Verbs> Control<V> {
                 .filter(|&at| endpoints[at].as_ref().is_none_or(|it| it.waiting.is_empty()));
             spare.min_by_key(|&at| endpoints[at].as_ref().map(|it| it.used_at))
         })?;
-        let id = EndpointId(at as u16);
-        let old = endpoints[at].as_ref();
-        let current = |it: &Endpoint| match it.lookup {
-            Lookup::Resolving => true,
-            Lookup::Resolved(_) => now < it.since + TRUSTED,
-            Lookup::Unreachable => now < it.since + RETRY,
+        if known.is_none() {
+            let endpoint = Endpoint {
+                address,
+                lookup: Lookup::Resolving,
+                since: now,
+                used_at: now,
+                sent: 0,
+                waiting: VecDeque::new(),
+                answer_id: EndpointId(2 * at as u16),
+                asked_at: None,
+                renew_at: now,
+            };
+            if let Some(old) = endpoints[at].replace(endpoint) {
+                old.release(&mut self.verbs, side);
+            }
+        }
+        Some(at)
+    }
+
+    /// Starts a lookup for the endpoint at `at`, if one is due.
+    fn renew(&mut self, side: Side, at: usize) {
+        let is_due = |it: &&mut Endpoint| it.asked_at.is_none() && self.now >= it.renew_at;
+        let Some(endpoint) = self.unicast[side].endpoints[at].as_mut().filter(is_due) else {
+            return;
         };
-        if known.is_some() && old.is_some_and(current) {
-            return Some(id);
+        endpoint.asked_at = Some(self.now);
+        if endpoint.lookup == Lookup::Unreachable {
+            endpoint.enter(Lookup::Resolving, self.now);
         }
-        let sent = old.filter(|_| known.is_some()).map_or(0, |it| it.sent);
-        if old.is_some_and(|it| it.lookup != Lookup::Unreachable) {
-            self.verbs.forget(side, id);
+        let (id, address) = (endpoint.lookup_id(), endpoint.address);
+        if self.link_layer(side) == LinkLayer::Ethernet {
+            self.verbs.set_unicast_priority(side, self.config.pgm.nak_priority);
         }
-        let (lookup, waiting) = (Lookup::Resolving, VecDeque::new());
-        let endpoint = Endpoint { address, lookup, since: now, used_at: now, sent, waiting };
-        endpoints[at] = Some(endpoint);
         if let Err(error) = self.verbs.resolve(side, id, address) {
-            self.give_up(side, id, &error);
+            self.give_up(side, id, &error, false);
         }
-        Some(id)
     }
 
     pub(super) fn resolved(&mut self, side: Side, id: EndpointId, number: Qpn) {
-        let Some(Some(endpoint)) = self.unicast[side].endpoints.get_mut(usize::from(id.0)) else {
-            return;
-        };
+        let Some(endpoint) = self.unicast[side].end_lookup(id) else { return };
+        endpoint.forget_answer(&mut self.verbs, side);
+        endpoint.answer_id = id;
+        endpoint.renew_at = self.now + TRUSTED;
         endpoint.enter(Lookup::Resolved(number), self.now);
         let stats = &self.stats.ports[side].unicast;
         for payload in endpoint.waiting.drain(..) {
@@ -170,18 +217,24 @@ impl<V: Verbs> Control<V> {
 
     pub(super) fn lookup_failed(&mut self, side: Side, id: EndpointId, errno: Errno) {
         self.verbs.forget(side, id);
-        self.give_up(side, id, &errno);
+        self.give_up(side, id, &errno, errno == Errno::REFUSED);
     }
 
-    fn give_up(&mut self, side: Side, id: EndpointId, cause: &dyn std::fmt::Display) {
-        let Some(Some(endpoint)) = self.unicast[side].endpoints.get_mut(usize::from(id.0)) else {
-            return;
-        };
+    /// `refused`: the host itself said that nobody listens, which voids an earlier answer.
+    fn give_up(&mut self, side: Side, id: EndpointId, cause: &dyn Display, refused: bool) {
+        let Some(endpoint) = self.unicast[side].end_lookup(id) else { return };
+        let address = endpoint.address;
+        endpoint.renew_at = self.now + RETRY;
+        if matches!(endpoint.lookup, Lookup::Resolved(_)) && !refused {
+            let text =
+                format!("{address} cannot be looked up ({cause}): NAKs go where it last was");
+            return self.log.info("lookup", side, text);
+        }
+        endpoint.forget_answer(&mut self.verbs, side);
         endpoint.enter(Lookup::Unreachable, self.now);
         self.stats.ports[side].unicast.unreachable.add(endpoint.waiting.drain(..).count() as u64);
         let text = format!(
-            "NAKs cannot be sent to {}: {cause}; check that it listens on that port (-p)",
-            endpoint.address
+            "NAKs cannot be sent to {address}: {cause}; check that it listens on that port (-p)"
         );
         self.log.warn("endpoint", side, text);
     }
@@ -281,15 +334,13 @@ impl<V: Verbs> Control<V> {
 
     fn expire_endpoints(&mut self, side: Side) -> Option<Time> {
         for at in 0..self.unicast[side].endpoints.len() {
-            let (id, slot) = (EndpointId(at as u16), &mut self.unicast[side].endpoints[at]);
-            match slot.as_ref().filter(|it| it.deadline() <= self.now).map(|it| it.lookup) {
-                None => {}
-                Some(Lookup::Resolving) => self.lookup_failed(side, id, Errno::TIMED_OUT),
-                Some(Lookup::Unreachable) => *slot = None,
-                Some(Lookup::Resolved(_)) => {
-                    *slot = None;
-                    self.verbs.forget(side, id);
-                }
+            let slot = &mut self.unicast[side].endpoints[at];
+            let Some(due) = slot.as_ref().filter(|it| it.deadline() <= self.now) else { continue };
+            if due.asked_at.is_some() {
+                let id = due.lookup_id();
+                self.lookup_failed(side, id, Errno::TIMED_OUT);
+            } else if let Some(expired) = slot.take() {
+                expired.release(&mut self.verbs, side);
             }
         }
         self.endpoints(side).map(Endpoint::deadline).min()

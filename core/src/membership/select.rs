@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ipnet::Ipv4Net;
 
 use crate::Side;
-use crate::verbs::{GidEntry, GidKind, Interface, Inventory, LinkLayer, PortInfo, PortName};
+use crate::verbs::{GidEntry, GidKind, Interface, Inventory, LinkLayer, Pkey, PortInfo, PortName};
 use crate::wire::Gid;
 
 /// What the operator says about one side's port: `device[:port][/interface]`, where an IPv4 address
@@ -56,12 +56,17 @@ impl FromStr for PortChoice {
 /// Why a side has no port to use. The text names the cause and lists what was found.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct ChoiceError(String);
+pub struct ChoiceError(pub(super) String);
 
 /// A port that is up, and the address that a side uses on it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Binding {
+    pub(super) port: PortName,
     pub(super) interface: String,
+    pub(super) interface_index: u32,
+    /// Only an IPoIB interface can be down and bound: its memberships outlive that.
+    pub(super) interface_down: bool,
+    pub(super) partition: Option<Pkey>,
     pub(super) address: Ipv4Addr,
     pub(super) gid: Gid,
     pub(super) gid_index: u32,
@@ -72,7 +77,8 @@ pub(super) struct Binding {
 impl Binding {
     /// Whether queues and joins made under `self` are still good under `other`.
     pub(super) fn same_address(&self, other: &Binding) -> bool {
-        (self.address, self.gid, self.gid_index) == (other.address, other.gid, other.gid_index)
+        let identity = |it: &Binding| (it.address, it.gid, it.gid_index, it.partition);
+        self.port == other.port && identity(self) == identity(other)
     }
 }
 
@@ -98,8 +104,10 @@ pub(super) fn choose<'a>(
             && choice.number.is_none_or(|number| number == port.name.number)
     };
     let flaws = |port: &&PortInfo| {
-        let unusable = port.limits.groups == 0 || bind(inventory, &port.name, choice).is_err();
-        (Some(&port.name) == taken, port.link_layer != usual, unusable, !port.active)
+        let binding = bind(inventory, &port.name, choice).ok().filter(|_| port.limits.groups > 0);
+        let unusable = binding.is_none();
+        let second_best = binding.map(|it| (it.address.is_link_local(), it.interface_down));
+        (Some(&port.name) == taken, port.link_layer != usual, unusable, !port.active, second_best)
     };
     let cause = match inventory.ports.iter().filter(allowed).min_by_key(flaws) {
         Some(port) if Some(&port.name) == taken => {
@@ -146,6 +154,36 @@ pub(super) fn bind(
     if !port.active {
         return Err(ChoiceError(format!("{name} is down")));
     }
+    let (interface, address, entry) =
+        best_address(inventory, port, choice).ok_or_else(|| no_address(inventory, port, choice))?;
+    Ok(Binding {
+        port: port.name.clone(),
+        interface: interface.name.clone(),
+        interface_index: interface.index,
+        interface_down: interface.down,
+        partition: interface.partition,
+        address,
+        gid: entry.gid,
+        gid_index: entry.index,
+        mtu: port.payload_mtu(interface, None),
+        subnets: interface.addresses.clone(),
+    })
+}
+
+/// The interface and address that a side with `choice` takes on `port`, once that is active.
+pub fn choose_interface<'a>(
+    inventory: &'a Inventory,
+    port: &PortInfo,
+    choice: &PortChoice,
+) -> Option<(&'a Interface, Ipv4Addr)> {
+    best_address(inventory, port, choice).map(|(interface, address, _)| (interface, address))
+}
+
+fn best_address<'i, 'p>(
+    inventory: &'i Inventory,
+    port: &'p PortInfo,
+    choice: &PortChoice,
+) -> Option<(&'i Interface, Ipv4Addr, &'p GidEntry)> {
     let chosen = |interface: &&Interface| {
         choice.interface.as_ref().is_none_or(|name| *name == interface.name)
     };
@@ -160,18 +198,9 @@ pub(super) fn bind(
             LinkLayer::InfiniBand => ipoib_gid(port, interface, choice)?,
             LinkLayer::Ethernet => roce_gid(port, interface, address)?,
         };
-        Some((rank, interface, address, entry))
+        Some(((address.is_link_local(), rank, interface.down), (interface, address, entry)))
     });
-    let (_, interface, address, entry) =
-        usable.min_by_key(|(rank, ..)| *rank).ok_or_else(|| no_address(inventory, port, choice))?;
-    Ok(Binding {
-        interface: interface.name.clone(),
-        address,
-        gid: entry.gid,
-        gid_index: entry.index,
-        mtu: port.mtu,
-        subnets: interface.addresses.clone(),
-    })
+    usable.min_by_key(|(rank, _)| *rank).map(|(_, best)| best)
 }
 
 /// IPoIB interfaces are not in the GID table, but their hardware address ends in the port's GUID.
@@ -195,7 +224,7 @@ fn ipoib_gid<'a>(
     usual.map(|(rank, _)| rank).zip(port.gids.first())
 }
 
-/// The RoCEv2 entry of `address`. Link-local and RoCEv1 entries never qualify.
+/// The RoCEv2 entry of `address`. IPv6 and RoCEv1 entries never qualify.
 fn roce_gid<'a>(
     port: &'a PortInfo,
     interface: &Interface,
@@ -219,10 +248,14 @@ fn no_address(inventory: &Inventory, port: &PortInfo, choice: &PortChoice) -> Ch
         LinkLayer::InfiniBand => ("IPoIB interface with", "Bring up the port's IPoIB interface"),
         LinkLayer::Ethernet => ("RoCEv2 GID for", "Bring up the port's interface"),
     };
-    let interfaces = inventory
-        .interfaces
-        .iter()
-        .map(|it| format!("{} ({})", it.name, list(it.addresses.iter())));
+    let interfaces = inventory.interfaces.iter().map(|it| {
+        format!(
+            "{} ({}{})",
+            it.name,
+            list(it.addresses.iter()),
+            if it.down { ", down" } else { "" }
+        )
+    });
     let gids =
         port.gids.iter().map(|entry| format!("{} {} ({:?})", entry.index, entry.gid, entry.kind));
     ChoiceError(format!(

@@ -8,13 +8,13 @@ use super::control::Phase;
 use super::groups::Groups;
 use super::joins::Joins;
 use super::notice::Log;
-use super::ports::Port;
+use super::ports::{OpenError, Port};
 use super::queues::LaneLink;
 use super::{ChoiceError, Control, plan, reconfigure, select};
 use crate::forward::{Account, Lane, LaneParts, Rules, mailboxes};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
-use crate::{Config, ConfigError, PerSide, Role, Side, Time, Worker};
+use crate::{Config, ConfigError, PerSide, Ring, Role, Side, Time, Worker};
 
 const MIB: u64 = 1 << 20;
 
@@ -58,13 +58,15 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         config: config.clone(),
         now,
         phase: Phase::Joining,
-        ports: choose_ports(&inventory, config)?,
+        ports: PerSide::default(),
         lanes: Vec::new(),
         joins: PerSide::from_fn(|_| Joins::new(config.groups.len())),
         rules: Rules::new(config),
         backoff: Backoff::new(config.seed),
         log: Log::default(),
         groups: Groups::new(&config.groups, config.lanes, &stats),
+        administrator: PerSide::default(),
+        unlisted: PerSide::default(),
         unicast: PerSide::default(),
         pulses: vec![Default::default(); config.workers],
         timers: Vec::new(),
@@ -79,6 +81,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         verbs,
     };
     control.log.advance(now);
+    control.choose_ports(&inventory)?;
     let mut shares: Vec<Vec<_>> = (0..config.workers).map(|_| Vec::new()).collect();
     for index in 0..config.lanes {
         shares[index % config.workers].push(control.add_lane(index)?);
@@ -116,22 +119,32 @@ fn only_side(inventory: &Inventory, config: &Config) -> Side {
     Side::BOTH.into_iter().min_by_key(flaws).unwrap_or(Side::Ib)
 }
 
-fn choose_ports(
-    inventory: &Inventory,
-    config: &Config,
-) -> Result<PerSide<Option<Port>>, StartError> {
-    let mut ports: PerSide<Option<Port>> = PerSide::default();
-    for (side, info) in Side::BOTH.into_iter().zip(plan::choose_ports(inventory, config).0) {
-        let Some((choice, info)) = config.ports[side].as_ref().zip(info) else { continue };
-        let info = info.map_err(|error| StartError::Port(side, error))?;
-        let ring = crate::Ring::fit(config, &info.limits)?;
-        ports[side] =
-            Some(Port::new(info.clone(), choice.clone(), ring, ring.queue(config, &info.limits)?));
-    }
-    Ok(ports)
-}
-
 impl<V: Verbs> Control<V> {
+    /// Chooses each side's port, and the depth of its rings.
+    fn choose_ports(&mut self, inventory: &Inventory) -> Result<(), StartError> {
+        let config = &self.config;
+        for (side, info) in Side::BOTH.into_iter().zip(plan::choose_ports(inventory, config).0) {
+            let Some((choice, info)) = config.ports[side].as_ref().zip(info) else { continue };
+            let info = info.map_err(|error| StartError::Port(side, error))?;
+            let wanted = Ring::wanted(config)?;
+            let takes = |depth| self.verbs.takes_receives(&info.name, depth);
+            let ring = wanted.within(&info.limits, takes);
+            if ring != wanted {
+                let text = format!(
+                    "{} takes rings of {} buffers, and not the {} that were asked for, so a shorter \
+                     stall loses packets. More lanes (--lanes) hold more",
+                    info.name,
+                    ring.buffers(),
+                    wanted.buffers()
+                );
+                self.log.warn("ring", side, text);
+            }
+            let spec = ring.queue(config, &info.limits)?;
+            self.ports[side] = Some(Port::new(info.clone(), choice.clone(), ring, spec));
+        }
+        Ok(())
+    }
+
     fn ring_sizes(&self) -> PerSide<u32> {
         PerSide::from_fn(|side| match (&self.ports[side], &self.ports[side.other()]) {
             (Some(port), _) => port.ring.buffers(),
@@ -178,7 +191,8 @@ impl<V: Verbs> Control<V> {
         let Some(port) = self.ports[side].as_ref().filter(|port| port.info.active) else {
             return Ok(());
         };
-        let binding = port.bind(inventory).map_err(|error| StartError::Port(side, error))?;
+        let Some(binding) = self.bind(side, inventory) else { return Ok(()) };
+        let binding = binding.map_err(|error| StartError::Port(side, error))?;
         let step = format!(
             "{side} side: cannot open {} at {} {}",
             port.info.name, binding.interface, binding.address
@@ -194,7 +208,11 @@ impl<V: Verbs> Control<V> {
             );
             self.log.warn("groups", side, text);
         }
-        self.open_port(side, binding).map_err(|error| self.refused(step, error))
+        match self.open_port(side, inventory, binding) {
+            Err(OpenError::Verbs(error)) => Err(self.refused(step, error)),
+            // The subnet manager may yet mend it. The first step tries again, and logs the cause.
+            Ok(()) | Err(_) => Ok(()),
+        }
     }
 
     fn refused(&self, step: String, error: VerbsError) -> StartError {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Control;
 use crate::stats::Fates;
-use crate::verbs::{GroupId, Inventory, LinkLayer, PortName, Qpn, Verbs, VerbsError};
+use crate::verbs::{GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError};
 use crate::wire::Gid;
 use crate::{Group, PerSide, Side, Time};
 
@@ -21,6 +21,20 @@ pub enum JoinState {
     Failed,
 }
 
+/// What the subnet manager granted an InfiniBand membership.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// The group's MLID.
+    pub lid: Lid,
+    /// Its rate, as an `ibv_rate`.
+    pub rate: u8,
+    /// Its service level.
+    pub service_level: u8,
+    /// Its MTU, once the subnet administrator has told it.
+    pub mtu: Option<u16>,
+}
+
 /// One group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -33,6 +47,8 @@ pub struct GroupView {
     pub lane: usize,
     /// Its membership on each side that has a port.
     pub joins: PerSide<Option<JoinState>>,
+    /// What it was granted on each InfiniBand side, while it is joined there.
+    pub grants: PerSide<Option<Grant>>,
     /// What became of its packets since it was added, by the side on which they arrived.
     pub fates: PerSide<Fates>,
 }
@@ -77,7 +93,18 @@ impl<V: Verbs> Control<V> {
             joins: PerSide::from_fn(|side| {
                 self.ports[side].as_ref().map(|_| self.joins[side].state(id))
             }),
+            grants: PerSide::from_fn(|side| self.grant(side, id)),
             fates: PerSide::from_fn(|side| slot.fates(id, side, &self.stats)),
+        })
+    }
+
+    fn grant(&self, side: Side, id: GroupId) -> Option<Grant> {
+        let path = self.joins[side].path(id)?;
+        (self.link_layer(side) == LinkLayer::InfiniBand).then(|| Grant {
+            lid: path.lid,
+            rate: path.static_rate,
+            service_level: path.service_level,
+            mtu: self.administrator[side].mtu(id),
         })
     }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::Control;
 use crate::forward::Command;
-use crate::stats::{BacklogAge, Fates};
+use crate::stats::{BacklogAge, DropReason, Fates};
 use crate::timeline::Happening;
-use crate::verbs::{Feature, Verbs};
+use crate::verbs::{Feature, LinkLayer, Verbs};
 use crate::{Side, Time};
 
 /// The time between audits. A port event brings the next one forward.
@@ -18,6 +18,9 @@ const BETWEEN_SUSPICIONS: Duration = Duration::from_secs(60);
 
 /// How long after the groups have been joined those without a packet are named.
 pub(super) const SILENCE: Duration = Duration::from_secs(10);
+
+/// A feed with rare heartbeats is allowed pauses of up to this, once it has shown one.
+const LONGEST_USUAL_PAUSE: Duration = Duration::from_secs(120);
 
 /// A younger backlog is an ordinary burst.
 const NOTABLE_AGE: Duration = Duration::from_millis(1);
@@ -33,6 +36,34 @@ pub(super) struct Watch {
     /// The audit at which that count was last seen to move.
     silent_since: Option<Time>,
     next_suspicion: Time,
+    /// What the log last said of the egress, and of the interface.
+    pub(super) blocked: bool,
+    pub(super) interface_down: bool,
+    silence: Silence,
+}
+
+/// Finds the moment at which a side that had traffic has been without any for unusually long.
+#[derive(Debug, Default)]
+struct Silence {
+    heard: u64,
+    heard_at: Time,
+    /// The longest pause that has ended.
+    longest: Duration,
+    told: bool,
+}
+
+impl Silence {
+    /// Takes the count of packets so far. Returns the silence, once, when it has become unusual.
+    fn look(&mut self, heard: u64, now: Time) -> Option<Duration> {
+        let pause = now.since(self.heard_at);
+        if heard != self.heard {
+            let longest = if self.heard > 0 { self.longest.max(pause) } else { Duration::ZERO };
+            *self = Silence { heard, heard_at: now, longest, told: false };
+            return None;
+        }
+        let limit = (2 * self.longest).clamp(SILENCE, LONGEST_USUAL_PAUSE);
+        (heard > 0 && pause >= limit && !std::mem::replace(&mut self.told, true)).then_some(pause)
+    }
 }
 
 impl Watch {
@@ -48,7 +79,9 @@ impl<V: Verbs> Control<V> {
             let lost = self.read_out_of_buffer(side);
             self.look_for_lapped_cqs(side, lost);
             self.log_losses(side);
+            self.log_unlisted_senders(side);
             self.log_backlog(side);
+            self.log_roce_silence(side);
         }
         self.log_rival();
         self.look_at_workers();
@@ -68,6 +101,7 @@ impl<V: Verbs> Control<V> {
                 self.next_audit = self.now + PERIOD / 10;
             }
         }
+        Side::BOTH.into_iter().for_each(|side| self.log_ailments(side));
     }
 
     /// Counts and returns what the adapter has dropped since the last reading.
@@ -140,6 +174,28 @@ impl<V: Verbs> Control<V> {
         }
     }
 
+    /// Without an IGMP querier, a snooping switch forgets every group after about 260 s. The joins
+    /// are local, so nothing else shows it.
+    fn log_roce_silence(&mut self, side: Side) {
+        let from_others = |fates: &Fates| fates.total() - fates.dropped(DropReason::OwnEcho);
+        let is_roce = self.link_layer(side) == LinkLayer::Ethernet;
+        let Some(port) = self.ports[side].as_mut().filter(|_| is_roce) else { return };
+        if !port.is_open() {
+            port.watch.silence.heard_at = self.now;
+            return;
+        }
+        let heard = from_others(&port.watch.fates);
+        let Some(silence) = port.watch.silence.look(heard, self.now) else { return };
+        let groups = self.groups().filter(|it| from_others(&it.fates[side]) > 0).count();
+        if groups > 0 {
+            let text = format!(
+                "all {groups} groups that had traffic have been silent for {silence:.0?}. If their \
+                 senders still send, a switch may have forgotten them: IGMP snooping needs a querier"
+            );
+            self.log.warn("silence", side, text);
+        }
+    }
+
     /// A bridge that has fallen behind delivers everything late, with no drop to show it.
     fn log_backlog(&mut self, side: Side) {
         for (lane, stats) in self.stats.lanes.iter().enumerate() {
@@ -183,7 +239,17 @@ fn growth(before: u64, now: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use super::growth;
+    use super::*;
+
+    #[test]
+    fn a_silence_is_told_once_and_rare_heartbeats_only_at_first() {
+        let mut silence = Silence::default();
+        // Nothing for 100 s, then a packet every 30 s until second 220.
+        let heard = |second: u64| second.clamp(70, 220).saturating_sub(70) / 30;
+        let at = |second| Time::ZERO + Duration::from_secs(second);
+        let told = (0..1000).filter(|&second| silence.look(heard(second), at(second)).is_some());
+        assert_eq!(told.collect::<Vec<_>>(), [110, 280]);
+    }
 
     #[test]
     fn the_port_counter_may_wrap_or_be_reset() {

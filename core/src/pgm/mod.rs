@@ -3,6 +3,7 @@
 //! Each lane follows the streams of its groups in a table of fixed size, which any thread can
 //! read. Forwarding never waits for that table, or depends on room in it.
 
+mod origin;
 mod packet;
 mod stream;
 mod table;
@@ -11,10 +12,10 @@ mod tracker;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use packet::Edit;
 pub use packet::{
     Body, Kind, Malformed, Options, Packet, Tsi, checksum_is_right, option, set_checksum,
 };
-pub(crate) use packet::{Edit, downstream_origin};
 pub(crate) use stream::Counters;
 pub use stream::{Counts, State, Stream, StreamKey};
 pub use table::Streams;

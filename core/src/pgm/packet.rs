@@ -13,12 +13,14 @@ mod field {
     pub(super) const FLAGS: usize = 5;
     pub(super) const CHECKSUM: usize = 6;
     pub(super) const GSI: usize = 8;
+    pub(super) const TSDU_LENGTH: usize = 14;
     pub(super) const SEQUENCE: usize = 16;
     pub(super) const TRAIL: usize = 20;
     pub(super) const SPM_LEAD: usize = 24;
     pub(super) const SPM_FAMILY: usize = 28;
     pub(super) const SPM_PATH: usize = 32;
     pub(super) const NAK_SOURCE_FAMILY: usize = 20;
+    pub(super) const POLL_FAMILY: usize = 24;
 }
 
 /// Option types, and the bits around them.
@@ -46,6 +48,10 @@ pub mod option {
 const HEADER: usize = 16;
 /// The common header and the shortest body of any downstream packet.
 const SHORTEST_DOWNSTREAM: usize = 24;
+/// The bits of the header's flags that RFC 3208 gives no meaning.
+const RESERVED_FLAGS: u8 = 0x3c;
+/// What follows a poll's path: its back-off interval, random string and mask (section 14.7.1).
+const POLL_TAIL: usize = 12;
 /// Besides `OPT_LENGTH`.
 const MOST_OPTIONS: usize = 16;
 /// The highest type that the C tool knows.
@@ -324,6 +330,39 @@ impl<'a> Packet<'a> {
         Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
     }
 
+    /// Whether this downstream packet is PGM beyond reasonable doubt. Other protocols parse as PGM
+    /// by chance, so it takes the reserved bits, the lengths and the checksum too.
+    pub(super) fn is_certain(&self) -> bool {
+        let (bytes, flags) = (self.bytes, self.bytes[field::FLAGS]);
+        let has_options = flags & option::PRESENT != 0;
+        let headers = match self.kind {
+            Kind::Poll => address(bytes, field::POLL_FAMILY).and_then(|(_, end)| {
+                let end = end + POLL_TAIL;
+                if has_options { walk(bytes, end, |_, _| {}) } else { Ok(end) }
+            }),
+            _ => Ok(bytes.len() - self.data.len()),
+        };
+        let (Ok(headers), Ok(stated)) = (headers, array(bytes, field::TSDU_LENGTH)) else {
+            return false;
+        };
+        let stated = usize::from(u16::from_be_bytes(stated));
+        let is_data = matches!(self.body, Body::Data { .. });
+        let is_padding = |rest: &[u8]| rest.iter().all(|&byte| byte == 0);
+        let as_rfc = if is_data {
+            headers + stated == bytes.len()
+        } else {
+            stated == 0 && bytes.get(headers..).is_some_and(is_padding)
+        };
+        // The C mcsender counts from the end of the common header, and pads with zeroes.
+        let as_c_tool = has_options
+            && HEADER + stated >= headers
+            && bytes.get(HEADER + stated..).is_some_and(is_padding);
+        // Data without a length, options or checksum has shown nothing but a type among zeroes.
+        let is_bare =
+            is_data && stated == 0 && !has_options && bytes[field::CHECKSUM..][..2] == [0, 0];
+        flags & RESERVED_FLAGS == 0 && (as_rfc || as_c_tool) && !is_bare && checksum_is_right(bytes)
+    }
+
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
     pub fn label(&self) -> &'a [u8] {
         self.part(&self.options.label).split(|&byte| byte == 0).next().unwrap_or_default()
@@ -387,14 +426,6 @@ impl Options {
             _ => {}
         }
     }
-}
-
-/// The first four bytes of the GSI, where senders put their address, if the packet travels away
-/// from its source. Upstream packets carry the far source's GSI by design, so they have no origin.
-#[inline]
-pub(crate) fn downstream_origin(payload: &[u8]) -> Option<Ipv4Addr> {
-    let header = payload.first_chunk::<SHORTEST_DOWNSTREAM>()?;
-    Kind::of(header[field::KIND])?.is_downstream().then(|| word(header, field::GSI).into())
 }
 
 /// The ones' complement sum of 16-bit words (RFC 1071), taken 32 bits at a time.

@@ -54,6 +54,10 @@ impl Policy for Switches {
         origin.octets()[..3] == SOURCE[..3]
     }
 
+    fn is_far(&self, _: Ipv4Addr) -> bool {
+        false
+    }
+
     fn path(&self) -> Option<Ipv4Addr> {
         self.relay.then_some(BRIDGE)
     }

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::origin::is_returning;
 use super::packet::PlainData;
 use super::stream::{Counters, Entry, Hot, is_after};
 
@@ -25,6 +26,8 @@ pub(crate) trait Policy {
     fn is_strict(&self) -> bool;
     /// Whether a stream with this origin belongs on the side where it arrives.
     fn is_local(&self, origin: Ipv4Addr) -> bool;
+    /// Whether the origin check is on, and takes this address to be on the other side.
+    fn is_far(&self, address: Ipv4Addr) -> bool;
     /// What SPMs are to name as their path, if NAKs are relayed.
     fn path(&self) -> Option<Ipv4Addr>;
 }
@@ -158,7 +161,7 @@ impl Tracker {
         self.odata += count as u64;
     }
 
-    /// Counts any packet of `group`. Returns why to drop it, which only a strict policy ever does.
+    /// Counts any packet of `group`. Returns why to drop it: it is returning, or the policy is strict.
     #[inline(never)]
     pub(crate) fn observe(
         &mut self,
@@ -170,7 +173,15 @@ impl Tracker {
     ) -> Option<DropReason> {
         let strict = policy.is_strict();
         self.observed = None;
-        let packet = match Packet::parse(payload) {
+        let parsed = Packet::parse(payload);
+        let stream_of = |packet: &Packet<'_>| StreamKey { side: self.side, group, tsi: packet.tsi };
+        let suspect = parsed.as_ref().ok().filter(|packet| policy.is_far(packet.tsi.origin()));
+        if suspect.is_some_and(|it| is_returning(it, stream_of(it), streams, policy, now)) {
+            return Some(DropReason::BridgedOrigin);
+        }
+        // The verdict on such a stream can change with any packet, so it gets no ticket.
+        let may_have_ticket = suspect.is_none();
+        let packet = match parsed {
             Ok(packet) if packet.body != Body::Other && packet.kind.is_downstream() => packet,
             Ok(packet) if packet.kind == Kind::Ack => packet,
             Ok(_) => {
@@ -187,8 +198,9 @@ impl Tracker {
                 });
             }
         };
-        let key = StreamKey { side: self.side, group, tsi: packet.tsi };
-        let index = *self.observed.insert(streams.claim(key, now));
+        let key = stream_of(&packet);
+        let index = streams.claim(key, now);
+        self.observed = may_have_ticket.then_some(index);
         let follow = Follow { entry: streams.entry(index), totals, now };
         follow.note(&packet);
         if strict && !policy.is_local(packet.tsi.origin()) {
@@ -212,7 +224,7 @@ impl Tracker {
             }
             (Kind::Spm, _) => {
                 let heeded = follow.source_path(&packet, payload);
-                edit.path = policy.path().filter(|_| heeded);
+                edit.path = policy.path().filter(|_| heeded && packet.is_certain());
             }
             (Kind::Rdata, _) => follow.count(|it| &it.rdata, 1),
             (Kind::Ncf, _) => follow.count(|it| &it.ncf, 1 + packet.listed().count() as u64),

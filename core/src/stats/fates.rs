@@ -37,7 +37,7 @@ drop_reasons! {
     BridgedPeer, "bridged_peer", "bridged already: it came from a listed peer";
     BridgedOrigin, "bridged_origin", "bridged already: it is PGM that began on the other side";
     ForeignSource, "foreign_source", "its sender is outside the interface's subnets and every --source";
-    TooBig, "too_big", "it is larger than the other side's MTU";
+    TooBig, "too_big", "it is larger than its group's MTU on the other side";
     UnknownGroup, "unknown_group", "its group is not one of this lane's";
     WrongDirection, "wrong_direction", "its group is bridged the other way only";
     NotJoined, "not_joined", "the other side has not joined its group";
@@ -58,6 +58,11 @@ drop_reasons! {
 const REASONS: usize = DropReason::ALL.len();
 
 impl DropReason {
+    /// The loop filters that a listed peer's packets never reach. Their drops cost nothing if the
+    /// sender is another bridge, and are a loss if it is not.
+    pub const FROM_UNLISTED_SENDER: [DropReason; 2] =
+        [DropReason::BridgedMarker, DropReason::BridgedOrigin];
+
     /// Whether such drops are the bridge doing as it was told, and cost no receiver anything it
     /// was meant to get.
     pub fn is_intended(self) -> bool {

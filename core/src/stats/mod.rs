@@ -2,6 +2,7 @@
 
 mod fates;
 mod port;
+mod unlisted;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -114,6 +115,7 @@ pub struct DirectionStats {
     pub(crate) in_flight_at_peak: AtomicU64,
     /// Packets from a listed peer, while this bridge was active too.
     pub(crate) rival: Counter,
+    pub(crate) unlisted: unlisted::UnlistedSamples,
 }
 
 impl DirectionStats {

@@ -57,6 +57,8 @@ pub struct PortStats {
     pub resets: Counter,
     /// Times that a CQ that ignores overruns was suspected of one.
     pub overrun_alarms: Counter,
+    /// Packets that the whole port discarded for their P_Key, until its own counter saturates.
+    pub pkey_violations: Counter,
     /// Its unicast.
     pub unicast: UnicastStats,
     pub(crate) out_of_buffer: Counter,

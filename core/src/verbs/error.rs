@@ -9,6 +9,8 @@ use super::Feature;
 pub struct Errno(pub i32);
 
 impl Errno {
+    /// `ENOENT`: the port's P_Key table lacks the partition.
+    pub const NO_ENTRY: Errno = Errno(2);
     /// `EIO`: the kernel has taken the device away.
     pub const IO: Errno = Errno(5);
     /// `EAGAIN`: from a join, no subnet manager is known.
@@ -19,7 +21,7 @@ impl Errno {
     pub const BUSY: Errno = Errno(16);
     /// `ENODEV`: no RDMA device has that address.
     pub const NO_DEVICE: Errno = Errno(19);
-    /// `EINVAL`: from a join, any refusal by the subnet manager.
+    /// `EINVAL`: from a join, the subnet manager refused it, or has ended on a host that is up.
     pub const INVALID: Errno = Errno(22);
     /// `EADDRNOTAVAIL`: from a join, the IPoIB interface is not up.
     pub const NO_ADDRESS: Errno = Errno(99);
@@ -27,6 +29,8 @@ impl Errno {
     pub const NETWORK_RESET: Errno = Errno(102);
     /// `ETIMEDOUT`: the subnet manager did not answer.
     pub const TIMED_OUT: Errno = Errno(110);
+    /// `ECONNREFUSED`: from a lookup, the host is there and nobody listens on the port.
+    pub const REFUSED: Errno = Errno(111);
 }
 
 impl fmt::Display for Errno {

@@ -50,7 +50,7 @@ pub struct Path {
     pub traffic_class: u8,
     /// The GRH's flow label.
     pub flow_label: u32,
-    /// The InfiniBand service level.
+    /// The service level on InfiniBand, the Ethernet priority on RoCE.
     pub service_level: u8,
     /// The low bits of the source LID.
     pub path_bits: u8,
@@ -78,6 +78,27 @@ pub enum Event {
     Resolved(EndpointId, Qpn),
     /// A lookup failed. Forget the endpoint before trying again.
     Unreachable(EndpointId, Errno),
+    /// A [query](super::Verbs::query_membership) of the subnet administrator has ended.
+    MemberRecord(GroupId, MemberRecord),
+}
+
+/// What the subnet administrator says of a port's membership in a group (`MCMemberRecord`).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemberRecord {
+    /// The port is a member.
+    Member {
+        /// The group's MLID.
+        lid: Lid,
+        /// The group's MTU, in bytes.
+        mtu: u16,
+    },
+    /// The port is no member, or the group does not exist.
+    Absent,
+    /// No subnet administrator answered.
+    NoAnswer,
+    /// It answered with this error status, which says nothing of the membership.
+    Failed(u16),
 }
 
 /// Why a queue is unusable.

@@ -133,7 +133,7 @@ impl fmt::Display for Pkey {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Work requests on one queue (`max_qp_wr`).
+    /// Work requests on one queue (`max_qp_wr`). A receive queue may [take](super::Verbs::takes_receives) more.
     pub work_requests: u32,
     /// Entries in one CQ (`max_cqe`).
     pub completions: u32,

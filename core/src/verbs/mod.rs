@@ -27,7 +27,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 pub use buffer::{Buffer, Pool, PoolId};
 pub use error::{Errno, QueueError, VerbsError};
-pub use event::{Event, JoinTarget, Lid, Membership, Path, PortChange, QueueFault};
+pub use event::{Event, JoinTarget, Lid, MemberRecord, Membership, Path, PortChange, QueueFault};
 pub use inventory::{
     GidEntry, GidKind, Interface, Inventory, Limits, LinkLayer, MTUS, Pkey, PortInfo, PortName,
 };
@@ -70,6 +70,18 @@ pub trait Verbs {
 
     /// Where the port's P_Key table now holds the partition that `side` is bound to.
     fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError>;
+
+    /// The key at that place of an InfiniBand port's table, which tells a limited member from a
+    /// full one. `None` if the system does not say.
+    fn partition_key(&mut self, _side: Side) -> Option<Pkey> {
+        None
+    }
+
+    /// Whether `port`, open or not, takes a UD queue pair of so many `receives`. That may be more
+    /// than its [`Limits`] say: since Linux 6.12, mlx5 reports its limit for the largest sends.
+    fn takes_receives(&mut self, _port: &PortName, _receives: u32) -> bool {
+        false
+    }
 
     /// Packets that the whole port dropped for want of a posted receive, if the driver counts them.
     fn out_of_buffer(&mut self, side: Side) -> Option<u64>;
@@ -130,6 +142,20 @@ pub trait Verbs {
     /// Ends or cancels a join and discards its unread events. `group` is free even after an error.
     fn leave(&mut self, side: Side, group: GroupId) -> Result<(), VerbsError>;
 
+    /// Starts to ask the subnet administrator about the InfiniBand `group` that was joined with
+    /// `path`. That ends in [`Event::MemberRecord`], unless the group is left first.
+    ///
+    /// It fails with [`Errno::AGAIN`] while too many queries are under way. Any other error means
+    /// that this process cannot ask.
+    fn query_membership(
+        &mut self,
+        _side: Side,
+        _group: GroupId,
+        _path: &Path,
+    ) -> Result<(), VerbsError> {
+        Err(VerbsError::Misuse("this backend has no subnet administrator"))
+    }
+
     /// Creates an address handle for the queues of `side`.
     fn create_address(&mut self, side: Side, path: &Path) -> Result<Self::Address, VerbsError>;
 
@@ -147,6 +173,10 @@ pub trait Verbs {
 
     /// Forgets every endpoint of `side`, with its unread events, and destroys the unicast queue.
     fn close_unicast(&mut self, _side: Side) {}
+
+    /// Gives the endpoints that a RoCE `side` resolves from now on this Ethernet priority. 0 keeps
+    /// that of each one's route.
+    fn set_unicast_priority(&mut self, _side: Side, _priority: u8) {}
 
     /// Starts to look up the queue at `address`: its address, its route, then SIDR. That ends in
     /// [`Event::Resolved`] or [`Event::Unreachable`], which can take a minute.

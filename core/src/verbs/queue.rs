@@ -323,6 +323,8 @@ pub struct QueueSpec {
     pub features: Features,
     /// Used with [`Feature::Moderation`] only.
     pub moderation: Moderation,
+    /// The completion vector of both CQs, modulo the number that the device has.
+    pub completion_vector: u32,
 }
 
 impl QueueSpec {

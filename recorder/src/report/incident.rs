@@ -18,9 +18,10 @@ use super::{Moment, context};
 use crate::entry::{Link, MILLISECOND, SECOND, SideName};
 use crate::format::Ring;
 
-/// The ranges and the backlogs that one incident names.
+/// The ranges, backlogs and senders that one incident names.
 const MOST_RANGES: usize = 1000;
 const MOST_EPISODES: usize = 3;
+const MOST_SENDERS: usize = 3;
 
 /// How long the control thread may take to see that a packet came late.
 const LATE: Duration = Duration::from_millis(250);
@@ -141,6 +142,11 @@ impl Incident {
                 let known =
                     DropReason::ALL.iter().find(|it| Some(it.name()) == self.reason.as_deref());
                 lines.extend(known.map(|it| format!("{it}: {}", it.meaning())));
+                if let Some(reason) =
+                    known.filter(|it| DropReason::FROM_UNLISTED_SENDER.contains(it))
+                {
+                    lines.extend(unlisted_senders(index, span, side, *reason));
+                }
                 if matches!(known, Some(DropReason::QueueDown | DropReason::NotJoined)) {
                     let links = index.sides[side.other()].links.meeting(span.widened(SLACK));
                     let down = worst(links.map(|(_, link)| *link).filter(|link| link.down > 0));
@@ -230,6 +236,17 @@ impl Incident {
         }
         lines
     }
+}
+
+/// The log names each sender once a minute, up to a second after its packet.
+fn unlisted_senders(index: &Index<'_>, span: Span, side: Side, reason: DropReason) -> Vec<String> {
+    let logged = Span::new(span.from - 60 * SECOND, span.to + 2 * SECOND);
+    let words = format!("dropped as {reason}");
+    let notes = index.notes.meeting(logged).map(|(_, note)| &note.text);
+    let notes = notes.filter(|text| text.starts_with(&side.to_string()) && text.contains(&words));
+    let first = "the sender is no listed peer: nothing is lost only if it is another bridge";
+    let notes = notes.take(MOST_SENDERS).map(|text| format!("the log says: {text}"));
+    [first.to_owned()].into_iter().chain(notes).collect()
 }
 
 fn backlog(episode: &Episode, side: Side) -> [String; 2] {

@@ -149,6 +149,19 @@ fn a_group_that_is_removed_and_added_again_counts_from_zero() {
 }
 
 #[test]
+fn multicast_shows_what_the_subnet_manager_granted_and_each_priority() {
+    let mut desk = Desk::new("multicast 239.1.0.0\npriority 3\nmulticast 239.1.0.1\n");
+    let groups = &json(&mut desk, "multicast")["groups"];
+    let granted =
+        |side: usize| ["rate_gbps", "sl", "mtu"].map(|key| groups[0]["sides"][side][key].as_f64());
+    assert_eq!([granted(0), granted(1)], [[Some(100.0), Some(0.0), Some(4096.0)], [None; 3]]);
+    assert_eq!([&groups[0]["priority"], &groups[1]["priority"]], [0, 3]);
+    let mlid = groups[0]["sides"][0]["mlid"].as_u64().unwrap();
+    let line = format!("PORT 4711 MLID={mlid:#x} Rate=100Gb/s SL=0 MTU=4096\n");
+    assert!(mlid >= 0xc000 && desk.text("multicast").contains(&line));
+}
+
+#[test]
 fn reload_applies_the_difference_and_a_bad_file_changes_nothing() {
     let mut desk = used();
     let before = desk.trio.control().config().clone();

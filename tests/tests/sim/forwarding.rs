@@ -126,10 +126,16 @@ fn two_bridges_do_not_feed_each_other() {
         scenario.second_bridge = Some(second);
         let run = run(&scenario);
         let alarms = run.count("TWO BRIDGES ARE ACTIVE");
+        let unlisted = run.count("If that is another bridge, list it");
         assert_eq!(
             (run.lost(), run.count("Warning"), alarms > 0),
-            ([0, 0], alarms, reason == BridgedPeer)
+            ([0, 0], alarms + unlisted, reason == BridgedPeer)
         );
+        // Each bridge names the other once for each side on which it is not listed.
+        let named =
+            ["--peer fe80::2:c903:c000:202.", "--peer 198.51.100.2."].map(|it| run.count(it));
+        let on_roce = usize::from(reason == BridgedOrigin);
+        assert_eq!((named, unlisted), ([1, on_roce], 2 + 2 * on_roce));
         assert_eq!(run.from(Side::Roce).fates.dropped(reason), run.from(Side::Ib).offered);
         assert_eq!(run.from(Side::Ib).fates.dropped(BridgedMarker), run.from(Side::Roce).offered);
     }
@@ -171,4 +177,28 @@ fn groups_that_are_joined_but_silent_are_named_once() {
         let named = run.count("1 of 4 groups are joined but silent, such as 239.1.0.2:4711/PORT");
         assert_eq!((run.count("silent"), named), (lines, lines));
     }
+}
+
+#[test]
+fn noise_and_market_data_cross_whatever_they_look_like() {
+    use ib2roce_backend_sim::Payload;
+    for payload in [Payload::Noise, Payload::MarketData] {
+        let mut scenario = gentle(ms(50));
+        scenario.loads = PerSide([packets(400_000); 2]);
+        scenario.loads.0.iter_mut().flatten().for_each(|load| load.payload = payload);
+        let run = run(&scenario);
+        assert!(run.from(Side::Ib).offered >= 20_000);
+        assert_eq!((run.lost(), run.count("Warning")), ([0, 0], 0), "{payload:?}");
+    }
+}
+
+#[test]
+fn groups_that_all_go_silent_on_roce_are_warned_of_once() {
+    let mut scenario = gentle(ms(1000));
+    // The run lasts until its last fault.
+    scenario.faults.push((ms(40_000), Fault::UnknownEvent(Side::Ib)));
+    let run = run(&scenario);
+    let told = run.times("RoCE: all 4 groups that had traffic have been silent");
+    assert_eq!((told.len(), run.count("IGMP snooping needs a querier")), (1, 1));
+    assert!((ms(10_000)..=ms(13_000)).contains(&told[0].since(Time::ZERO)));
 }

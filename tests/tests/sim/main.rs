@@ -2,10 +2,12 @@
 //! one fate for each packet, order, intact payloads, no loop, no lost buffer, no missed wake-up,
 //! a fabric that heals and a clean stop.
 
+mod adapters;
 mod console;
 mod contract;
 mod failover;
 mod forwarding;
+mod infiniband;
 mod line_rate;
 mod live;
 mod meter;

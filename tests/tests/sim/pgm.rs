@@ -66,6 +66,45 @@ fn a_nak_reaches_the_source_unchanged_even_after_the_stream_has_closed() {
 }
 
 #[test]
+fn naks_go_on_without_a_subnet_manager() {
+    let mut trio = relaying();
+    let (source, nak) = (trio.sender.address(Side::Ib), [nak(&trio)]);
+    trio.send(0, [spm(&trio, 1, source, b"")]);
+    assert_eq!(ask(&mut trio, &nak), nak);
+    trio.control().verbs().inject(ib2roce_backend_sim::Fault::ManagerEnd(ms(60_000)));
+    for _ in 0..5 {
+        trio.pass(ms(3000));
+        assert_eq!(ask(&mut trio, &nak), nak);
+    }
+    assert!(trio.bridge.log.iter().any(|line| line.contains("NAKs go where it last was")));
+    assert_eq!(trio.control().verbs().endpoints(Side::Ib), Some(1));
+}
+
+#[test]
+fn naks_have_their_priority_on_roce_alone() {
+    let mut trio = relaying();
+    let mut config = trio.control().config().clone();
+    config.pgm.nak_priority = 5;
+    assert_eq!(trio.control().reconfigure(&config).unwrap().applied, ["priority"]);
+    let priorities = Side::BOTH.map(|side| {
+        // Of those on RoCE, only the bridge itself listens.
+        let to = trio.bridge.address(side);
+        trio.control().send_unicast(side, to, b"NAK");
+        trio.pass(ms(5));
+        trio.control().verbs().datagram_priority(side)
+    });
+    assert_eq!(priorities, [Some(0), Some(5)]);
+}
+
+#[test]
+fn what_only_parses_as_an_spm_is_not_rewritten() {
+    let mut trio = relaying();
+    let mut record = vec![0; 64];
+    (record[29], record[33], record[60]) = (1, 7, 9);
+    assert_eq!(trio.send(0, [record.clone()]), [record]);
+}
+
+#[test]
 fn what_cannot_be_relayed_is_counted_by_its_reason() {
     let mut trio = relaying();
     let nak = nak(&trio);

@@ -37,6 +37,17 @@ fn a_calm_run_has_no_incident_and_every_packet() {
 }
 
 #[test]
+fn what_is_dropped_as_bridged_from_a_sender_that_is_no_peer_shows_with_that_sender() {
+    let mut rig = Rig::new(|_| {});
+    (0..7).for_each(|_| rig.send_returning());
+    rig.flow(ms(10));
+    let report = rig.report();
+    let incident = only(&report, "dropped");
+    assert_eq!([&incident["reason"], &incident["dropped"]], [&json!("bridged_origin"), &json!(7)]);
+    assert_says(incident, "--peer fe80::2:c903:c000:202");
+}
+
+#[test]
 fn loss_upstream_has_its_stream_and_range() {
     let mut rig = Rig::new(|_| {});
     rig.flow(ms(10));

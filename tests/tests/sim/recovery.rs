@@ -50,6 +50,8 @@ fn what_changes_a_port_is_healed_by_reopening_it() {
         (Fault::AddressLoss(Side::Roce, ms(20)), Side::Roce, "an IPv4 address on eth1."),
         (Fault::GidChange, Side::Roce, "at index 5"),
         (Fault::BondFailover(Side::Roce), Side::Roce, "the hardware address changed"),
+        (Fault::BondMove(Side::Ib), Side::Ib, "the hardware address changed"),
+        (Fault::BondMove(Side::Roce), Side::Roce, "the hardware address changed"),
         (Fault::DeviceRemoval(Side::Ib, ms(20)), Side::Ib, "the device failed or is being removed"),
     ] {
         for &profile in Profile::ALL {
@@ -92,8 +94,8 @@ fn a_refused_group_backs_off_and_spares_the_others() {
     assert_eq!(Side::BOTH.map(|side| run.spared(side)), [[true, true, false, true]; 2]);
     assert!((10..18).contains(&run.hazards.count(Hazard::RefusedJoin)) && run.outage() < ms(6001));
     assert_eq!(
-        (run.count("the subnet manager refused: see its log"), run.count("ms (the last of")),
-        (5, 1)
+        (run.count("or it rejects the join"), run.count("'join' lines were held back")),
+        (4, 1)
     );
 }
 
@@ -144,6 +146,32 @@ fn a_paused_egress_loses_nothing_and_spares_the_other_direction() {
             run.from(Side::Ib).latency.max > ms(14) && run.from(Side::Roce).latency.max < us(10)
         );
     }
+}
+
+#[test]
+fn an_egress_that_stays_blocked_is_logged_once_and_so_is_its_end() {
+    let run = run(&struck(ms(10_000), Fault::Pause(Side::Roce, ms(5000))));
+    let lines = ["Warning: RoCE: nothing has left on RoCE for", "Info: RoCE: sends no longer wait"];
+    assert_eq!(lines.map(|line| run.count(line)), [1, 1]);
+}
+
+#[test]
+fn a_rename_costs_nothing_and_a_later_flap_still_heals() {
+    let mut scenario = struck(ms(3000), Fault::InterfaceRename(Side::Roce));
+    let renamed = run(&scenario);
+    assert_eq!((renamed.lost(), renamed.count("eth1 is now called feed_eth1")), ([0, 0], 1));
+    scenario.faults.push((ms(301), Fault::PortFlap(Side::Roce, ms(20))));
+    assert_eq!(run(&scenario).count("using sim_roce:1 (Ethernet), feed_eth1"), 1);
+}
+
+#[test]
+fn a_start_before_the_subnet_manager_does_not_settle_on_an_uncabled_port() {
+    let mut scenario = gentle(ms(10));
+    scenario.profile.has_uncabled_port = true;
+    scenario.down_at_start[Side::Ib] = ms(500);
+    let run = run(&scenario);
+    assert_eq!(run.count("waiting for the port: sim_ib_other:1 is down"), 1);
+    assert_eq!((run.count("using sim_ib:1"), run.lost()), (1, [0, 0]));
 }
 
 #[test]

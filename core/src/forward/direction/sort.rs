@@ -12,7 +12,7 @@ use crate::forward::{Application, Routes, Rules};
 use crate::pgm::{Streams, Ticket};
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Outgoing, Pool, Qpn, Received, Status};
-use crate::wire::{Glance, MAX_PAYLOAD, PREFIX_LEN};
+use crate::wire::{Glance, MAX_PAYLOAD, PREFIX_LEN, Prefix};
 
 /// After so many packets in a row that neither had nor earned a ticket, the feed is taken not to be
 /// PGM, and the rest of a poll is not searched for tickets.
@@ -45,7 +45,7 @@ impl Direction {
         let found = received.len();
         let sends_all = self.term.is_some() && self.pending.len() + found <= self.batch;
         let (mut rest, mut flushed, longest) =
-            (received.drain(..), 0, rules.mtu(self.side.other()));
+            (received.drain(..), 0, rules.narrowest_mtu(self.side.other()));
         loop {
             let run = match rules.link_layer(self.side) {
                 _ if !sends_all || rules.drop_one_in.is_some() => 0,
@@ -199,6 +199,12 @@ impl Direction {
                     reason == DropReason::BridgedPeer && self.term.is_some() && !self.taking_over;
                 tally.direction.rival.add(rival.into());
                 tally.drop_one(group, reason);
+                tally.direction.unlisted.offer(reason, || {
+                    let parse = |slot: &[u8]| {
+                        Prefix::parse(rules.link_layer(side), slot.first_chunk()?).ok()
+                    };
+                    pool.read(&buffer, parse).map(|prefix| (prefix.source, prefix.group))
+                });
                 self.free.push(buffer);
             }
         }

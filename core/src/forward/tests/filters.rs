@@ -128,21 +128,6 @@ fn roce_headers() {
 }
 
 #[test]
-fn only_downstream_pgm_from_the_other_subnet_alone_has_been_bridged() {
-    let prefix = roce_prefix(SENDER, [239, 1, 0, 0]);
-    let from = |config: &Config, payload: &[u8]| judge(config, Side::Roce, OWN, &prefix, payload);
-    let dropped: Vec<u8> = (0..=255)
-        .filter(|&kind| from(&config(), &pgm(kind, [192, 0, 2, 7])) == Some(BridgedOrigin))
-        .collect();
-    assert_eq!(dropped, [0, 1, 4, 5, 10]);
-    for origin in [SENDER, [172, 16, 9, 7], [1, 2, 3, 4]] {
-        assert_eq!(from(&config(), &pgm(4, origin)), None, "{origin:?}");
-    }
-    assert_eq!(from(&config(), &pgm(4, [192, 0, 2, 7])[..23]), None);
-    assert_eq!(from(&Config { origin_check: false, ..config() }, &pgm(4, [192, 0, 2, 7])), None);
-}
-
-#[test]
 fn the_other_sides_mtu_is_the_limit() {
     let prefix = grh(0, "fe80::9", "ff15:a01b::1267:ef01:0");
     assert_eq!(

@@ -3,6 +3,7 @@
 mod call_order;
 mod explore;
 mod filters;
+mod origin;
 
 use std::sync::Arc;
 

@@ -170,3 +170,77 @@ fn of_a_named_device_the_usual_link_layer_comes_first_and_then_a_port_that_is_up
     host.interfaces.clear();
     assert!(pick(&host, Side::Ib, "mlx5_1").starts_with("mlx5_1:2 has no IPoIB interface"));
 }
+
+#[test]
+fn a_link_local_address_is_the_last_choice() {
+    let mut host = host();
+    host.interfaces[4].addresses.insert(0, "169.254.7.7/16".parse().unwrap());
+    assert_eq!(pick(&host, Side::Ib, ""), "mlx5_1:2 ib1 192.0.2.65 #0");
+    host.interfaces[4].addresses.truncate(1);
+    host.interfaces.remove(3);
+    assert_eq!(pick(&host, Side::Ib, ""), "mlx5_10:1 ib2 192.0.2.193 #0");
+    assert_eq!(pick(&host, Side::Ib, "mlx5_1"), "mlx5_1:2 ib1 169.254.7.7 #0");
+}
+
+#[test]
+fn a_vlans_mtu_counts_and_ipoibs_does_not() {
+    let mut host = host();
+    host.interfaces.iter_mut().for_each(|interface| interface.mtu = Some(1500));
+    let mtu = |host: &Inventory, port: usize, text: &str| {
+        bind(host, &host.ports[port].name, &text.parse().unwrap()).unwrap().mtu
+    };
+    assert_eq!([mtu(&host, 4, "/eth0.7"), mtu(&host, 1, "/ib1")], [1024, 4096]);
+    let vlan = [4191, 4192, 9000].map(|bytes| {
+        host.interfaces[0].mtu = Some(bytes);
+        mtu(&host, 4, "/eth0.7")
+    });
+    assert_eq!(vlan, [2048, 4096, 4096]);
+    assert_eq!(host.ports[1].payload_mtu(&host.interfaces[4], Some(2048)), 2048);
+}
+
+/// Where a side that opened `ib1` in the default partition goes after a `change` of the host.
+fn follow(change: impl FnOnce(&mut Inventory)) -> String {
+    let mut host = host();
+    for (index, interface) in (1..).zip(&mut host.interfaces) {
+        interface.index = index;
+        interface.partition = interface.port_gid.map(|_| Pkey(0xffff));
+    }
+    let port = host.ports[1].clone();
+    let binding = bind(&host, &port.name, &PortChoice::default()).unwrap();
+    let used = crate::membership::follow::UsedInterface::new(&binding, binding.partition);
+    change(&mut host);
+    match used.follow(&host, &port, None) {
+        Ok(Binding { port, interface, address, .. }) => format!("{port} {interface} {address}"),
+        Err(error) => error.to_string(),
+    }
+}
+
+#[test]
+fn a_side_follows_its_interface_to_another_name_or_port() {
+    let swap_names = |host: &mut Inventory| {
+        host.interfaces[4].name = "ib2".to_owned();
+        host.interfaces[5].name = "ib1".to_owned();
+    };
+    assert_eq!(follow(swap_names), "mlx5_1:2 ib2 192.0.2.65");
+    let fail_over =
+        |host: &mut Inventory| host.interfaces[4].port_gid = host.interfaces[5].port_gid;
+    assert_eq!(follow(fail_over), "mlx5_10:1 ib1 192.0.2.65");
+    let make_anew = |host: &mut Inventory| {
+        fail_over(host);
+        host.interfaces[4].index = 99;
+    };
+    assert_eq!(follow(make_anew), "mlx5_10:1 ib1 192.0.2.65");
+    assert_eq!(follow(|host| host.interfaces[4].addresses.reverse()), "mlx5_1:2 ib1 192.0.2.65");
+}
+
+#[test]
+fn a_side_never_moves_to_another_fabric_or_partition() {
+    assert_eq!(follow(|host| host.ports[1].active = false), "mlx5_1:2 is down");
+    let another_takes_the_name = |host: &mut Inventory| {
+        host.interfaces.remove(4);
+        host.interfaces[4].name = "ib1".to_owned();
+    };
+    assert!(follow(another_takes_the_name).starts_with("mlx5_1:2 has no IPoIB interface"));
+    let moved = follow(|host| host.interfaces[4].partition = Some(Pkey(0x8001)));
+    assert!(moved.starts_with("ib1 has moved from partition 0xffff to 0x8001"), "{moved}");
+}

@@ -121,6 +121,14 @@ impl Rig {
         self.sender.wake();
     }
 
+    /// Queues PGM data whose GSI is an address of the RoCE side.
+    pub(super) fn send_returning(&mut self) {
+        let mut packet = vec![0xaa, 0xaa, 0x12, 0x67, 4, 0, 0, 0, 198, 51, 100, 9, 0, 0, 0, 1];
+        packet.extend([0, 0, 0, 1, 0, 0, 0, 1, 42]);
+        self.tape.0.push_back((GroupId(0), packet));
+        self.sender.wake();
+    }
+
     fn traffic(&mut self, span: Duration, runs: bool) {
         for _ in 0..span.as_micros() / 200 {
             (self.sequence..self.sequence + 4).for_each(|sequence| self.send(sequence));
