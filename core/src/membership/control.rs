@@ -211,6 +211,9 @@ impl<V: Verbs> Control<V> {
                     // Memberships that it voided have events of their own. The rest shows in an audit.
                     self.log.info("port event", side, change.to_string());
                     self.next_audit = self.now;
+                    if let Some(port) = &mut self.ports[side] {
+                        port.went_down |= change == PortChange::Down;
+                    }
                     self.joins[side].hurry(self.now, &mut self.backoff);
                 }
                 Event::MemberRecord(group, record) => self.member_record(side, group, record),

@@ -10,7 +10,9 @@ use super::select::{self, Binding};
 use super::watch::Watch;
 use super::{ChoiceError, Control, PortChoice};
 use crate::forward::{Fault, PortRules};
-use crate::verbs::{Errno, Inventory, Pkey, PortInfo, PortName, QueueSpec, Verbs, VerbsError};
+use crate::verbs::{
+    Errno, Inventory, LinkLayer, Pkey, PortInfo, PortName, QueueSpec, Verbs, VerbsError,
+};
 use crate::{Ring, Side, Time};
 
 /// A closed port raises no events, so it is looked at this often at least.
@@ -43,6 +45,8 @@ pub(super) enum OpenError {
          bridge, and give fewer with --enable=buffers=N if it is to use both adapters"
     )]
     RingTooDeep(PortName, u32),
+    #[error("{0} is down: ip link set {0} up")]
+    InterfaceDown(String),
 }
 
 /// One side's port. Until it has been opened, it is the best that the host has at each attempt.
@@ -56,6 +60,8 @@ pub(super) struct Port {
     pub(super) spec: QueueSpec,
     pub(super) watch: Watch,
     pub(super) partition: Partition,
+    /// Whether an event has said so since the port was last checked.
+    pub(super) went_down: bool,
     choice: PortChoice,
     interface: Option<UsedInterface>,
     state: State,
@@ -72,6 +78,7 @@ impl Port {
             spec,
             watch: Watch::default(),
             partition: Partition::default(),
+            went_down: false,
             choice,
             interface: None,
             state: State::Closed(Time::ZERO),
@@ -166,6 +173,9 @@ impl<V: Verbs> Control<V> {
     ) -> Result<(), OpenError> {
         let info = inventory.ports.iter().find(|info| info.name == binding.port);
         let Some((port, info)) = self.ports[side].as_mut().zip(info) else { return Ok(()) };
+        if binding.interface_down && info.link_layer == LinkLayer::Ethernet {
+            return Err(OpenError::InterfaceDown(binding.interface));
+        }
         if info.name != port.info.name {
             let takes = |depth| self.verbs.takes_receives(&info.name, depth);
             if port.ring.within(&info.limits, takes) != port.ring {
@@ -225,9 +235,23 @@ impl<V: Verbs> Control<V> {
     pub(super) fn check_port(&mut self, side: Side, inventory: &Inventory) {
         let Some(current) = self.bind(side, inventory) else { return };
         let Some(port) = &mut self.ports[side] else { return };
+        let went_down = std::mem::take(&mut port.went_down);
         let State::Open { binding, partition } = &port.state else { return };
         match current {
             Err(error) => self.reset_port(side, &error),
+            // A VLAN can be down on a port that is active.
+            Ok(current)
+                if current.interface_down && port.info.link_layer == LinkLayer::Ethernet =>
+            {
+                self.reset_port(side, &OpenError::InterfaceDown(current.interface));
+            }
+            Ok(current) if went_down && current.interface != binding.interface => {
+                let name = current.interface;
+                self.reset_port(
+                    side,
+                    &format_args!("its interface went down, and is now called {name}"),
+                );
+            }
             Ok(current) if current.port != binding.port => {
                 let Binding { interface, port, .. } = current;
                 self.reset_port(side, &format_args!("{interface} has moved to {port}"));

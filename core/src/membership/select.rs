@@ -64,7 +64,7 @@ pub(super) struct Binding {
     pub(super) port: PortName,
     pub(super) interface: String,
     pub(super) interface_index: u32,
-    /// Only an IPoIB interface can be down and bound: its memberships outlive that.
+    /// On IPoIB, memberships outlive that.
     pub(super) interface_down: bool,
     pub(super) partition: Option<Pkey>,
     pub(super) address: Ipv4Addr,
