@@ -134,7 +134,7 @@ impl Port {
 
     pub(crate) fn start_queries(&self) -> Result<Queries, VerbsError> {
         let mut umad = Umad::open(&self.domain.port_name())?;
-        Background::spawn("sa-query", QUERY_BACKLOG, move |(join, path): (JoinId, Path)| {
+        Background::spawn("ib2roce-sa", QUERY_BACKLOG, move |(join, path): (JoinId, Path)| {
             (join, umad.query(path.gid, path.gid_index))
         })
     }

@@ -104,7 +104,7 @@ impl Ids {
         let mut ids = Ids {
             listener: None,
             lookups: HashMap::new(),
-            routes: Background::spawn("route-lookup", ROUTE_BACKLOG, resolve_route)?,
+            routes: Background::spawn("ib2roce-route", ROUTE_BACKLOG, resolve_route)?,
             channel,
             domain: domain.clone(),
             queue,

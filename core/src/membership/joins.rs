@@ -8,9 +8,9 @@ use super::backoff::Backoff;
 use super::control::WORK_PER_STEP;
 use super::{Control, JoinState};
 use crate::forward::Command;
-use crate::verbs::{Errno, GroupId, LinkLayer, Membership, Path, Verbs, VerbsError};
-use crate::wire::{BRIDGED_HOP_LIMIT, MgidFormat};
-use crate::{Group, Side, Time};
+use crate::verbs::{Errno, GroupId, LinkLayer, Path, Verbs, VerbsError};
+use crate::wire::BRIDGED_HOP_LIMIT;
+use crate::{Side, Time};
 
 /// Joins in progress on one side. More would only queue at the subnet manager, and time out there.
 const MOST_PENDING: usize = 64;
@@ -273,20 +273,6 @@ impl<V: Verbs> Control<V> {
         self.retry_with(side, id, backoff, &self.explain(side, id, errno));
     }
 
-    fn explain(&self, side: Side, id: GroupId, errno: Errno) -> String {
-        let meaning = match errno {
-            _ if self.link_layer(side) == LinkLayer::Ethernet => return errno.to_string(),
-            Errno::NETWORK_RESET => "the fabric forgot the membership",
-            Errno::TIMED_OUT => "the subnet manager did not answer",
-            Errno::AGAIN => "no subnet manager is known",
-            Errno::NO_ADDRESS => "the IPoIB interface is not up",
-            Errno::INVALID if self.administrator[side].is_silent() => "no subnet manager answers",
-            Errno::INVALID => return explain_refusal(&self.groups[id].group, side),
-            _ => return errno.to_string(),
-        };
-        meaning.to_owned()
-    }
-
     /// Gives up a membership that has failed, and joins again after a back-off.
     pub(super) fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
         self.retry_with(side, id, Backoff::after, cause);
@@ -393,21 +379,4 @@ impl<V: Verbs> Control<V> {
         self.joins[side].set_in_service(id, false);
         self.joins[side].revisit(id);
     }
-}
-
-/// The kernel gives `EINVAL` for every refusal, and also when the subnet manager has ended.
-fn explain_refusal(group: &Group, side: Side) -> String {
-    let mut text =
-        "no subnet manager runs, or it rejects the join, as its log would say".to_owned();
-    if matches!(group.format, MgidFormat::Ipv4 | MgidFormat::Ipv6) {
-        text += &format!(
-            "; OpenSM creates groups of the format {} only with \
-             `ipoib_mcgroup_creation_validation FALSE` in opensm.conf",
-            group.format
-        );
-    }
-    if group.membership(side) == Membership::SendOnly {
-        text += "; if it has no send-only joins, bridge the group both ways";
-    }
-    text
 }

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
-use super::Control;
 use super::control::WORK_PER_STEP;
+use super::{Control, Endpoint, Lookup};
 use crate::pgm::{Body, Kind, Packet, StreamKey};
 use crate::stats::UnicastStats;
 use crate::verbs::{EndpointId, Errno, LinkLayer, Qpn, Verbs, VerbsError};
@@ -17,82 +17,11 @@ const MOST_ENDPOINTS: usize = 256;
 const MOST_WAITING: usize = 64;
 /// Datagrams that a sender has yet to read.
 const MOST_UNREAD: usize = 1024;
-/// The kernel would try for a minute. By then, receivers have long asked again.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Nothing says that a peer has restarted with another queue, so an answer is renewed this often.
 /// It is used until a better one comes: without a subnet manager, lookups fail and packets flow.
 const TRUSTED: Duration = Duration::from_secs(1);
-/// An endpoint that has had nothing to send for this long is forgotten.
-const EXPIRY: Duration = Duration::from_secs(60);
 /// The time between attempts to open the unicast queue, or to find an endpoint that failed.
 const RETRY: Duration = Duration::from_secs(1);
-
-/// Where the lookup of an [`Endpoint`] stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Lookup {
-    /// It is under way.
-    Resolving,
-    /// It found this queue, which is used while later lookups are under way or get no answer.
-    Resolved(Qpn),
-    /// It failed, and is tried again when there is more to send.
-    Unreachable,
-}
-
-/// A host that unicast is sent to.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Endpoint {
-    /// Its address and rdma_cm port.
-    pub address: SocketAddrV4,
-    /// Where its lookup stands.
-    pub lookup: Lookup,
-    /// Since when.
-    pub since: Time,
-    /// When there was last something for it.
-    pub used_at: Time,
-    /// The datagrams sent to it.
-    pub sent: u64,
-    waiting: VecDeque<Vec<u8>>,
-    /// Of the two ids that it has, the one that holds its answer. The other is for the next lookup.
-    answer_id: EndpointId,
-    /// When the lookup that is under way began.
-    asked_at: Option<Time>,
-    /// When a datagram next causes a lookup.
-    renew_at: Time,
-}
-
-impl Endpoint {
-    /// The datagrams that wait for its lookup.
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
-    }
-
-    fn enter(&mut self, lookup: Lookup, now: Time) {
-        (self.lookup, self.since) = (lookup, now);
-    }
-
-    fn deadline(&self) -> Time {
-        self.asked_at.map_or(self.used_at + EXPIRY, |at| at + LOOKUP_TIMEOUT)
-    }
-
-    fn lookup_id(&self) -> EndpointId {
-        EndpointId(self.answer_id.0 ^ 1)
-    }
-
-    fn forget_answer(&self, verbs: &mut impl Verbs, side: Side) {
-        if matches!(self.lookup, Lookup::Resolved(_)) {
-            verbs.forget(side, self.answer_id);
-        }
-    }
-
-    fn release(self, verbs: &mut impl Verbs, side: Side) {
-        self.forget_answer(verbs, side);
-        if self.asked_at.is_some() {
-            verbs.forget(side, self.lookup_id());
-        }
-    }
-}
 
 /// One side's unicast.
 #[derive(Debug, Default)]
@@ -165,21 +94,10 @@ impl<V: Verbs> Control<V> {
                 .filter(|&at| endpoints[at].as_ref().is_none_or(|it| it.waiting.is_empty()));
             spare.min_by_key(|&at| endpoints[at].as_ref().map(|it| it.used_at))
         })?;
-        if known.is_none() {
-            let endpoint = Endpoint {
-                address,
-                lookup: Lookup::Resolving,
-                since: now,
-                used_at: now,
-                sent: 0,
-                waiting: VecDeque::new(),
-                answer_id: EndpointId(2 * at as u16),
-                asked_at: None,
-                renew_at: now,
-            };
-            if let Some(old) = endpoints[at].replace(endpoint) {
-                old.release(&mut self.verbs, side);
-            }
+        if known.is_none()
+            && let Some(old) = endpoints[at].replace(Endpoint::new(address, at, now))
+        {
+            old.release(&mut self.verbs, side);
         }
         Some(at)
     }

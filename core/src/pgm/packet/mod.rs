@@ -1,11 +1,18 @@
-//! Reading PGM packets, and the two edits that a bridge makes to them.
+//! Reading PGM packets.
 //!
 //! The reader takes what the C `mcsender` sends: no checksum, a TSDU length that counts headers,
 //! padding, an option of three bytes, and an `OPT_LENGTH` that is itself the last option.
 
+mod certainty;
+mod checksum;
+mod edit;
+
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+
+pub use checksum::{checksum_is_right, set_checksum};
+pub(crate) use edit::Edit;
 
 /// Offsets from the packet's start (RFC 3208, sections 8.1 to 8.3).
 mod field {
@@ -48,10 +55,6 @@ pub mod option {
 const HEADER: usize = 16;
 /// The common header and the shortest body of any downstream packet.
 const SHORTEST_DOWNSTREAM: usize = 24;
-/// The bits of the header's flags that RFC 3208 gives no meaning.
-const RESERVED_FLAGS: u8 = 0x3c;
-/// What follows a poll's path: its back-off interval, random string and mask (section 14.7.1).
-const POLL_TAIL: usize = 12;
 /// Besides `OPT_LENGTH`.
 const MOST_OPTIONS: usize = 16;
 /// The highest type that the C tool knows.
@@ -330,39 +333,6 @@ impl<'a> Packet<'a> {
         Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
     }
 
-    /// Whether this downstream packet is PGM beyond reasonable doubt. Other protocols parse as PGM
-    /// by chance, so it takes the reserved bits, the lengths and the checksum too.
-    pub(super) fn is_certain(&self) -> bool {
-        let (bytes, flags) = (self.bytes, self.bytes[field::FLAGS]);
-        let has_options = flags & option::PRESENT != 0;
-        let headers = match self.kind {
-            Kind::Poll => address(bytes, field::POLL_FAMILY).and_then(|(_, end)| {
-                let end = end + POLL_TAIL;
-                if has_options { walk(bytes, end, |_, _| {}) } else { Ok(end) }
-            }),
-            _ => Ok(bytes.len() - self.data.len()),
-        };
-        let (Ok(headers), Ok(stated)) = (headers, array(bytes, field::TSDU_LENGTH)) else {
-            return false;
-        };
-        let stated = usize::from(u16::from_be_bytes(stated));
-        let is_data = matches!(self.body, Body::Data { .. });
-        let is_padding = |rest: &[u8]| rest.iter().all(|&byte| byte == 0);
-        let as_rfc = if is_data {
-            headers + stated == bytes.len()
-        } else {
-            stated == 0 && bytes.get(headers..).is_some_and(is_padding)
-        };
-        // The C mcsender counts from the end of the common header, and pads with zeroes.
-        let as_c_tool = has_options
-            && HEADER + stated >= headers
-            && bytes.get(HEADER + stated..).is_some_and(is_padding);
-        // Data without a length, options or checksum has shown nothing but a type among zeroes.
-        let is_bare =
-            is_data && stated == 0 && !has_options && bytes[field::CHECKSUM..][..2] == [0, 0];
-        flags & RESERVED_FLAGS == 0 && (as_rfc || as_c_tool) && !is_bare && checksum_is_right(bytes)
-    }
-
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
     pub fn label(&self) -> &'a [u8] {
         self.part(&self.options.label).split(|&byte| byte == 0).next().unwrap_or_default()
@@ -425,68 +395,5 @@ impl Options {
             }
             _ => {}
         }
-    }
-}
-
-/// The ones' complement sum of 16-bit words (RFC 1071), taken 32 bits at a time.
-fn sum(bytes: &[u8]) -> u16 {
-    let (words, rest) = bytes.as_chunks::<4>();
-    let mut last = [0; 4];
-    last[..rest.len()].copy_from_slice(rest);
-    let word = |bytes: &[u8; 4]| u64::from(u32::from_le_bytes(*bytes));
-    let mut sum = words.iter().map(word).sum::<u64>() + word(&last);
-    while sum > 0xffff {
-        sum = (sum & 0xffff) + (sum >> 16);
-    }
-    sum as u16
-}
-
-/// Whether the checksum of the packet `bytes` is right, or is zero, which means that it has none.
-pub fn checksum_is_right(bytes: &[u8]) -> bool {
-    array(bytes, field::CHECKSUM).is_ok_and(|field| field == [0, 0] || sum(bytes) == 0xffff)
-}
-
-/// Gives the packet `bytes` its checksum. One that is too short for a header is left alone.
-pub fn set_checksum(bytes: &mut [u8]) {
-    if bytes.len() >= HEADER {
-        bytes[field::CHECKSUM..][..2].fill(0);
-        let checksum = match !sum(bytes) {
-            0 => 0xffff,
-            checksum => checksum,
-        };
-        bytes[field::CHECKSUM..][..2].copy_from_slice(&checksum.to_le_bytes());
-    }
-}
-
-/// The changes that a bridge makes to one packet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Edit {
-    /// The new path of an IPv4 SPM.
-    pub(crate) path: Option<Ipv4Addr>,
-    /// Whether to invalidate the unknown options that ask for it.
-    pub(crate) invalidate: bool,
-}
-
-impl Edit {
-    /// Changes a packet that has been parsed. A damaged one stays as it is, since a new checksum
-    /// would hide the damage from its receivers.
-    #[cold]
-    pub(crate) fn apply(self, bytes: &mut [u8]) {
-        let kind = bytes.get(field::KIND).copied().and_then(Kind::of);
-        let found = kind.and_then(|kind| body(kind, bytes).ok());
-        let Some((body, start)) = found.filter(|_| checksum_is_right(bytes)) else { return };
-        if let (Some(path), Body::Spm { path: Some(_), .. }) = (self.path, body) {
-            bytes[field::SPM_PATH..][..4].copy_from_slice(&path.octets());
-        }
-        if self.invalidate {
-            let (mut places, mut count) = ([0; MOST_OPTIONS], 0);
-            _ = walk(bytes, start, |kind, extent| {
-                if is_unknown(kind) && extensibility(bytes, &extent) == 1 {
-                    (places[count], count) = (extent.start, count + 1);
-                }
-            });
-            places[..count].iter().for_each(|&at| bytes[at] |= option::INVALID);
-        }
-        set_checksum(bytes);
     }
 }
