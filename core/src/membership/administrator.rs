@@ -60,6 +60,8 @@ pub(super) struct Administrator {
     mtus: BTreeMap<GroupId, u16>,
     /// Whether the lanes' rules may differ from `mtus`.
     mtus_changed: bool,
+    /// For each group, the rejoins that it has caused since it last confirmed the membership.
+    rejoins: BTreeMap<GroupId, u32>,
     /// Whether it has ever confirmed a membership, and its other answers before that.
     confirms: bool,
     denials: u32,
@@ -202,9 +204,10 @@ impl<V: Verbs> Control<V> {
         let group = self.groups[id].group;
         match record {
             MemberRecord::Member { lid, .. } if lid != path.lid => {
-                self.retry(side, id, &"the subnet manager has given it another MLID");
+                self.rejoin(side, id, "the subnet manager has given it another MLID");
             }
             MemberRecord::Member { mtu, .. } => {
+                administrator.rejoins.remove(&id);
                 administrator.mtus_changed |= std::mem::take(&mut administrator.unavailable);
                 if administrator.mtus.insert(id, mtu) == Some(mtu) {
                     return;
@@ -220,7 +223,7 @@ impl<V: Verbs> Control<V> {
                 }
             }
             MemberRecord::Absent => {
-                self.retry(side, id, &"the subnet manager has dropped the membership");
+                self.rejoin(side, id, "the subnet manager has dropped the membership");
             }
             MemberRecord::Failed(status) => {
                 self.log.debug(
@@ -230,6 +233,15 @@ impl<V: Verbs> Control<V> {
             }
             MemberRecord::NoAnswer => {}
         }
+    }
+
+    /// The kernel shares a port's memberships among processes. While another one holds this one, a
+    /// join succeeds without reaching the SA and mends nothing, so repeats back off like refusals.
+    fn rejoin(&mut self, side: Side, id: GroupId, cause: &str) {
+        let rejoins = self.administrator[side].rejoins.entry(id).or_default();
+        let wait = self.backoff.after_refusal(rejoins);
+        self.joins[side].count_failure(id);
+        self.retry_after(side, id, wait, &cause);
     }
 
     /// The MTU of a group that the SA has not told about, while the port is open. While an answer

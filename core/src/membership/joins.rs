@@ -132,6 +132,11 @@ impl Joins {
         }
     }
 
+    pub(super) fn count_failure(&mut self, group: GroupId) {
+        let failures = &mut self.members[group.index()].failures;
+        *failures = failures.saturating_add(1);
+    }
+
     /// What the join of `group` was granted, while it holds.
     pub(super) fn path(&self, group: GroupId) -> Option<Path> {
         if let Join::Joined(path) = self.members.get(group.index())?.join {
@@ -268,25 +273,30 @@ impl<V: Verbs> Control<V> {
         let join = self.joins[side].members.get(id.index()).map(|member| member.join);
         let Some(Join::Pending(_) | Join::Joined(_)) = join else { return };
         let refused = errno == Errno::INVALID && self.link_layer(side) == LinkLayer::InfiniBand;
-        let slowly = refused && self.now >= self.joins[side].quick_until;
-        let backoff = if slowly { Backoff::after_refusal } else { Backoff::after };
-        self.retry_with(side, id, backoff, &self.explain(side, id, errno));
+        let cause = self.explain(side, id, errno);
+        let joins = &mut self.joins[side];
+        if refused && self.now >= joins.quick_until {
+            let wait = self.backoff.after_refusal(&mut joins.members[id.index()].failures);
+            self.retry_after(side, id, wait, &cause);
+        } else {
+            self.retry(side, id, &cause);
+        }
     }
 
     /// Gives up a membership that has failed, and joins again after a back-off.
-    pub(super) fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
-        self.retry_with(side, id, Backoff::after, cause);
+    fn retry(&mut self, side: Side, id: GroupId, cause: &dyn Display) {
+        let wait = self.backoff.after(&mut self.joins[side].members[id.index()].failures);
+        self.retry_after(side, id, wait, cause);
     }
 
-    fn retry_with(
+    pub(super) fn retry_after(
         &mut self,
         side: Side,
         id: GroupId,
-        backoff: fn(&mut Backoff, &mut u32) -> Duration,
+        wait: Duration,
         cause: &dyn Display,
     ) {
         self.leave(side, id);
-        let wait = backoff(&mut self.backoff, &mut self.joins[side].members[id.index()].failures);
         self.joins[side].set(id, Join::Waiting(self.now + wait));
         self.stats.ports[side].join_failures.add(1);
         let group = self.groups[id].group;

@@ -8,7 +8,7 @@ use crate::forward::Command;
 use crate::stats::{BacklogAge, DropReason, Fates};
 use crate::timeline::Happening;
 use crate::verbs::{Feature, LinkLayer, Verbs};
-use crate::{Side, Time};
+use crate::{Role, Side, Time};
 
 /// The time between audits. A port event brings the next one forward.
 pub(super) const PERIOD: Duration = Duration::from_secs(1);
@@ -178,8 +178,9 @@ impl<V: Verbs> Control<V> {
     /// are local, so nothing else shows it.
     fn log_roce_silence(&mut self, side: Side) {
         let from_others = |fates: &Fates| fates.total() - fates.dropped(DropReason::OwnEcho);
-        let is_roce = self.link_layer(side) == LinkLayer::Ethernet;
-        let Some(port) = self.ports[side].as_mut().filter(|_| is_roce) else { return };
+        let watched =
+            self.link_layer(side) == LinkLayer::Ethernet && self.config.role == Role::Bridge;
+        let Some(port) = self.ports[side].as_mut().filter(|_| watched) else { return };
         if !port.is_open() {
             port.watch.silence.heard_at = self.now;
             return;

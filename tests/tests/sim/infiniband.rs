@@ -57,6 +57,17 @@ fn a_send_only_membership_that_is_dropped_without_a_word_is_rejoined_however_man
 }
 
 #[test]
+fn rejoins_that_mend_nothing_back_off() {
+    let mut scenario = gentle(ms(100));
+    scenario.config.groups = Scenario::groups(1);
+    // Each join is dropped again before the answer to its query, which takes 100 µs.
+    let drops = (0..40_000).map(|n| (ms(10) + us(50 * n), Fault::DroppedMembership(0)));
+    scenario.faults.extend(drops);
+    let joins = run(&scenario).stats.port(Side::Ib).joins.get();
+    assert!((7..=11).contains(&joins), "{joins}");
+}
+
+#[test]
 fn memberships_are_asked_about_at_a_gentle_rate() {
     let noticed = [0, 40, 80, 120, 160].map(|group| {
         let mut scenario = struck(ms(5000), Fault::DroppedMembership(group));
