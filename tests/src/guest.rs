@@ -1,8 +1,10 @@
-//! Runs tests against the kernel's Soft-RoCE, in the QEMU guest of `tests/guest`.
+//! Runs tests against the kernel's RDMA stack, in the QEMU guest of `tests/guest`.
 //!
 //! A test binary boots a guest with itself inside, and the copy there runs the test's body.
 
 mod bridge;
+mod contract;
+mod softib;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -14,7 +16,9 @@ use ib2roce_backend_verbs::Rdma;
 use ib2roce_core::verbs::{LinkLayer, PortName};
 use ib2roce_core::{PerSide, Side};
 
-pub use bridge::{Bridge, in_guest_with_bridge};
+pub use bridge::{Bridge, binary, in_guest_with_bridge};
+pub use contract::assert_contract;
+pub use softib::{Softib, in_guest_with_softib, scenario, softib_runner};
 
 use crate::contract::{Clock, Host, Node, Rig, RigPort};
 
@@ -28,21 +32,48 @@ pub fn in_guest(body: impl FnOnce()) {
 
 /// As [`in_guest`], with `programs` of the host on the guest's `PATH`.
 fn in_guest_with(programs: impl FnOnce() -> Vec<PathBuf>, body: impl FnOnce()) {
+    let guest = |test: &Path| {
+        let mut guest = runner();
+        for program in programs() {
+            guest.arg("--with").arg(program);
+        }
+        guest.arg(test);
+        guest
+    };
+    in_guest_of(guest, body);
+}
+
+/// As [`in_guest`], where `guest` gives the command that runs this test binary in a guest.
+fn in_guest_of(guest: impl FnOnce(&Path) -> Command, body: impl FnOnce()) {
     if env::var_os("IB2ROCE_IN_GUEST").is_some() {
         return body();
     }
     // The test harness names a thread after its test.
     let test = thread::current().name().expect("a test's thread").to_owned();
-    let mut guest = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("guest/run"));
-    for program in programs() {
-        guest.arg("--with").arg(program);
-    }
-    guest.arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture", "--color=never"]);
-    let output = guest.output().expect("tests/guest/run");
-    let report = String::from_utf8_lossy(&output.stdout);
-    println!("{report}{}", String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "the guest ended with {}", output.status);
+    let mut guest = guest(&env::current_exe().unwrap());
+    let report = succeed(guest.args(["--exact", &test, "--nocapture", "--color=never"]));
     assert!(report.contains("test result: ok. 1 passed;"), "the guest did not run {test}");
+}
+
+/// A path in the checkout.
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+fn runner() -> Command {
+    Command::new(project("tests/guest/run"))
+}
+
+/// Runs `command`, prints all that it wrote, and returns its standard output.
+///
+/// # Panics
+/// If it fails.
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout).into_owned();
+    println!("{text}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}", output.status);
+    text
 }
 
 /// Runs a command line of plain words, such as `ip link set a2 down`.

@@ -5,7 +5,6 @@
 use std::fs;
 use std::net::SocketAddrV4;
 use std::os::fd::AsFd;
-use std::panic::catch_unwind;
 use std::process::Command;
 
 use ib2roce_backend_verbs::Rdma;
@@ -14,8 +13,8 @@ use ib2roce_core::verbs::{
     Cq, EndpointId, Event, Feature, Features, GroupId, JoinTarget, Membership, PortChange, Queue,
     QueueSpec, Verbs, VerbsError,
 };
-use ib2roce_tests::contract::{self, Host, Node, Station};
-use ib2roce_tests::guest::{SoftRoce, command, in_guest};
+use ib2roce_tests::contract::{Host, Node, Station};
+use ib2roce_tests::guest::{SoftRoce, assert_contract, command, in_guest};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{Uid, setuid};
@@ -54,30 +53,9 @@ fn await_events(host: &mut Host<Rdma>, wanted: &[(Side, Event)]) {
     });
 }
 
-/// Open descriptors, and pinned memory as the kernel prints it.
-fn resources() -> (usize, String) {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let pinned = status.lines().find(|line| line.starts_with("VmPin")).unwrap();
-    (fs::read_dir("/proc/self/fd").unwrap().count(), pinned.to_owned())
-}
-
-/// One guest runs all cases, since a boot takes longer than most of them together.
 #[test]
 fn the_contract_holds_and_nothing_leaks() {
-    in_guest(|| {
-        // librdmacm keeps each device open from its first use on.
-        Rdma::new().unwrap().inventory().unwrap();
-        let before = resources();
-        let mut failed = Vec::new();
-        for (name, _) in contract::all::<Rdma>() {
-            let case = || {
-                contract::run(name, || SoftRoce);
-                assert_eq!(resources(), before, "{name} leaks");
-            };
-            failed.extend(catch_unwind(case).err().map(|_| name));
-        }
-        assert!(failed.is_empty(), "{failed:#?}");
-    });
+    in_guest(|| assert_contract(SoftRoce));
 }
 
 #[test]

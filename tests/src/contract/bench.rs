@@ -122,10 +122,13 @@ impl<V: Verbs> Host<V> {
     }
 
     pub(super) fn granted(&mut self, group: GroupId) -> Path {
-        match self.event() {
+        let path = match self.event() {
             Event::Joined(joined, path) if joined == group => path,
             other => panic!("{other:?} instead of a grant for {group:?}"),
-        }
+        };
+        // A subnet manager tells the switches after it has answered.
+        self.clock.0(Clock::STEP);
+        path
     }
 
     /// A queue on a pool of its own, which has a few more buffers than the queue can hold.

@@ -1,22 +1,24 @@
 //! The `ib2roce` binary, between the guest's two networks.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::{env, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{in_guest_with, wall_clock};
+use super::{in_guest_with, project, wall_clock};
 
 /// As [`in_guest`](super::in_guest), in a guest where a [`Bridge`] can start.
 pub fn in_guest_with_bridge(body: impl FnOnce()) {
-    in_guest_with(|| vec![build()], body);
+    in_guest_with(|| vec![binary()], body);
 }
 
+/// The release build of `ib2roce`.
+///
 /// Cargo builds no other package's binary for a test, and one that lies around may be stale.
-fn build() -> PathBuf {
+pub fn binary() -> PathBuf {
     let output = Command::new(env!("CARGO"))
         .args([
             "build",
@@ -25,7 +27,7 @@ fn build() -> PathBuf {
             "--features=verbs",
             "--message-format=json-render-diagnostics",
         ])
-        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))
+        .current_dir(project(""))
         .output()
         .expect("cargo");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -1,4 +1,4 @@
-//! The contract suite of the traits, on the simulator. The guest runs it on Soft-RoCE.
+//! The contract suite of the traits, on the simulator. The guest runs it on Soft-RoCE and softib.
 
 use std::time::Duration;
 
