@@ -12,6 +12,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: tests/run
+      - run: sudo apt-get install --yes --no-install-recommends shellcheck cppcheck
+      - run: .ci/lint
 
   licences:
     runs-on: ubuntu-24.04
