@@ -23,7 +23,7 @@ bridge b -d softib0/ib0.8001 239.1.1.2
 expect "it joins on a child interface" joined b
 partitions "$default" "Feed=0x0001, ipoib : SELF=full;"
 expect "it waits once the partition is gone" within 60 logged b 'waiting for'
-expect "a missing partition is named" logged b 'P_Key|partition'
+expect "a missing partition is named" logged b 'waiting for.*(P_Key|partition)'
 expect "and not the call that failed for it" not logged b rdma_init_qp_attr
 expect "doctor sees it too" says 'PROBLEM|P_Key' ib2roce doctor -d softib0/ib0.8001
 expect "it returns as a limited member" \
