@@ -23,6 +23,8 @@ rejoins() {
     joined "$1" $((before + 1))
 }
 
+hears_streams() { tell listener tsi && logged listener "^Total TSIs=$1 "; }
+
 # feed SENDER_HOST SENDER_OPTIONS LISTENER_HOST LISTENER_OPTIONS GROUP...
 # Sends ${count:-20} packets to each group, runs $meanwhile, and leaves the listener's report in
 # listener.log. It succeeds if all came, or with arrives=none if not one did.
@@ -35,8 +37,11 @@ feed() {
     # Paused until the switch knows of both joins.
     start sender "$1" ib2roce mcsender "${small[@]}" $2 -e sendrate=0 --count "$each" \
         --linger $linger "${groups[@]}"
-    joined listener && joined sender && tell sender 'enable sendrate=40' && ${meanwhile:-true} &&
-        within 90 ended $last && settle || verdict=1
+    joined listener && joined sender || verdict=1
+    # Only a listener that has heard an SPM asks for a first packet that is lost.
+    [[ $4 != *--nak* ]] || within 60 hears_streams ${#groups[@]} || verdict=1
+    tell sender 'enable sendrate=40'
+    ${meanwhile:-true} && within 90 ended $last && settle || verdict=1
     stop listener || [ "${arrives:-all}" = none ] || verdict=1
     stop sender || verdict=1
     grep -h '^Packets' listener.log

@@ -6,6 +6,7 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use ib2roce_backend_verbs::Rdma;
 use ib2roce_core::verbs::Verbs;
 
+use super::wall_clock;
 use crate::contract::{self, Rig};
 
 /// Open descriptors, and pinned memory as the kernel prints it.
@@ -26,7 +27,9 @@ pub fn assert_contract(rig: impl Rig<Verbs = Rdma> + Copy + RefUnwindSafe) {
     for (name, _) in contract::all::<Rdma>() {
         let case = || {
             contract::run(name, || rig);
-            assert_eq!(resources(), before, "{name} leaks");
+            // The backend's threads close their descriptors as they end, in their own time.
+            let what = format!("{name} to free all but {before:?}");
+            wall_clock().until(&what, || (resources() == before).then_some(()));
         };
         failed.extend(catch_unwind(case).err().map(|_| name));
     }
