@@ -5,16 +5,13 @@ counter() { on "$1" cat "/sys/class/infiniband/softib$1/ports/1/hw_counters/$2";
 
 # mckey_gets all|nothing COMMAND...: from host 2 to host 1. The command runs once that has joined.
 mckey_gets() {
-    local got=error
+    local got=error seconds=60
+    [ "$1" = all ] || seconds=2
     start receiver 1 stdbuf -oL mckey -m 239.1.1.1 -b 203.0.113.11 -C 10
     if within 60 logged receiver "joined dgid" && "${@:2}" &&
         on 2 timeout 60 mckey -m 239.1.1.1 -b 203.0.113.12 -s -C 10 >/dev/null; then
-        # It spins, so the guest is never idle.
-        if within "$([ "$1" = all ] && echo 60 || echo 2)" logged receiver 'transfers complete' >/dev/null; then
-            got=all
-        else
-            got=nothing
-        fi
+        got=nothing
+        within $seconds logged receiver 'transfers complete' >/dev/null && got=all
     fi
     stop receiver KILL
     [ "$got" = "$1" ]

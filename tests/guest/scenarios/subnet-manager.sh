@@ -44,4 +44,4 @@ count=400 roce=--nak meanwhile=end_manager \
 ctl b add 239.1.1.9 >/dev/null
 expect "a new group is not joined" within 60 logged b '239.1.1.9.* is not joined'
 expect "a subnet manager that has ended is not said to refuse" not logged b 'refused: see its log'
-stop b KILL || true
+expect "it ends well without one" stop b
