@@ -11,6 +11,7 @@ mod doctor;
 mod failover;
 mod generate;
 mod jitter;
+mod memory;
 mod report;
 mod sim;
 mod tools;
@@ -70,6 +71,7 @@ fn arguments() -> Vec<OsString> {
 }
 
 fn main() -> ExitCode {
+    ib2roce_host::exhaustion::watch();
     let matches = match command().try_get_matches_from(arguments()) {
         Ok(matches) => matches,
         Err(error) => {
@@ -93,7 +95,8 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            _ = io::Write::write_fmt(&mut io::stderr(), format_args!("ib2roce: {error:#}\n"));
+            let text = memory::explain(&error);
+            _ = io::Write::write_fmt(&mut io::stderr(), format_args!("ib2roce: {text}\n"));
             ExitCode::FAILURE
         }
     }

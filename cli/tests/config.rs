@@ -187,6 +187,41 @@ fn check_warns_of_a_shared_mac_and_of_buffers_that_no_ring_holds() {
 }
 
 #[test]
+fn check_warns_of_the_formats_that_opensm_refuses_if_there_is_an_infiniband_side() {
+    let warnings = |line| check(line, "")["warnings"].to_string();
+    let text = warnings("239.1.2.3/IPv6 239.1.2.4 239.1.2.5/IPv4");
+    assert!(text.contains("239.1.2.3:4711/IPv6 and 1 more"), "{text}");
+    assert!(text.contains("--partitions") && text.contains("creation_validation FALSE"), "{text}");
+    for line in ["-d - 239.1.2.3/IPv4", "239.1.2.3/RDMA 239.1.2.4/IB 239.1.2.5"] {
+        assert!(!warnings(line).contains("OpenSM"), "{line}");
+    }
+}
+
+#[test]
+fn check_shows_each_groups_priority() {
+    let line = "-m 239.1.2.3 --priority 3 -m 239.1.2.4";
+    let groups = &check(line, "")["groups"];
+    assert_eq!([&groups[0]["priority"], &groups[1]["priority"]], [0, 3]);
+    let (_, text, _) = ib2roce(&format!("check {line}"), &[]);
+    assert!(
+        text.contains("TOS  Priority  Lane") && text.contains("04  0    3         0"),
+        "{text}"
+    );
+}
+
+#[test]
+fn moderation_that_outlasts_the_maximum_age_is_refused_by_check_and_sim() {
+    for command in ["check 239.1.2.3", "sim --duration 1ms"] {
+        let line = format!("{command} -k 0 --moderation 64,200us --max-age 100us");
+        let (status, _, errors) = ib2roce(&line, &[]);
+        assert_eq!(status, Some(1), "{line}");
+        assert!(errors.contains("shorten the period, or raise the age"), "{errors}");
+        assert!(!errors.contains("checker"), "{errors}");
+    }
+    assert_eq!(check("--moderation 64,200us --max-age 1ms 239.1.2.3", "")["warnings"], json!([]));
+}
+
+#[test]
 fn from_c_lists_only_the_differences_that_apply() {
     let list =
         |line, file| check(&format!("--from-c -c it.cfg {line}"), file)["from_c"].to_string();

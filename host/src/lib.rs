@@ -2,6 +2,8 @@
 //! undisturbed, and the kernel's counts of what disturbed it all the same.
 
 mod clock;
+mod cpus;
+pub mod exhaustion;
 pub mod memory;
 mod suspects;
 mod system;
@@ -9,6 +11,7 @@ pub mod thread;
 mod watch;
 
 pub use clock::Clock;
+pub use cpus::{cpu_list, parse_cpus};
 pub use suspects::{Suspect, Suspects, Tally};
-pub use system::{System, cpu_list, parse_cpus};
+pub use system::System;
 pub use watch::Watch;

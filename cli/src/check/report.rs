@@ -7,9 +7,10 @@ use anyhow::Result;
 use ib2roce_backend_sim::{Networks, Rate};
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::wire::Ethernet;
-use ib2roce_core::{Config, Flow, Group, Plan, Side};
-use serde::Serialize;
+use ib2roce_core::{Config, Flow, Group, Side};
+use serde::{Serialize, Serializer};
 
+use super::partitions::has_ipoib_signature;
 use crate::options::{FeatureValue, Mode, Settings};
 
 #[derive(Serialize)]
@@ -25,6 +26,9 @@ pub(super) struct Report {
     pub(super) features: Vec<FeatureValue>,
     pub(super) ring_buffers: u32,
     pub(super) locked_bytes: u64,
+    #[serde(serialize_with = "as_map")]
+    pub(super) lane_bytes: Vec<(&'static str, u64)>,
+    pub(super) total_bytes: u64,
     pub(super) rate_bits_per_second: u64,
     pub(super) size: u16,
     pub(super) stall_tolerance_ns: u64,
@@ -40,6 +44,7 @@ pub(super) struct GroupLine {
     pub(super) port: u16,
     pub(super) format: String,
     pub(super) tos: u8,
+    pub(super) priority: u8,
     pub(super) direction: Direction,
     pub(super) mgid: String,
     pub(super) mac: String,
@@ -79,13 +84,14 @@ impl Direction {
 impl Report {
     pub(super) fn new(settings: &Settings, rate: Rate, size: u16) -> Result<Report> {
         let config = &settings.config;
-        let plan = Plan::new(config)?;
+        let plan = crate::memory::plan(settings)?;
         let line = |(index, group): (usize, &Group)| GroupLine {
             address: group.address(),
             typed: settings.typed(group.address()).unwrap_or_default().to_owned(),
             port: group.port,
             format: group.format.to_string(),
             tos: group.traffic_class,
+            priority: group.priority,
             direction: Direction::of(group, config),
             mgid: group.gid(LinkLayer::InfiniBand).to_string(),
             mac: Ethernet::group_address(group.address()).map(|it| format!("{it:02x}")).join(":"),
@@ -107,6 +113,8 @@ impl Report {
             features: settings.features(),
             ring_buffers,
             locked_bytes: plan.locked_bytes,
+            lane_bytes: plan.lane_bytes,
+            total_bytes: plan.total_bytes,
             rate_bits_per_second: rate.bits(),
             size,
             stall_tolerance_ns: (f64::from(ring_buffers) / packet_rate * 1e9) as u64,
@@ -115,6 +123,10 @@ impl Report {
             from_c: None,
         })
     }
+}
+
+fn as_map<S: Serializer>(pairs: &[(&str, u64)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().copied())
 }
 
 /// As `--device` takes it, or `auto`.
@@ -143,6 +155,18 @@ fn warnings(settings: &Settings, groups: &[GroupLine], ring: u32) -> Vec<String>
              packets to the members of all. Make the addresses differ in their last 23 bits"
         )
     }));
+    let mut refused = config.groups.iter().filter(|group| has_ipoib_signature(group));
+    if let Some(first) = refused.next().filter(|_| config.ports[Side::Ib].is_some()) {
+        let more = match refused.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        warnings.push(format!(
+            "a default OpenSM refuses to create groups of the formats IPv4 and IPv6, here \
+             {first}{more}. Predefine them with the lines of `check --partitions`, or set \
+             `ipoib_mcgroup_creation_validation FALSE` in opensm.conf"
+        ));
+    }
     let used = u64::from(ring) * 2 * config.lanes as u64;
     // Less than one more for each ring is only rounding.
     if let Some(asked) =

@@ -26,14 +26,24 @@ pub(super) fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         Rate::new(report.rate_bits_per_second),
         report.size
     );
+    let next = format!("\n{:17}", "");
+    let lane = report.lane_bytes.iter().map(|(_, bytes)| bytes).sum();
+    let part = |&(name, bytes): &(&str, u64)| format!("{name} {}", BinaryBytes(bytes));
+    let parts: Vec<_> = report.lane_bytes.iter().map(part).collect();
+    let parts: Vec<_> = parts.chunks(4).map(|line| line.join(", ")).collect();
     for (name, value) in [
         ("Process", mode.to_owned()),
         ("Ports", format!("InfiniBand {}, RoCE {}", report.ib_port, report.roce_port)),
         ("Threads", format!("{}, with {} polling", report.threads, report.poll)),
         ("Lanes", format!("{}, with {} buffers a ring", report.lanes, count(report.ring_buffers))),
+        (
+            "Memory a lane",
+            format!("{}:{next}{}", BinaryBytes(lane), parts.join(&format!(",{next}"))),
+        ),
+        ("Memory in all", BinaryBytes(report.total_bytes).to_string()),
         ("Memory to lock", BinaryBytes(report.locked_bytes).to_string()),
         ("Stall tolerance", stall),
-        ("Features", features.join(&format!("\n{:17}", ""))),
+        ("Features", features.join(&next)),
     ] {
         writeln!(out, "{name:17}{value}")?;
     }
@@ -52,7 +62,8 @@ fn groups(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     if report.groups.is_empty() {
         return Ok(());
     }
-    let heads = ["Group", "Direction", "MGID", "Multicast MAC", "TOS", "Lane"].map(str::to_owned);
+    let heads = ["Group", "Direction", "MGID", "Multicast MAC", "TOS", "Priority", "Lane"]
+        .map(str::to_owned);
     let rows = report.groups.iter().map(|it| {
         [
             format!("{}:{}/{}", it.address, it.port, it.format),
@@ -60,11 +71,12 @@ fn groups(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             it.mgid.clone(),
             it.mac.clone(),
             it.tos.to_string(),
+            it.priority.to_string(),
             it.lane.to_string(),
         ]
     });
     let rows: Vec<_> = [heads].into_iter().chain(rows).collect();
-    let widths: [usize; 6] =
+    let widths: [usize; 7] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     for row in &rows {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));

@@ -53,6 +53,9 @@ pub(crate) fn run<V: Backend>(
 ) -> Result<ExitCode> {
     let forks = settings.mode == Mode::Daemon && !extension.stays_in_foreground();
     let mut daemon = forks.then(|| daemonize(&settings.state_dir, settings.port)).transpose()?;
+    if forks {
+        ib2roce_host::exhaustion::report_to_syslog();
+    }
     let target = match settings.mode {
         _ if extension.logs_to_stderr() => Target::Stderr,
         Mode::Daemon if forks => Target::Syslog,
@@ -62,8 +65,9 @@ pub(crate) fn run<V: Backend>(
     let log = start_logging(target, settings.log_level)?;
     let outcome = serve(settings, backend, &mut extension, &log, daemon.as_mut());
     if let (Err(failure), Some(daemon)) = (&outcome, daemon) {
-        error!("{failure:#}");
-        daemon.failed(&format!("{failure:#}"));
+        let text = crate::memory::explain(failure);
+        error!("{text}");
+        daemon.failed(&text);
     }
     drop(log);
     outcome.and_then(|()| extension.finish())
@@ -93,6 +97,7 @@ fn serve<V: Backend>(
     let config = &mut settings.config;
     config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
+    crate::memory::admit(config, simulated, System::real().memory_limit())?;
     let mut verbs = backend()?;
     let memory = quiet::prepare(&mut verbs, config);
     let Bridge { mut control, workers, .. } = ib2roce_core::start(verbs, config, clock.now())?;

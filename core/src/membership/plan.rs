@@ -2,8 +2,30 @@
 
 use super::groups::deal;
 use super::{ChoiceError, select};
-use crate::verbs::{Buffer, Inventory, Limits, PortInfo, PortName};
+use crate::pgm::Streams;
+use crate::stats::{Dropped, Forwarded, LaneStats};
+use crate::timeline::Happening;
+use crate::verbs::{
+    Buffer, GroupId, Inventory, Limits, Outgoing, PortInfo, PortName, QueueSpec, Received, Sent,
+};
 use crate::{Config, ConfigError, PerSide, Ring, Side};
+
+/// What the adapter's driver takes for a buffer: a work request and a CQ entry, rounded up.
+const ADAPTER_BYTES: u64 = 256;
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// A CQ entry of mlx5, in a CQ that may be rounded up to twice its size.
+const ENTRY_BYTES: u64 = 128;
+
+/// A group's place in a send ledger, with an address of the verbs backend.
+const ADDRESS_BYTES: usize = 32;
+
+/// A command or a report in a mailbox.
+const MESSAGE_BYTES: usize = 40;
+
+/// The control plane's records of a group that it has: its settings, joins, route and counters.
+const GROUP_BYTES: usize = 448 + size_of::<PerSide<Dropped>>();
 
 /// How a [`Config`] would run on adapters with the limits of mlx5.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +35,12 @@ pub struct Plan {
     pub ring: Ring,
     /// What counts against the memlock limit.
     pub locked_bytes: u64,
+    /// The bytes that each lane takes, by what they are for.
+    pub lane_bytes: Vec<(&'static str, u64)>,
+    /// The bytes of all lanes, and of what they share.
+    pub total_bytes: u64,
+    /// Of those, the bytes that do not depend on the size of the rings.
+    pub table_bytes: u64,
     lanes: Vec<usize>,
 }
 
@@ -23,12 +51,32 @@ impl Plan {
         let work_requests = Ring::DEFAULT.buffers();
         let limits = Limits { work_requests, completions: (1 << 22) - 1, groups: u32::MAX };
         let ring = Ring::fit(config, &limits)?;
-        ring.queue(config, &limits)?;
+        let queue = ring.queue(config, &limits)?;
         let sides = config.ports.0.iter().flatten().count() as u64;
-        let buffers = u64::from(ring.buffers()) * sides * config.lanes as u64;
+        let buffers = u64::from(ring.buffers()) * sides;
+        let spare_entries = u64::from(queue.receive_entries - queue.receives) * sides * ENTRY_BYTES;
+        let adapters = buffers * ADAPTER_BYTES + spare_entries;
+        let of_rings = [
+            ("buffers", (buffers * Buffer::STRIDE as u64).next_multiple_of(HUGE_PAGE)),
+            ("queues", adapters + sides * ledger_bytes(&queue) as u64),
+        ];
+        let tables = table_bytes(config).map(|(name, bytes)| (name, bytes as u64));
+        let of_all_lanes = |parts: &[(_, u64)]| {
+            parts.iter().map(|(_, bytes)| bytes).sum::<u64>() * config.lanes as u64
+        };
+        // Each group that there is room for has a cell for its drops.
+        let shared = config.max_groups * 2 * size_of::<usize>() + config.groups.len() * GROUP_BYTES;
+        let table_bytes = of_all_lanes(&tables) + shared as u64;
         let mut loads = vec![0; config.lanes];
         let lanes = config.groups.iter().map(|group| deal(group, &mut loads)).collect();
-        Ok(Plan { ring, locked_bytes: locked_bytes(buffers, sides), lanes })
+        Ok(Plan {
+            ring,
+            locked_bytes: (locked_bytes(buffers, sides) + spare_entries) * config.lanes as u64,
+            lane_bytes: [&of_rings[..], &tables].concat(),
+            total_bytes: of_all_lanes(&of_rings) + table_bytes,
+            table_bytes,
+            lanes,
+        })
     }
 
     /// The lane of the group at `index` in the config.
@@ -40,9 +88,35 @@ impl Plan {
     }
 }
 
-/// Buffers count once for each side. Each also has a work request and a CQ entry, rounded up.
+/// A queue's record of what is posted, and its direction's list of free buffers.
+fn ledger_bytes(queue: &QueueSpec) -> usize {
+    let [receives, sends] = [queue.receives, queue.sends].map(|it| it.next_power_of_two() as usize);
+    3 * receives * size_of::<Buffer>() + 2 * sends * size_of::<Sent>()
+}
+
+/// What a lane takes whatever its rings. A test holds this to what a bridge allocates.
+fn table_bytes(config: &Config) -> [(&'static str, usize); 5] {
+    let groups = config.max_groups;
+    // In each direction: counters, an address, whether that is there, and whether it is leaving.
+    let of_group =
+        size_of::<Forwarded>() + ADDRESS_BYTES + size_of::<bool>() + size_of::<GroupId>();
+    let of_batch = size_of::<Received>() + size_of::<GroupId>() + 2 * size_of::<Outgoing>();
+    let reports = 2 * groups + 9;
+    let happenings = if config.timeline { 8192 } else { 1024 } * config.workers;
+    // The lane's own structures are a few pages.
+    let own = size_of::<LaneStats>() + (16 << 10);
+    [
+        ("streams", Streams::bytes(config.pgm.streams)),
+        ("groups", 2 * groups * of_group),
+        ("mailboxes", (reports + reports.min(1024)) * MESSAGE_BYTES),
+        ("timeline", (happenings * size_of::<Happening>()).div_ceil(config.lanes)),
+        ("other", own + config.batch * of_batch),
+    ]
+}
+
+/// Buffers count once for each side.
 pub(super) fn locked_bytes(buffers: u64, sides: u64) -> u64 {
-    buffers * (sides * Buffer::STRIDE as u64 + 256)
+    buffers * (sides * Buffer::STRIDE as u64 + ADAPTER_BYTES)
 }
 
 /// The port that a bridge with `config` would choose for each side that is switched on.

@@ -43,10 +43,15 @@ impl Streams {
         Streams {
             hot: (0..room).map(|_| Hot::default()).collect(),
             cold: (0..room).map(|_| Cold::default()).collect(),
-            chains: (0..(2 * room).next_power_of_two()).map(|_| AtomicU32::new(NONE)).collect(),
+            chains: (0..chains(room)).map(|_| AtomicU32::new(NONE)).collect(),
             secret: [mix(0x243f_6a88_85a3_08d3), mix(0x1319_8a2e_0370_7344)],
             ..Streams::default()
         }
+    }
+
+    /// The memory of a table with this `room`.
+    pub(crate) fn bytes(room: usize) -> usize {
+        room * (size_of::<Hot>() + size_of::<Cold>()) + chains(room) * size_of::<AtomicU32>()
     }
 
     /// The most streams that it holds.
@@ -148,6 +153,10 @@ impl Streams {
         }
         index
     }
+}
+
+fn chains(room: usize) -> usize {
+    (2 * room).next_power_of_two()
 }
 
 fn has_expired(entry: Entry<'_>, now: Time) -> bool {
