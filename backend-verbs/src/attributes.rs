@@ -49,5 +49,29 @@ pub(crate) fn of_port(port: &ibv_port_attr) -> Attributes {
         lid sm_lid lmc max_vl_num sm_sl subnet_timeout init_type_reply active_width active_speed
         phys_state),
     );
+    // Both have 16 bits, and stick at their maximum.
+    let counters = [("bad_pkey_cntr", port.bad_pkey_cntr), ("qkey_viol_cntr", port.qkey_viol_cntr)];
+    let saturated = counters.iter().filter(|(_, count)| *count == u32::from(u16::MAX));
+    let saturated: Vec<_> = saturated.map(|(name, _)| *name).collect();
+    if !saturated.is_empty() {
+        all.push(("saturated", saturated.join(", ")));
+    }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_saturated_counter_keeps_its_value_and_is_named() {
+        // SAFETY: the structure is integers only.
+        let mut port: ibv_port_attr = unsafe { std::mem::zeroed() };
+        port.bad_pkey_cntr = 65_534;
+        assert!(of_port(&port).iter().all(|(name, _)| *name != "saturated"));
+        port.qkey_viol_cntr = 65_535;
+        let all = of_port(&port);
+        assert!(all.contains(&("qkey_viol_cntr", "65535".into())));
+        assert!(all.contains(&("saturated", "qkey_viol_cntr".into())));
+    }
 }

@@ -10,15 +10,17 @@ use ib2roce_core::Side;
 use crate::entry::{Counters, Port, Utc};
 use crate::ethtool::Ethtool;
 
-/// In a port's folder. The control plane reads `out_of_buffer` itself.
-const OF_PORT: [&str; 6] = [
-    "counters/port_xmit_wait",
-    "counters/port_xmit_discards",
-    "counters/port_rcv_errors",
-    "counters/port_rcv_constraint_errors",
-    "counters/excessive_buffer_overrun_errors",
-    "hw_counters/rx_icrc_encapsulated",
+/// In a port's `counters`, with their widths in bits. They stick at their maximum.
+const CLASSIC: [(&str, u32); 5] = [
+    ("port_xmit_wait", 32),
+    ("port_xmit_discards", 16),
+    ("port_rcv_errors", 16),
+    ("port_rcv_constraint_errors", 8),
+    ("excessive_buffer_overrun_errors", 4),
 ];
+
+/// In a port's `hw_counters`. The control plane reads `out_of_buffer` itself.
+const OF_DRIVER: &str = "rx_icrc_encapsulated";
 
 /// In the statistics of an Ethernet interface.
 const OF_INTERFACE: [&str; 4] = ["rx_missed_errors", "rx_crc_errors", "rx_dropped", "tx_dropped"];
@@ -49,7 +51,8 @@ impl PortCounters {
         PortCounters { sysfs: Some(sysfs.into()), ..PortCounters::default() }
     }
 
-    /// What has grown, unless the last reading is younger than `period`.
+    /// What has grown, unless the last reading is younger than `period`. Every entry also lists the
+    /// saturated counters, with a growth of 0.
     pub(crate) fn read(
         &mut self,
         ports: &[Option<Port>; 2],
@@ -67,10 +70,13 @@ impl PortCounters {
                 let growth = count.checked_sub(*before.get(name)?).unwrap_or(count);
                 (growth > 0).then(|| (name.clone(), growth))
             };
-            let grown: Vec<_> = last.0.iter().filter_map(growth).collect();
+            let mut grown: Vec<_> = last.0.iter().filter_map(growth).collect();
             let known = last.0.len() as u32;
-            if !grown.is_empty() || last.0.len() != before.len() || now >= last.1 + REMINDER {
+            let changed =
+                last.0.len() != before.len() || !saturated(&before).eq(saturated(&last.0));
+            if !grown.is_empty() || changed || now >= last.1 + REMINDER {
                 last.1 = now;
+                grown.extend(saturated(&last.0).map(|name| (name.to_owned(), 0)));
                 let from = if before.is_empty() { now } else { from };
                 entries.push(Counters { from, to: now, side, known, grown });
             }
@@ -79,10 +85,16 @@ impl PortCounters {
     }
 }
 
+fn saturated(reading: &Reading) -> impl Iterator<Item = &'static str> {
+    let is_full = |&(name, bits): &(&str, u32)| reading.get(name) == Some(&((1 << bits) - 1));
+    CLASSIC.into_iter().filter(is_full).map(|(name, _)| name)
+}
+
 fn read_port(sysfs: &Path, port: &Port, ethtool: Option<&mut Ethtool>) -> Reading {
     let device = sysfs.join("class/infiniband").join(&port.device);
     let folder = device.join("ports").join(port.number.to_string());
-    let mut files: Vec<_> = OF_PORT.iter().map(|name| folder.join(name)).collect();
+    let mut files = Vec::from(CLASSIC.map(|(name, _)| folder.join("counters").join(name)));
+    files.push(folder.join("hw_counters").join(OF_DRIVER));
     let mut reading = Reading::new();
     let interface = physical_interface(&device, port.number).or(port.interface.clone());
     if let Some(interface) = interface.filter(|_| port.ethernet) {
@@ -120,8 +132,11 @@ fn is_of_interest(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::entry::SECOND;
+    use crate::entry::{Entry, SECOND, Setup};
+    use crate::{Batch, Capacity, Question, Recording, Report, Writer};
 
     #[test]
     fn a_vlans_counters_are_those_of_the_adapters_interface_and_may_be_reset() {
@@ -153,5 +168,47 @@ mod tests {
         });
         let by = |count| Some((1, vec![("rx_missed_errors".to_owned(), count)]));
         assert_eq!(grown, [Some((1, Vec::new())), by(5), None, by(2)]);
+    }
+
+    #[test]
+    fn a_report_names_a_counter_for_as_long_as_it_is_saturated() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("class/infiniband/mlx5_0/ports/1/counters");
+        fs::create_dir_all(&folder).unwrap();
+        // The maximum of a narrower counter is nothing special for this one.
+        fs::write(folder.join("port_xmit_wait"), "65535").unwrap();
+        let port = Port {
+            device: "mlx5_0".into(),
+            number: 1,
+            interface: None,
+            ethernet: false,
+            mtu: 4096,
+            ring: 64,
+            has_out_of_buffer: false,
+        };
+        let at = |second: u32| Utc(0) + SECOND * (1000 + second);
+        let setup = Setup { at: at(0), ports: [Some(port), None], ..Setup::default() };
+        let path = root.path().join("a.rec");
+        let counters = PortCounters::under(root.path());
+        let mut writer = Writer::create(&path, Capacity::kibibytes(128), counters, at(0)).unwrap();
+        let mut entries = vec![Entry::Setup(Box::new(setup))];
+        for second in 0..300 {
+            let discards = if (20..250).contains(&second) { "65535" } else { "65530" };
+            let discards = if second >= 250 { "0" } else { discards };
+            fs::write(folder.join("port_xmit_discards"), discards).unwrap();
+            writer.write(Batch { at: at(second), entries: std::mem::take(&mut entries) }).unwrap();
+        }
+        let recording = Recording::open(&path).unwrap();
+        let around = |second| Report::new(&recording, Question::Around(at(second), 2 * SECOND));
+        let counters =
+            |second| serde_json::to_value(around(second)).unwrap()["port_counters"][0].take();
+        let saturated =
+            |grown| json!({"side": "ib", "grown": grown, "saturated": ["port_xmit_discards"]});
+        assert_eq!(counters(20), saturated(json!({"port_xmit_discards": 5})));
+        assert_eq!(counters(230), saturated(json!({})));
+        for second in [10, 280] {
+            assert_eq!(counters(second), json!({"side": "ib", "grown": {}}));
+        }
+        assert!(around(230).to_string().contains("port: port_xmit_discards saturated"));
     }
 }

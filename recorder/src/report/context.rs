@@ -1,6 +1,6 @@
 //! What else the file has of a time: traffic, stalls, the ports' counters and the config.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -112,28 +112,42 @@ pub(super) struct Counters {
     side: Side,
     /// `None` if they are unknown.
     grown: Option<BTreeMap<String, u64>>,
+    /// Those that were stuck at their maximum, and so may have missed some.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    saturated: BTreeSet<String>,
 }
 
 pub(super) fn counters(index: &Index<'_>, side: Side, span: Span) -> Counters {
     let (readings, mut grown) = (&index.sides[side].counters, BTreeMap::<String, u64>::new());
-    for (name, growth) in readings.iter().filter(|it| it.0.meets(span)).flat_map(|it| &it.1.grown) {
+    let within = || readings.iter().filter(|it| it.0.meets(span));
+    for (name, growth) in within().flat_map(|it| &it.1.grown).filter(|it| it.1 > 0) {
         let sum = grown.entry(name.clone()).or_default();
         *sum = sum.saturating_add(*growth);
     }
-    let last = readings.meeting(Span::new(span.from - Duration::from_secs(120), span.to)).next();
+    let last_by =
+        |end| readings.meeting(Span::new(span.from - Duration::from_secs(120), end)).next();
+    let last = last_by(span.to);
+    // A reading lists a saturated counter with a growth of 0, and that holds until the next.
+    let listed = within().chain(last_by(span.from)).flat_map(|it| &it.1.grown);
+    let saturated = listed.filter(|it| it.1 == 0).map(|it| it.0.clone()).collect();
     let was_read = index.recording.ended() >= span.from + SECOND
         || index.recording.state() == crate::State::Stopped;
     let known = !grown.is_empty() || was_read && last.is_some_and(|(_, it)| it.known > 0);
-    Counters { side, grown: known.then_some(grown) }
+    Counters { side, grown: known.then_some(grown), saturated }
 }
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pauses and discards of the {} port: ", self.side)?;
         let Some(grown) = &self.grown else { return f.write_str("unknown") };
-        let parts: Vec<_> =
-            grown.iter().map(|(name, by)| format!("{name} +{}", count(*by))).collect();
-        f.write_str(&if parts.is_empty() { "none".to_owned() } else { parts.join(", ") })
+        let grown = grown.iter().map(|(name, by)| format!("{name} +{}", count(*by)));
+        let stuck = self.saturated.iter().map(|name| format!("{name} saturated"));
+        let parts: Vec<_> = grown.chain(stuck).collect();
+        f.write_str(&if parts.is_empty() { "none".to_owned() } else { parts.join(", ") })?;
+        if !self.saturated.is_empty() {
+            f.write_str(" (it counts no more until `perfquery -R` resets it)")?;
+        }
+        Ok(())
     }
 }
 
