@@ -31,13 +31,13 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
 }
 
 #[cfg(feature = "verbs")]
-fn inventory() -> Result<Inventory> {
+pub(crate) fn inventory() -> Result<Inventory> {
     use ib2roce_core::verbs::Verbs;
     Ok(ib2roce_backend_verbs::Rdma::new()?.inventory()?)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn inventory() -> Result<Inventory> {
+pub(crate) fn inventory() -> Result<Inventory> {
     Err(crate::no_verbs())
 }
 
@@ -63,6 +63,8 @@ struct Port {
     /// Only an active port has one.
     mtu: Option<u16>,
     max_groups: u32,
+    /// The counters that are stuck at their maximum.
+    saturated: Vec<String>,
     gids: Vec<GidLine>,
     netdevs: Vec<Netdev>,
 }
@@ -81,16 +83,17 @@ struct Netdev {
     addresses: Vec<String>,
 }
 
+/// An IPoIB interface is not in the GID table, but its hardware address has the port's GUID.
+pub(crate) fn is_on(port: &PortInfo, interface: &Interface) -> bool {
+    port.gids.iter().any(|entry| {
+        entry.netdev.as_ref() == Some(&interface.name)
+            || interface.port_gid.is_some_and(|gid| gid.0[8..] == entry.gid.0[8..])
+    })
+}
+
 impl Port {
     fn new(port: &PortInfo, interfaces: &[Interface]) -> Port {
-        // An IPoIB interface is not in the GID table, but its hardware address has the port's GUID.
-        let is_ours = |interface: &&Interface| {
-            port.gids.iter().any(|entry| {
-                entry.netdev.as_ref() == Some(&interface.name)
-                    || interface.port_gid.is_some_and(|gid| gid.0[8..] == entry.gid.0[8..])
-            })
-        };
-        let netdevs = interfaces.iter().filter(is_ours).map(|it| Netdev {
+        let netdevs = interfaces.iter().filter(|it| is_on(port, it)).map(|it| Netdev {
             name: it.name.clone(),
             addresses: it.addresses.iter().map(ToString::to_string).collect(),
         });
@@ -105,12 +108,15 @@ impl Port {
             },
             netdev: entry.netdev.clone(),
         });
+        let saturated = port.port_attributes.iter().filter(|(name, _)| *name == "saturated");
+        let saturated = saturated.flat_map(|(_, names)| names.split(", "));
         Port {
             name: port.name.to_string(),
             link_layer: port.link_layer.to_string(),
             active: port.active,
             mtu: port.active.then_some(port.mtu),
             max_groups: port.limits.groups,
+            saturated: saturated.map(str::to_owned).collect(),
             gids: gids.collect(),
             netdevs: netdevs.collect(),
         }
@@ -120,6 +126,9 @@ impl Port {
         let state = self.mtu.map_or("down".to_owned(), |mtu| format!("active, MTU {mtu}"));
         let multicast = if self.max_groups == 0 { ", no multicast" } else { "" };
         writeln!(out, "{}: {}, {state}{multicast}", self.name, self.link_layer)?;
+        for name in &self.saturated {
+            writeln!(out, "  {name} is saturated, and counts no more")?;
+        }
         for Netdev { name, addresses } in &self.netdevs {
             let addresses =
                 if addresses.is_empty() { "no IPv4 address".into() } else { addresses.join(", ") };
@@ -215,6 +224,16 @@ mod tests {
         let it = serde_json::to_value(&report).unwrap();
         assert_eq!(it["ib"], json!({ "port": "mlx5_1:1", "error": null }));
         assert_eq!([&it["ports"][0]["mtu"], &it["ports"][2]["mtu"]], [&json!(null), &json!(4096)]);
+    }
+
+    #[test]
+    fn saturated_counters_are_named() {
+        let mut inventory = inventory();
+        let both = "bad_pkey_cntr, qkey_viol_cntr".to_owned();
+        inventory.ports[1].port_attributes.push(("saturated", both));
+        let report = Report::new(&inventory, &Config::default());
+        assert_eq!(report.ports[1].saturated, ["bad_pkey_cntr", "qkey_viol_cntr"]);
+        assert!(text(&report).contains("MTU 4096\n  bad_pkey_cntr is saturated"));
     }
 
     #[test]

@@ -40,8 +40,17 @@ impl Patient<'_> {
     }
 
     fn isolated(&self) -> Vec<usize> {
-        let paths = [&format!("{CPUS}/isolated"), "sys/fs/cgroup/cpuset.cpus.isolated"];
-        paths.into_iter().filter_map(|path| self.system.cpus(path)).flatten().collect()
+        let at_boot = self.system.cpus(&format!("{CPUS}/isolated"));
+        let by_cpuset = self.system.cpus("sys/fs/cgroup/cpuset.cpus.isolated");
+        [at_boot.unwrap_or_else(|| self.asked_to_isolate()), by_cpuset.unwrap_or_default()].concat()
+    }
+
+    /// `isolcpus` keeps the scheduler away if it has the flag `domain`, or no flag.
+    fn asked_to_isolate(&self) -> Vec<usize> {
+        let value = self.system.boot_parameter("isolcpus").unwrap_or_default();
+        let has = |flag| value.split(',').any(|word| word == flag);
+        let isolates = has("domain") || !(has("nohz") || has("managed_irq"));
+        if isolates { self.system.boot_cpus("isolcpus") } else { Vec::new() }
     }
 
     fn tickless(&self) -> Option<Vec<usize>> {
@@ -89,17 +98,14 @@ impl Patient<'_> {
 
     fn rcu_nocbs(&self) -> Finding {
         let check = Check("rcu_nocbs");
-        let mut offloaded = match self.system.boot_parameter("rcu_nocbs").as_deref() {
-            Some("all") => self.online.clone(),
-            list => {
-                let last = self.online.last().unwrap_or(&0).to_string();
-                parse_cpus(&list.unwrap_or_default().replace('N', &last))
-            }
-        };
+        let mut offloaded = self.system.boot_cpus("rcu_nocbs");
         // nohz_full implies it.
         offloaded.extend(self.tickless().unwrap_or_default());
         match self.outside(&offloaded) {
             None => check.ok("RCU callbacks run elsewhere"),
+            Some(_) if self.system.read("proc/cmdline").is_none() => {
+                check.unknown("the kernel's command line cannot be read")
+            }
             Some(cpus) => check.warning(
                 format!("RCU callbacks run on CPU {cpus}"),
                 format!("boot with rcu_nocbs={}", self.added_to(&offloaded)),

@@ -11,10 +11,11 @@ use super::{CPUS, Check, Finding, Patient};
 const SLOWEST_WAKE: u64 = 10;
 const CAP_IPC_LOCK: u32 = 14;
 const MIB: u64 = 1 << 20;
+const SYSCTLS: &str = "proc/sys/kernel";
 
 impl Patient<'_> {
     pub(super) fn machine(&self) -> Result<Vec<Finding>> {
-        let plan = Plan::new(&self.settings.config)?;
+        let plan = crate::memory::plan(self.settings)?;
         let mut findings = vec![
             self.governor(),
             self.idle_states(),
@@ -23,6 +24,7 @@ impl Patient<'_> {
             self.numa_node(),
             self.huge_pages(&plan),
             self.memlock(&plan),
+            self.memory(&plan),
         ];
         findings.extend(self.settings.realtime.map(|_| self.throttling()));
         Ok(findings)
@@ -79,6 +81,7 @@ impl Patient<'_> {
     fn throttling(&self) -> Finding {
         let check = Check("rt_throttling");
         match self.system.realtime_throttle() {
+            None if self.lacks(SYSCTLS) => check.unknown(format!("{SYSCTLS} is missing")),
             None => check.ok("real-time threads are not throttled"),
             Some(micros) => check.warning(
                 format!("a spinning real-time thread may be stopped for {} ms", micros / 1000),
@@ -90,6 +93,7 @@ impl Patient<'_> {
     fn numa_balancing(&self) -> Finding {
         let check = Check("numa_balancing");
         match self.system.read("proc/sys/kernel/numa_balancing").as_deref() {
+            None if self.lacks(SYSCTLS) => check.unknown(format!("{SYSCTLS} is missing")),
             None | Some("0") => check.ok("off"),
             Some(_) => check.warning(
                 "the kernel unmaps pages to see who uses them, and the workers fault",
@@ -133,7 +137,11 @@ impl Patient<'_> {
                 .system
                 .field("proc/meminfo", "HugePages_Free:")
                 .and_then(|it| it.parse::<u64>().ok());
-            let (check, free) = (Check("huge_pages"), free.unwrap_or(0));
+            let check = Check("huge_pages");
+            if self.system.read("proc/meminfo").is_none() {
+                return check.unknown("proc/meminfo is missing");
+            }
+            let free = free.unwrap_or(0);
             return match need.saturating_sub(free) {
                 0 => check.ok(format!("{free} reserved huge pages are free, of {need} needed")),
                 more => check.warning(
@@ -145,9 +153,24 @@ impl Patient<'_> {
         let (check, path) = (Check("huge_pages"), "sys/kernel/mm/transparent_hugepage/enabled");
         let summary = "the buffers get small pages, which cost TLB misses";
         match self.system.selected(path).as_deref() {
+            None if self.lacks("sys/kernel/mm") => check.unknown("sys/kernel/mm is missing"),
             None => check.warning(summary, "boot a kernel built with CONFIG_TRANSPARENT_HUGEPAGE"),
             Some("never") => check.warning(summary, format!("echo madvise > /{path}")),
             Some(mode) => check.ok(format!("the buffers can have transparent huge pages ({mode})")),
+        }
+    }
+
+    fn memory(&self, plan: &Plan) -> Finding {
+        let (check, need) = (Check("memory"), plan.total_bytes.div_ceil(MIB));
+        match self.system.memory_limit() {
+            None => check.unknown(format!("the host's is not told; the bridge takes {need} MiB")),
+            Some(limit) if limit >= plan.total_bytes => {
+                check.ok(format!("{} MiB, of {need} needed", limit / MIB))
+            }
+            Some(limit) => check.problem(
+                format!("the host or this cgroup has {} MiB, of {need} needed", limit / MIB),
+                "use fewer lanes or buffers, or raise the cgroup's memory.max",
+            ),
         }
     }
 

@@ -1,8 +1,10 @@
 //! `ib2roce doctor`: what in a host's set-up would stall the bridge or keep it from starting.
 
+mod addresses;
 mod inventory;
 mod isolation;
 mod machine;
+mod partition;
 mod ports;
 
 use std::io::{self, Write};
@@ -11,13 +13,14 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use ib2roce_core::verbs::{Inventory, PortInfo};
+use ib2roce_core::verbs::PortInfo;
 use ib2roce_core::{ChoiceError, Side};
 use ib2roce_host::{System, cpu_list, parse_cpus};
 use serde::Serialize;
 
 use crate::jitter::{plural, wrap};
 use crate::options::{self, Settings};
+use inventory::Survey;
 
 const CPUS: &str = "sys/devices/system/cpu";
 
@@ -54,7 +57,7 @@ enum Status {
     Warning,
     /// The bridge would not forward.
     Problem,
-    /// The kernel does not tell.
+    /// The kernel does not tell, or a sysroot lacks the file.
     Unknown,
 }
 
@@ -86,13 +89,14 @@ struct Patient<'a> {
     settings: &'a Settings,
     online: Vec<usize>,
     cpus: Vec<usize>,
-    inventory: &'a Inventory,
+    survey: &'a Survey,
     /// Of each side that is switched on.
     ports: Vec<(Side, Result<&'a PortInfo, ChoiceError>)>,
 }
 
 impl<'a> Patient<'a> {
-    fn new(system: System, settings: &'a Settings, inventory: &'a Inventory) -> Patient<'a> {
+    fn new(system: System, settings: &'a Settings, survey: &'a Survey) -> Patient<'a> {
+        let inventory = &survey.inventory;
         let chosen =
             Side::BOTH.into_iter().zip(ib2roce_core::choose(inventory, &settings.config).0);
         let ports = chosen.filter_map(|(side, name)| {
@@ -114,7 +118,7 @@ impl<'a> Patient<'a> {
             allowed.retain(|cpu| online.contains(cpu));
             cpus = crate::daemon::nearest_cpus(allowed, settings.config.workers, near);
         }
-        Patient { system, settings, online, cpus, inventory, ports }
+        Patient { system, settings, online, cpus, survey, ports }
     }
 
     fn chosen_ports(&self) -> impl Iterator<Item = &'a PortInfo> {
@@ -125,6 +129,11 @@ impl<'a> Patient<'a> {
     fn cpus_where(&self, holds: impl Fn(usize) -> bool) -> Option<String> {
         let cpus: Vec<_> = self.cpus.iter().copied().filter(|&cpu| holds(cpu)).collect();
         (!cpus.is_empty()).then(|| cpu_list(&cpus))
+    }
+
+    /// Whether a folder that every Linux has is missing, so that a missing file says nothing.
+    fn lacks(&self, folder: &str) -> bool {
+        self.system.list(folder).is_empty()
     }
 
     fn of_cpu(&self, cpu: usize, path: &str) -> Option<String> {
@@ -146,11 +155,12 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let (arguments, settings) =
         (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
     let system = arguments.sysroot.as_ref().map_or_else(System::real, System::at);
-    let inventory = inventory::read(&system, arguments.sysroot.is_none());
-    let patient = Patient::new(system, &settings, &inventory);
+    let survey = inventory::survey(&system);
+    let patient = Patient::new(system, &settings, &survey);
     ensure!(
         !patient.cpus.is_empty() && !patient.online.is_empty(),
-        "{} lists no CPU: are /proc and /sys there?",
+        "{} lists no CPU: are proc and sys there? --sysroot follows no link out of its folder, and \
+         needs Linux 5.6",
         arguments.sysroot.unwrap_or("/".into()).join(CPUS).join("online").display()
     );
     let mut findings = patient.isolation();

@@ -1,21 +1,18 @@
 //! The ports that the bridge would choose.
 
-use std::net::Ipv6Addr;
+use std::net::Ipv4Addr;
 
 use ib2roce_core::verbs::{GidEntry, GidKind, Interface, LinkLayer, PortInfo};
-use ib2roce_core::{PortChoice, Side};
+use ib2roce_core::{PortChoice, Side, choose_interface};
 
 use super::{Check, Finding, Patient, inventory};
 
-/// What the kernel takes off an Ethernet interface's MTU before it rounds down to an RDMA one.
-const ROCE_HEADERS: u32 = 96;
-/// IPoIB's header, in datagram mode.
-const IPOIB_HEADER: u32 = 4;
-const MTUS: [u32; 5] = [4096, 2048, 1024, 512, 256];
-
 impl Patient<'_> {
     pub(super) fn adapters(&self) -> Vec<Finding> {
-        if self.inventory.ports.is_empty() {
+        if self.lacks("sys/class") {
+            return vec![Check("port_state").unknown("sys/class is missing")];
+        }
+        if self.survey.inventory.ports.is_empty() {
             let fix = "load the adapter's driver, ib_uverbs and rdma_ucm";
             return vec![Check("port_state").problem("there is no RDMA device", fix)];
         }
@@ -31,16 +28,24 @@ impl Patient<'_> {
                 }
             };
             let choice = self.settings.config.ports[*side].clone().unwrap_or_default();
-            let (finding, interface) = match port.link_layer {
-                LinkLayer::InfiniBand => self.ipoib(port, &choice),
-                LinkLayer::Ethernet => roce_version(port, &choice),
-            };
-            findings.extend([self.state(*side, port), finding]);
-            mtus.push(interface.and_then(|name| Some((self.mtu(port, &name)?, *port, name))));
+            let chosen = self.interface(port, &choice);
+            let interface = chosen.map(|(interface, _)| interface);
+            findings.push(self.state(*side, port));
+            match port.link_layer {
+                LinkLayer::InfiniBand => findings.extend([
+                    self.ipoib(port, &choice, chosen),
+                    self.partition(port, interface),
+                    self.violations(port),
+                ]),
+                LinkLayer::Ethernet => findings.push(roce_version(port, &choice, chosen)),
+            }
+            mtus.push(interface.and_then(|it| Some((self.mtu(port, it)?, *port, it))));
         }
         findings.push(match &mtus[..] {
             [Some(a), Some(b)] => compare_mtus(a, b),
-            _ => Check("mtu").unknown("the MTUs of two ports are needed, and not both are told"),
+            _ => Check("mtu").unknown(
+                "the MTUs of two active ports are needed. Only verbs or --ib-mtu tell InfiniBand's",
+            ),
         });
         findings
     }
@@ -60,81 +65,108 @@ impl Patient<'_> {
         }
     }
 
-    fn ipoib(&self, port: &PortInfo, choice: &PortChoice) -> (Finding, Option<String>) {
+    /// The bridge's interface on `port`, or else the one that it would take with an address.
+    fn interface(&self, port: &PortInfo, choice: &PortChoice) -> Chosen<'_> {
+        let inventory = &self.survey.inventory;
+        if let Some((interface, address)) = choose_interface(inventory, port, choice) {
+            return Some((interface, Some(address)));
+        }
+        let is_ethernet = port.link_layer == LinkLayer::Ethernet;
+        let is_wanted = |it: &&Interface| {
+            // An Ethernet interface may be in the GID table only once it is up.
+            let is_on_port = crate::devices::is_on(port, it);
+            match &choice.interface {
+                Some(name) => *name == it.name && (is_on_port || is_ethernet && it.down),
+                None => is_on_port,
+            }
+        };
+        let interfaces = inventory.interfaces.iter().filter(is_wanted);
+        Some((interfaces.min_by_key(|it| (it.name.contains('.'), it.down))?, None))
+    }
+
+    fn ipoib(&self, port: &PortInfo, choice: &PortChoice, chosen: Chosen<'_>) -> Finding {
         let check = Check("ipoib_address");
-        let is_its_own = |it: &&Interface| {
-            let has_guid = |own: [u8; 16]| port.gids.iter().any(|it| it.gid.0[8..] == own[8..]);
-            it.port_gid.is_some_and(|own| has_guid(own.0))
-                && choice.interface.as_ref().is_none_or(|name| *name == it.name)
-        };
-        let address = |it: &Interface| {
-            let mut addresses = it.addresses.iter().map(|net| net.addr());
-            addresses.find(|&address| choice.address.is_none_or(|only| only == address))
-        };
-        let interfaces = self.inventory.interfaces.iter().filter(is_its_own);
-        let Some(it) = interfaces.min_by_key(|it| (address(it).is_none(), it.name.contains('.')))
-        else {
+        let Some((interface, address)) = chosen else {
             let named = choice.interface.as_ref().map(|it| format!(" {it}")).unwrap_or_default();
             let summary = format!("{} has no IPoIB interface{named}", port.name);
-            return (check.problem(summary, "modprobe ib_ipoib"), None);
+            return check.problem(summary, "modprobe ib_ipoib");
         };
-        let name = &it.name;
-        let finding = match address(it) {
-            Some(address) => check.ok(format!("{name} has {address}")),
+        let name = &interface.name;
+        let carrier = self.system.read(&format!("sys/class/net/{name}/carrier"));
+        match address {
+            _ if interface.down => down(check, name),
+            None if !self.survey.has_all_addresses => check
+                .unknown(format!("the files do not tell whether {name} has {}", wanted(choice))),
             None => check.problem(
                 format!("{name} lacks {}, which joins need", wanted(choice)),
                 format!("ip address add ADDRESS/PREFIX dev {name}; ip link set {name} up"),
             ),
-        };
-        (finding, Some(name.clone()))
+            Some(_) if port.active && carrier.as_deref() == Some("0") => check.problem(
+                format!("{name} has not joined its IPoIB broadcast group, which joins need"),
+                "its partition needs this port, the flag `ipoib`, and an MTU and a rate that the \
+                 port has: see partitions.conf and the subnet manager's log",
+            ),
+            Some(address) => {
+                let is_guess = !self.survey.has_address_order
+                    && choice.address.is_none()
+                    && interface.addresses.iter().filter(|it| !it.addr().is_link_local()).count()
+                        > 1;
+                let others = if is_guess { " and others, in an unknown order" } else { "" };
+                check.ok(format!("{name} has {address}{others}"))
+            }
+        }
     }
 
-    /// The largest payload, as far as the interface's MTU shows it.
-    fn mtu(&self, port: &PortInfo, interface: &str) -> Option<u32> {
-        let read = |file| self.system.read(&format!("sys/class/net/{interface}/{file}"));
-        let mtu: u32 = read("mtu")?.parse().ok()?;
-        let room = match port.link_layer {
-            LinkLayer::Ethernet => mtu.checked_sub(ROCE_HEADERS)?,
-            LinkLayer::InfiniBand if read("mode").is_some_and(|it| it == "connected") => {
-                return None;
-            }
-            LinkLayer::InfiniBand => mtu.saturating_add(IPOIB_HEADER),
+    /// The bridge's own rule. An InfiniBand group's MTU is taken to be `--ib-mtu`, or the port's.
+    fn mtu(&self, port: &PortInfo, interface: &Interface) -> Option<u16> {
+        let group_mtu = self.settings.config.ib_mtu;
+        let is_told = match port.link_layer {
+            LinkLayer::InfiniBand => group_mtu.is_some(),
+            LinkLayer::Ethernet => interface.mtu.is_some(),
         };
-        MTUS.into_iter().find(|&size| size <= room)
+        let is_known = port.active && (is_told || self.survey.ports_from_verbs);
+        is_known.then(|| port.payload_mtu(interface, group_mtu))
     }
 }
+
+/// An interface, and the address that the bridge would take of it.
+type Chosen<'a> = Option<(&'a Interface, Option<Ipv4Addr>)>;
 
 fn wanted(choice: &PortChoice) -> String {
     choice.address.map_or("an IPv4 address".to_owned(), |it| format!("the address {it}"))
 }
 
-fn roce_version(port: &PortInfo, choice: &PortChoice) -> (Finding, Option<String>) {
-    let (check, name) = (Check("roce_version"), &port.name);
-    let on_interface = |it: &&GidEntry| choice.interface.is_none() || it.netdev == choice.interface;
-    let address = |it: &GidEntry| {
-        let address = Ipv6Addr::from(it.gid.0).to_ipv4_mapped();
-        address.filter(|&address| choice.address.is_none_or(|only| only == address))
-    };
-    let entries = port.gids.iter().filter(on_interface);
-    let best = entries.min_by_key(|it| (address(it).is_none(), it.kind != GidKind::RoceV2));
-    let interface = best.and_then(|it| it.netdev.clone()).or(choice.interface.clone());
-    let finding = match best.and_then(|it| Some((it.kind, it.index, address(it)?))) {
-        Some((GidKind::RoceV2, index, address)) => {
-            check.ok(format!("{name} has RoCEv2 for {address}, at GID {index}"))
-        }
-        Some(_) => check.problem(
-            format!("{name} has only RoCEv1 for its address"),
-            "switch RoCEv2 on in the driver or the firmware, or use an adapter that has it",
-        ),
-        None => check.problem(
-            format!("{name} has no GID for {}", wanted(choice)),
-            format!("ip address add ADDRESS/PREFIX dev {}", interface.as_deref().unwrap_or("NAME")),
-        ),
-    };
-    (finding, interface)
+fn down(check: Check, interface: &str) -> Finding {
+    check.problem(format!("{interface} is down"), format!("ip link set {interface} up"))
 }
 
-type Mtu<'a> = (u32, &'a PortInfo, String);
+fn roce_version(port: &PortInfo, choice: &PortChoice, chosen: Chosen<'_>) -> Finding {
+    let (check, name) = (Check("roce_version"), &port.name);
+    let has_address = |entry: &GidEntry| {
+        inventory::address_of(entry).is_some_and(|it| choice.address.is_none_or(|only| only == it))
+            && (choice.interface.is_none() || entry.netdev == choice.interface)
+    };
+    match chosen {
+        Some((interface, _)) if interface.down => down(check, &interface.name),
+        Some((interface, Some(address))) => {
+            check.ok(format!("{name} has RoCEv2 for {address}, on {}", interface.name))
+        }
+        _ if port.gids.iter().any(|it| it.kind != GidKind::RoceV2 && has_address(it)) => check
+            .problem(
+                format!("{name} has only RoCEv1 for its address"),
+                "switch RoCEv2 on in the driver or the firmware, or use an adapter that has it",
+            ),
+        _ => {
+            let interface = chosen.map(|it| &it.0.name).or(choice.interface.as_ref());
+            check.problem(
+                format!("{name} has no GID for {}", wanted(choice)),
+                format!("ip address add ADDRESS/PREFIX dev {}", interface.map_or("NAME", |it| it)),
+            )
+        }
+    }
+}
+
+type Mtu<'a> = (u16, &'a PortInfo, &'a Interface);
 
 fn compare_mtus(a: &Mtu<'_>, b: &Mtu<'_>) -> Finding {
     let check = Check("mtu");
@@ -143,11 +175,14 @@ fn compare_mtus(a: &Mtu<'_>, b: &Mtu<'_>) -> Finding {
         return check.ok(format!("both sides carry {most} bytes"));
     }
     let fix = match port.link_layer {
-        LinkLayer::Ethernet => {
-            format!("ip link set {interface} mtu {}, and let the switches carry that", most + 104)
-        }
+        LinkLayer::Ethernet => format!(
+            "ip link set {} mtu {}, and let any parent interface and the switches carry that",
+            interface.name,
+            u32::from(*most) + 104
+        ),
         LinkLayer::InfiniBand => format!(
-            "raise the partition's MTU in the subnet manager, or send at most {least} bytes"
+            "raise the groups' MTU (check --partitions --ib-mtu {most}) if every member's port has \
+             it, or send at most {least} bytes"
         ),
     };
     let summary = format!(
