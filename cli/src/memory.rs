@@ -1,7 +1,7 @@
 //! What the program does about too little memory.
 
 use anyhow::{Result, ensure};
-use ib2roce_core::{Config, Plan};
+use ib2roce_core::{Config, Plan, Role};
 use ib2roce_host::exhaustion::{Allocator, REMEDY};
 use indicatif::BinaryBytes;
 use nix::errno::Errno;
@@ -39,7 +39,9 @@ pub(crate) fn admit(config: &Config, simulated: bool, limit: Option<u64>) -> Res
     let (Ok(plan), Some(limit)) = (Plan::new(config), limit) else {
         return Ok(());
     };
-    let need = if simulated { plan.table_bytes } else { plan.total_bytes };
+    // A tool has yet to choose its one side, and a sender needs few buffers.
+    let has_fewer = simulated || config.role != Role::Bridge;
+    let need = if has_fewer { plan.table_bytes } else { plan.total_bytes };
     ensure!(
         need <= limit,
         "out of memory: the bridge takes {}, and the host or its cgroup has {}. {REMEDY}",
