@@ -16,6 +16,9 @@ const MOST_THREADS: usize = 64;
 /// The process may lock all of its memory, and the calls need little.
 const STACK_BYTES: usize = 256 << 10;
 
+/// Not `EAGAIN`, as `pthread_create` has it: to callers, that means a full backlog.
+const NO_THREAD: VerbsError = VerbsError::Os { call: "pthread_create", errno: Errno::NO_MEMORY };
+
 /// Each thread holds a reference.
 static THREADS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
@@ -38,7 +41,7 @@ impl<Request: Send + 'static, Answer: Send + 'static> Background<Request, Answer
     ) -> Result<Self, VerbsError> {
         let counted = THREADS.clone();
         if Arc::strong_count(&counted) > MOST_THREADS + 1 {
-            return Err(VerbsError::Os { call: "pthread_create", errno: Errno::AGAIN });
+            return Err(NO_THREAD);
         }
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
         let answered = Arc::new(EventFd::from_flags(flags).map_err(failed("eventfd"))?);
@@ -58,7 +61,7 @@ impl<Request: Send + 'static, Answer: Send + 'static> Background<Request, Answer
             }
         };
         let builder = std::thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
-        builder.spawn(serve).map_err(failed("pthread_create"))?;
+        builder.spawn(serve).or(Err(NO_THREAD))?;
         Ok(Background { requests, answers, answered })
     }
 

@@ -138,6 +138,10 @@ impl pgm::Policy for PgmRules<'_> {
             || rules.sources.contain(origin)
     }
 
+    fn is_near(&self, address: Ipv4Addr) -> bool {
+        self.0.ports[self.1].subnets.contain(address)
+    }
+
     #[inline]
     fn is_far(&self, address: Ipv4Addr) -> bool {
         let PgmRules(rules, side) = *self;

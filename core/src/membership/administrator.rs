@@ -19,6 +19,9 @@ const ROUND: Duration = Duration::from_millis(500);
 /// The send-only memberships that one round asks about, and again the full ones.
 const QUERIES_PER_ROUND: usize = 4;
 
+/// The memberships without an MTU whose query is repeated in one round, ahead of their turn.
+const REPEATS_PER_ROUND: usize = 16;
+
 /// Queries under way on one side.
 const MOST_PENDING: usize = 2 * QUERIES_PER_ROUND;
 
@@ -53,6 +56,8 @@ pub(super) struct Administrator {
     send_only: Rotation,
     full: Rotation,
     due: BTreeSet<GroupId>,
+    /// Those whose MTU is unknown, and whose last query failed.
+    unanswered: BTreeSet<GroupId>,
     pending: BTreeSet<GroupId>,
     next_round: Time,
     /// After a query could not be made, none is tried before this.
@@ -84,7 +89,8 @@ impl Administrator {
     /// Drops what is known of a membership that has ended.
     pub(super) fn forget(&mut self, group: GroupId) {
         let rotations = [&mut self.send_only.groups, &mut self.full.groups];
-        for set in rotations.into_iter().chain([&mut self.due, &mut self.pending]) {
+        let queries = [&mut self.due, &mut self.unanswered, &mut self.pending];
+        for set in rotations.into_iter().chain(queries) {
             set.remove(&group);
         }
         self.mtus_changed |= self.mtus.remove(&group).is_some();
@@ -129,6 +135,8 @@ impl<V: Verbs> Control<V> {
             if administrator.pending.is_empty() {
                 administrator.due.extend(administrator.send_only.next_round());
                 administrator.due.extend(administrator.full.next_round());
+                let repeats = std::iter::from_fn(|| administrator.unanswered.pop_first());
+                administrator.due.extend(repeats.take(REPEATS_PER_ROUND));
             }
         }
         while administrator.pending.len() < MOST_PENDING
@@ -177,6 +185,12 @@ impl<V: Verbs> Control<V> {
         let administrator = &mut self.administrator[side];
         let asked = administrator.pending.remove(&id);
         let Some(path) = self.joins[side].path(id).filter(|_| asked) else { return };
+        if matches!(record, MemberRecord::NoAnswer | MemberRecord::Failed(_))
+            && !administrator.unavailable
+            && !administrator.mtus.contains_key(&id)
+        {
+            administrator.unanswered.insert(id);
+        }
         administrator.confirms |= matches!(record, MemberRecord::Member { .. });
         if !administrator.confirms {
             let absent = record == MemberRecord::Absent;

@@ -24,22 +24,23 @@ pub(super) fn is_returning(
     now: Time,
 ) -> bool {
     let entry = |key: StreamKey| streams.find(key.words()).map(|(index, _)| streams.entry(index));
-    let path = match packet.body {
-        Body::Spm { path, .. } => path,
-        _ => entry(key).and_then(last_path),
+    let began_here = match packet.body {
+        Body::Spm { path, .. } => !path.is_some_and(|path| policy.is_far(path)),
+        _ => entry(key).is_some_and(|it| it.spm_at().is_some() && !policy.is_far(last_path(it))),
     };
-    let began_here = path.is_some_and(|path| !policy.is_far(path));
     // A bridge that relays NAKs names itself as the path, so a returning stream can name this side
     // too. Its original is then live over there. But what names this side there is the copy.
     let original_is_there = || {
         entry(StreamKey { side: key.side.other(), ..key }).is_some_and(|there| {
-            now < there.seen_at() + LIVE_FOR
-                && !last_path(there).is_some_and(|it| policy.is_local(it))
+            // Receivers send ACKs and local repairs, so only what the source sends counts.
+            let heard_at = there.spm_at().max(there.advanced_at());
+            heard_at.is_some_and(|at| now < at + LIVE_FOR) && !policy.is_near(last_path(there))
         })
     };
     packet.kind.is_downstream() && (!began_here || original_is_there()) && packet.is_certain()
 }
 
-fn last_path(entry: Entry<'_>) -> Option<Ipv4Addr> {
-    Some(Ipv4Addr::from(entry.cold.path.load(Relaxed))).filter(|path| !path.is_unspecified())
+/// 0.0.0.0 until an SPM has named an IPv4 path.
+fn last_path(entry: Entry<'_>) -> Ipv4Addr {
+    entry.cold.path.load(Relaxed).into()
 }

@@ -208,6 +208,7 @@ pub(super) struct Cold {
     state: AtomicU8,
     pub(super) seen_at: AtomicU64,
     pub(super) error_at: AtomicU64,
+    pub(super) spm_at: AtomicU64,
     pub(super) spm_sequence: AtomicU32,
     pub(super) lead: AtomicU32,
     pub(super) path: AtomicU32,
@@ -257,7 +258,7 @@ impl Entry<'_> {
         cold.set_state(State::Init);
         cold.counters.clear();
         cold.seen_at.store(now.as_nanos(), Relaxed);
-        let longs = [&hot.advanced_at, &cold.missing, &cold.error_at];
+        let longs = [&hot.advanced_at, &cold.missing, &cold.error_at, &cold.spm_at];
         longs.into_iter().chain(&cold.ignored_options).for_each(|it| it.store(0, Relaxed));
         let shorts = [&hot.last, &hot.trail, &cold.spm_sequence, &cold.lead, &cold.path];
         shorts.into_iter().chain(&cold.last_gap).for_each(|it| it.store(0, Relaxed));
@@ -268,6 +269,16 @@ impl Entry<'_> {
     /// When any packet of the stream last came.
     pub(super) fn seen_at(self) -> Time {
         Time::from_nanos(self.hot.advanced_at.load(Relaxed).max(self.cold.seen_at.load(Relaxed)))
+    }
+
+    /// When an SPM with a right checksum last came, whatever the family of its path.
+    pub(super) fn spm_at(self) -> Option<Time> {
+        Some(Time::from_nanos(self.cold.spm_at.load(Relaxed))).filter(|&at| at != Time::ZERO)
+    }
+
+    /// When original data last moved the stream on.
+    pub(super) fn advanced_at(self) -> Option<Time> {
+        (self.hot.odata.get() > 0).then(|| Time::from_nanos(self.hot.advanced_at.load(Relaxed)))
     }
 
     /// Keeps the first label that the stream shows.

@@ -54,6 +54,10 @@ impl Policy for Switches {
         origin.octets()[..3] == SOURCE[..3]
     }
 
+    fn is_near(&self, address: Ipv4Addr) -> bool {
+        self.is_local(address)
+    }
+
     fn is_far(&self, _: Ipv4Addr) -> bool {
         false
     }

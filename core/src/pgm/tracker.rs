@@ -26,6 +26,8 @@ pub(crate) trait Policy {
     fn is_strict(&self) -> bool;
     /// Whether a stream with this origin belongs on the side where it arrives.
     fn is_local(&self, origin: Ipv4Addr) -> bool;
+    /// Whether this address is on the subnets of the side where it arrives.
+    fn is_near(&self, address: Ipv4Addr) -> bool;
     /// Whether the origin check is on, and takes this address to be on the other side.
     fn is_far(&self, address: Ipv4Addr) -> bool;
     /// What SPMs are to name as their path, if NAKs are relayed.
@@ -342,12 +344,16 @@ impl Follow<'_> {
                 || cold.state() != State::Sync
                 || is_after(sequence, cold.spm_sequence.load(Relaxed))
         };
+        let intact = checksum_is_right(payload);
+        if intact {
+            cold.spm_at.store(self.now.as_nanos().max(1), Relaxed);
+        }
         match packet.body {
             Body::Spm { sequence, trail, lead, path: Some(path) } if is_fresh(sequence) => {
                 cold.spm_sequence.store(sequence, Relaxed);
                 cold.lead.store(lead, Relaxed);
                 hot.trail.store(trail, Relaxed);
-                if checksum_is_right(payload) {
+                if intact {
                     cold.path.store(path.to_bits(), Relaxed);
                 }
             }

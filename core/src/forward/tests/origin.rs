@@ -202,8 +202,28 @@ fn a_hashed_gsi_is_overruled_by_the_path_of_its_spm() {
 }
 
 #[test]
+fn a_hashed_gsi_is_overruled_by_a_path_that_is_unspecified_or_ipv6() {
+    let ipv6 = packet(Kind::Spm, HASH, &[1, 1, 0, 2 << 16, 0xfe80 << 16, 0, 0, 1], b"");
+    for spm in [spm(HASH, 1, [0; 4]), ipv6] {
+        let mut filter = Filter::new(|_| {});
+        assert!(filter.passes(Side::Ib, &spm) && filter.passes(Side::Ib, &odata(HASH, 1)));
+    }
+}
+
+#[test]
+fn what_receivers_send_on_the_other_side_does_not_make_a_stream_live_there() {
+    let mut filter = Filter::new(|_| {});
+    assert!(filter.passes(Side::Ib, &spm(HASH, 1, HOST[Side::Ib])));
+    for (sequence, kind) in (1..).zip([Kind::Ack, Kind::Rdata]) {
+        assert!(filter.passes(Side::Roce, &packet(kind, HASH, &[1, 1], b"")));
+        assert!(filter.passes(Side::Ib, &odata(HASH, sequence)), "{kind:?}");
+    }
+}
+
+#[test]
 fn a_stream_that_a_relaying_bridge_returns_is_stopped_while_its_original_is_live() {
-    let (mut filter, gsi) = (Filter::new(|_| {}), HOST[Side::Ib]);
+    let any_source = |config: &mut Config| config.sources = vec![Default::default()];
+    let (mut filter, gsi) = (Filter::new(any_source), HOST[Side::Ib]);
     let relayed = |sequence| spm(gsi, sequence, OTHER_BRIDGE[Side::Roce]);
     assert!(filter.passes(Side::Roce, &relayed(1)));
     assert!((1..=3).all(|sequence| filter.passes(Side::Roce, &odata(gsi, sequence))));
