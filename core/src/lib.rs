@@ -8,29 +8,28 @@
 #![forbid(unsafe_code)]
 
 mod config;
-mod cq;
+mod control;
+mod counter;
+mod drop_reason;
 mod forward;
-mod group;
-mod lease;
-mod membership;
-pub mod meter;
-pub mod pgm;
+mod protocol;
 mod side;
-pub mod stats;
+mod telemetry;
 mod time;
-pub mod timeline;
 pub mod translate;
 pub mod verbs;
 pub mod wire;
 
-pub use config::{Config, ConfigError, PgmConfig, PollMode, Role};
-pub use cq::Ring;
-pub use forward::{Application, Next, Offer, Worker};
-pub use group::{Flow, Group, NotMulticast};
-pub use membership::{
-    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, Grant, GroupView, JoinState,
-    Lookup, Notice, Plan, PortChoice, PortSyntaxError, PortView, Severity, StartError, choose,
-    choose_interface, start,
+pub use config::{
+    Config, ConfigError, Flow, Group, NotMulticast, PgmConfig, PollMode, PortChoice,
+    PortSyntaxError, Ring, Role,
 };
+pub use control::{
+    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, Grant, GroupView, JoinState,
+    Lookup, Notice, Plan, PortView, Severity, StartError, choose, choose_interface, start,
+};
+pub use forward::{Application, Next, Offer, Worker};
+pub use protocol::pgm;
 pub use side::{PerSide, Side};
+pub use telemetry::{meter, stats, timeline};
 pub use time::Time;

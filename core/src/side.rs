@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use crate::verbs::LinkLayer;
+use crate::wire::LinkLayer;
 
 /// One side of the bridge. A direction is named after the side on which its packets arrive.
 ///

@@ -1,7 +1,7 @@
 //! A lane's queue on one side: its credits, its arming and its health.
 
 use super::Fault;
-use crate::cq::Arming;
+use super::arming::Arming;
 use crate::stats::Polling;
 use crate::verbs::{
     Buffer, Cq, GroupId, Outgoing, Qpn, Queue, QueueError, Received, Sent, Status, Withdrawal,

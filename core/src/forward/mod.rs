@@ -5,10 +5,12 @@
 
 mod account;
 mod application;
+mod arming;
 mod backlog;
 mod direction;
 mod end;
 mod lane;
+pub(crate) mod lease;
 mod mailbox;
 mod routes;
 mod rules;

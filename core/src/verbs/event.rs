@@ -4,11 +4,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 
 use super::{EndpointId, Errno, GroupId, Qpn};
-use crate::wire::Gid;
-
-/// An InfiniBand local identifier. Multicast ones run from 0xC000 to 0xFFFE; RoCE has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Lid(pub u16);
+use crate::wire::{Gid, Lid, Path};
 
 /// What to join.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,34 +24,6 @@ pub enum Membership {
     Full,
     /// A send-only full member: it may create the group, and is sent nothing.
     SendOnly,
-}
-
-/// How to reach a group: what a join grants, and what an address handle is made from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Path {
-    /// The group's GID.
-    pub gid: Gid,
-    /// The group's MLID.
-    pub lid: Lid,
-    /// The destination queue pair, [`Qpn::MULTICAST`] for a group.
-    pub qpn: Qpn,
-    /// The Q_Key that sends carry.
-    pub qkey: u32,
-    /// The entry of the port's GID table that sends come from.
-    pub gid_index: u8,
-    /// The hop limit on InfiniBand, the TTL on RoCEv2.
-    pub hop_limit: u8,
-    /// The traffic class on InfiniBand, the whole TOS byte on RoCEv2.
-    pub traffic_class: u8,
-    /// The GRH's flow label.
-    pub flow_label: u32,
-    /// The service level on InfiniBand, the Ethernet priority on RoCE.
-    pub service_level: u8,
-    /// The low bits of the source LID.
-    pub path_bits: u8,
-    /// A rate limit, as an `ibv_rate`; 0 is the port's rate.
-    pub static_rate: u8,
 }
 
 /// Something that happened to an open side.

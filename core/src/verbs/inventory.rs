@@ -4,7 +4,7 @@ use std::fmt;
 
 use ipnet::Ipv4Net;
 
-use crate::wire::Gid;
+use crate::wire::{Gid, LinkLayer};
 
 /// Every RDMA port and every network interface of the host, in the system's order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,25 +28,6 @@ pub struct PortName {
 impl fmt::Display for PortName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.device, self.number)
-    }
-}
-
-/// What a port is cabled to, which decides its addressing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LinkLayer {
-    /// Groups are MGIDs, and the receive prefix is a GRH.
-    #[default]
-    InfiniBand,
-    /// RoCEv2: groups are IPv4 addresses, and the receive prefix ends in an IPv4 header.
-    Ethernet,
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            LinkLayer::InfiniBand => "InfiniBand",
-            LinkLayer::Ethernet => "Ethernet",
-        })
     }
 }
 

@@ -27,19 +27,20 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 pub use buffer::{Buffer, Pool, PoolId};
 pub use error::{Errno, QueueError, VerbsError};
-pub use event::{Event, JoinTarget, Lid, MemberRecord, Membership, Path, PortChange, QueueFault};
+pub use event::{Event, JoinTarget, MemberRecord, Membership, PortChange, QueueFault};
 pub use inventory::{
-    GidEntry, GidKind, Interface, Inventory, Limits, LinkLayer, MTUS, Pkey, PortInfo, PortName,
+    GidEntry, GidKind, Interface, Inventory, Limits, MTUS, Pkey, PortInfo, PortName,
 };
 pub use ledger::{ReceiveLedger, SendLedger};
 pub use queue::{
-    Cq, Feature, Features, Fired, GroupId, Immediate, Moderation, Outgoing, Qpn, Queue, QueueSpec,
-    QueueState, Received, Remains, Sent, Status, Withdrawal,
+    Cq, Feature, Features, Fired, GroupId, Moderation, Outgoing, Queue, QueueSpec, QueueState,
+    Received, Remains, Sent, Status, Withdrawal,
 };
 
 pub use unicast::{EndpointId, UNICAST_DEPTH};
 
 use crate::Side;
+pub use crate::wire::{Immediate, Lid, LinkLayer, Path, Qpn};
 
 const NO_UNICAST: VerbsError = VerbsError::Misuse("this backend has no unicast");
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Buffer, QueueError};
+use super::{Buffer, Immediate, Qpn, QueueError};
 
 /// The data half of a queue. One thread uses it at a time.
 ///
@@ -68,21 +68,6 @@ pub trait Queue {
     }
 }
 
-/// A queue pair number: 24 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Qpn(pub u32);
-
-impl Qpn {
-    /// The destination of every multicast send.
-    pub const MULTICAST: Qpn = Qpn(0xff_ffff);
-}
-
-impl fmt::Display for Qpn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#x}", self.0)
-    }
-}
-
 /// The caller's small number for a group. It names a join, and a slot for an address in a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupId(pub u16);
@@ -94,11 +79,6 @@ impl GroupId {
         usize::from(self.0)
     }
 }
-
-/// Immediate data, in the order of the wire. Zero is a value like any other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(align(4))]
-pub struct Immediate(pub [u8; 4]);
 
 /// How a work request ended: an `ibv_wc_status`, including those that this program does not know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

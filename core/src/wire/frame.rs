@@ -9,7 +9,7 @@
 use std::net::Ipv4Addr;
 
 use super::{Bth, Deth, Ethernet, Gid, Grh, Ipv4, Lrh, MAX_PAYLOAD, PREFIX_LEN, Udp};
-use crate::verbs::{Immediate, Lid, LinkLayer, Path, Qpn};
+use super::{Immediate, Lid, LinkLayer, Path, Qpn};
 
 /// The headers before the BTH.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 //! On an adapter the bridge sees only the [`Prefix`], and the hardware writes the rest. [`Frame`]
 //! is that rest, for the simulator and for captures. Fields are big-endian, apart from the CRCs.
 
+mod address;
 mod bth;
 mod crc;
 mod deth;
@@ -22,6 +23,7 @@ mod udp;
 #[cfg(test)]
 mod tests;
 
+pub use address::{Immediate, Lid, LinkLayer, Path, Qpn};
 pub use bth::Bth;
 pub use deth::Deth;
 pub use ethernet::Ethernet;

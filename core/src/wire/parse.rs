@@ -3,7 +3,7 @@
 use super::FrameError::{Checksum, Malformed, Other, Truncated};
 use super::header::take;
 use super::{Bth, Deth, Envelope, Ethernet, Frame, FrameError, Grh, Ipv4, Lrh, Udp, crc};
-use crate::verbs::{Immediate, LinkLayer};
+use super::{Immediate, LinkLayer};
 
 impl<'a> Frame<'a> {
     /// Parses a frame of `link_layer`.

@@ -10,8 +10,8 @@
 
 use std::net::Ipv4Addr;
 
+use super::LinkLayer;
 use super::{Gid, PREFIX_LEN};
-use crate::verbs::LinkLayer;
 
 mod grh {
     pub(super) const HOP_LIMIT: usize = 7;

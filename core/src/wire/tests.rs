@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::FrameError::*;
 use super::*;
-use crate::verbs::{Immediate, Lid, LinkLayer, Path, Qpn};
+use super::{Immediate, Lid, LinkLayer, Path, Qpn};
 
 /// UD "hello" from QP 0x123, from the IP header through the ICRC, which scapy agrees with.
 const HELLO_V4: &str = "4500003c00004000401187abc0000201ef010203c00012b7002800006430ffff00ffffff00000001012345670000012368656c6c6f000000d36fbae4";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::meter::Stall;
-use crate::pgm::StreamKey;
+pub use crate::pgm::tracker::Gap;
 use crate::stats::DropReason;
 use crate::{Side, Time};
 
@@ -47,22 +47,4 @@ pub struct Sample {
     pub backlog_age: Duration,
     /// Whether packets were then waiting for room in the other side's send queue.
     pub blocked: bool,
-}
-
-/// Original data that was missing when its successor was taken from the ring.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gap {
-    /// When that was.
-    pub at: Time,
-    /// When the packet before the gap was taken.
-    pub after: Time,
-    /// The lane.
-    pub lane: u16,
-    /// The stream.
-    pub stream: StreamKey,
-    /// The first sequence number that was missing.
-    pub first: u32,
-    /// How many were.
-    pub count: u32,
 }

@@ -207,7 +207,7 @@ fn follow(change: impl FnOnce(&mut Inventory)) -> String {
     }
     let port = host.ports[1].clone();
     let binding = bind(&host, &port.name, &PortChoice::default()).unwrap();
-    let used = crate::membership::follow::UsedInterface::new(&binding, binding.partition);
+    let used = crate::control::follow::UsedInterface::new(&binding, binding.partition);
     change(&mut host);
     match used.follow(&host, &port, None) {
         Ok(Binding { port, interface, address, .. }) => format!("{port} {interface} {address}"),

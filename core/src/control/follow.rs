@@ -2,8 +2,9 @@
 
 use std::net::Ipv4Addr;
 
+use super::ChoiceError;
 use super::select::{Binding, bind};
-use super::{ChoiceError, PortChoice};
+use crate::PortChoice;
 use crate::verbs::{Inventory, LinkLayer, Pkey, PortInfo};
 
 /// The interface that a side has opened. The side keeps to it, on whatever port it is: another

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::origin::is_returning;
 use super::packet::PlainData;
-use super::stream::{Counters, Entry, Hot, is_after};
+use super::stream::{Entry, Hot, is_after};
 
+use super::counts::{Counters, PgmStats};
 use super::{Body, Edit, Kind, Malformed, Packet, State, StreamKey, Streams, checksum_is_right};
-use crate::stats::{Counter, DropReason, PgmStats};
-use crate::timeline::Gap;
+use crate::counter::Counter;
+use crate::drop_reason::DropReason;
 use crate::verbs::GroupId;
 use crate::{Side, Time};
 
@@ -19,6 +20,24 @@ const RESTART: Duration = Duration::from_secs(1);
 
 /// The gaps that are kept until they are taken, which is every millisecond. All are counted.
 const MOST_GAPS: usize = 8;
+
+/// Original data that was missing when its successor was taken from the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// When that was.
+    pub at: Time,
+    /// When the packet before the gap was taken.
+    pub after: Time,
+    /// The lane.
+    pub lane: u16,
+    /// The stream.
+    pub stream: StreamKey,
+    /// The first sequence number that was missing.
+    pub first: u32,
+    /// How many were.
+    pub count: u32,
+}
 
 /// What the tracker is to do besides counting.
 pub(crate) trait Policy {

@@ -3,20 +3,21 @@
 //! Each lane follows the streams of its groups in a table of fixed size, which any thread can
 //! read. Forwarding never waits for that table, or depends on room in it.
 
+pub(crate) mod counts;
 mod origin;
 mod packet;
 mod stream;
 mod table;
-mod tracker;
+pub(crate) mod tracker;
 
 #[cfg(test)]
 mod tests;
 
+pub use counts::Counts;
 pub(crate) use packet::Edit;
 pub use packet::{
     Body, Kind, Malformed, Options, Packet, Tsi, checksum_is_right, option, set_checksum,
 };
-pub(crate) use stream::Counters;
-pub use stream::{Counts, State, Stream, StreamKey};
+pub use stream::{State, Stream, StreamKey};
 pub use table::Streams;
 pub(crate) use tracker::{Policy, Ticket, Tracker};

@@ -1,9 +1,6 @@
-//! What becomes of packets: forwarded, or dropped for a named reason.
+//! Why a packet is dropped.
 
 use std::fmt;
-use std::iter::Sum;
-
-use super::Counter;
 
 macro_rules! drop_reasons {
     ($($variant:ident, $name:literal, $meaning:literal;)*) => {
@@ -55,8 +52,6 @@ drop_reasons! {
     Standby, "standby", "it would have been forwarded, but the bridge is on standby";
 }
 
-const REASONS: usize = DropReason::ALL.len();
-
 impl DropReason {
     /// The loop filters that a listed peer's packets never reach. Their drops cost nothing if the
     /// sender is another bridge, and are a loss if it is not.
@@ -84,95 +79,5 @@ impl DropReason {
 impl fmt::Display for DropReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
-    }
-}
-
-/// What became of the packets of one direction, group or bridge, as read at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fates {
-    forwarded: u64,
-    bytes: u64,
-    dropped: [u64; REASONS],
-}
-
-impl Fates {
-    /// Packets whose send has completed.
-    pub fn forwarded(&self) -> u64 {
-        self.forwarded
-    }
-
-    /// Their payload.
-    pub fn forwarded_bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    /// Packets dropped for `reason`.
-    pub fn dropped(&self, reason: DropReason) -> u64 {
-        self.dropped[reason as usize]
-    }
-
-    /// The reasons that have a count, with it.
-    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> + use<> {
-        DropReason::ALL.iter().copied().zip(self.dropped).filter(|&(_, count)| count > 0)
-    }
-
-    /// What has been counted since `earlier` was read.
-    #[must_use]
-    pub fn since(&self, earlier: &Fates) -> Fates {
-        Fates {
-            forwarded: self.forwarded.saturating_sub(earlier.forwarded),
-            bytes: self.bytes.saturating_sub(earlier.bytes),
-            dropped: std::array::from_fn(|at| self.dropped[at].saturating_sub(earlier.dropped[at])),
-        }
-    }
-
-    /// Packets that have met any fate.
-    pub fn total(&self) -> u64 {
-        self.forwarded + self.dropped.iter().sum::<u64>()
-    }
-}
-
-impl Sum for Fates {
-    fn sum<I: Iterator<Item = Fates>>(parts: I) -> Fates {
-        parts.fold(Fates::default(), |sum, part| Fates {
-            forwarded: sum.forwarded + part.forwarded,
-            bytes: sum.bytes + part.bytes,
-            dropped: std::array::from_fn(|at| sum.dropped[at] + part.dropped[at]),
-        })
-    }
-}
-
-/// Packets forwarded, and their bytes. Small, so that those of 16,000 groups stay in the cache.
-#[derive(Debug, Default)]
-pub(crate) struct Forwarded {
-    packets: Counter,
-    bytes: Counter,
-}
-
-impl Forwarded {
-    #[inline]
-    pub(crate) fn add(&self, packets: u64, bytes: u64) {
-        self.packets.add(packets);
-        self.bytes.add(bytes);
-    }
-
-    pub(super) fn with(&self, dropped: &Dropped) -> Fates {
-        Fates {
-            forwarded: self.packets.get(),
-            bytes: self.bytes.get(),
-            dropped: dropped.0.each_ref().map(Counter::get),
-        }
-    }
-}
-
-/// Drops by reason. Aligned so that no two lanes write to one cache line.
-#[derive(Debug, Default)]
-#[repr(align(64))]
-pub(crate) struct Dropped([Counter; REASONS]);
-
-impl Dropped {
-    #[inline]
-    pub(crate) fn add(&self, reason: DropReason) {
-        self.0[reason as usize].add(1);
     }
 }

@@ -1,5 +1,9 @@
 //! What a bridge is asked to do.
 
+mod group;
+mod port;
+mod ring;
+
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::num::NonZeroU32;
@@ -8,9 +12,16 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
+pub use group::{Flow, Group, NotMulticast};
+pub use port::{PortChoice, PortSyntaxError};
+pub use ring::Ring;
+
+use crate::PerSide;
 use crate::verbs::{Feature, Features, LinkLayer, MTUS, Moderation, Path, Received};
 use crate::wire::{BRIDGED_HOP_LIMIT, Gid};
-use crate::{Group, PerSide, PortChoice};
+
+/// The default of [`Config::stall_threshold`].
+pub(crate) const STALL_THRESHOLD: Duration = Duration::from_micros(5);
 
 /// What a worker does when it finds no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -192,7 +203,7 @@ impl Default for Config {
             pgm: PgmConfig::default(),
             max_groups: Config::MAX_GROUPS,
             meter: true,
-            stall_threshold: crate::meter::Meter::THRESHOLD,
+            stall_threshold: STALL_THRESHOLD,
             timeline: false,
             standby: false,
         }

@@ -8,12 +8,12 @@ use super::follow::UsedInterface;
 use super::partition::Partition;
 use super::select::{self, Binding};
 use super::watch::Watch;
-use super::{ChoiceError, Control, PortChoice};
+use super::{ChoiceError, Control};
 use crate::forward::{Fault, PortRules};
 use crate::verbs::{
     Errno, Inventory, LinkLayer, Pkey, PortInfo, PortName, QueueSpec, Verbs, VerbsError,
 };
-use crate::{Ring, Side, Time};
+use crate::{PortChoice, Ring, Side, Time};
 
 /// A closed port raises no events, so it is looked at this often at least.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);

@@ -86,7 +86,7 @@ pub struct Meter {
 
 impl Meter {
     /// The threshold by default.
-    pub const THRESHOLD: Duration = Duration::from_micros(5);
+    pub const THRESHOLD: Duration = crate::config::STALL_THRESHOLD;
 
     /// A meter whose first turn begins at `now`, and that counts stalls over `threshold`.
     pub fn new(threshold: Duration, now: Time) -> Meter {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::stream::{Cold, Entry, Hot};
 use super::{Stream, StreamKey};
 use crate::Time;
-use crate::stats::Counter;
+use crate::counter::Counter;
 
 /// The end of a chain, and an index that no table has.
 const NONE: u32 = u32::MAX;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Control;
-use crate::lease::Lease;
+use crate::forward::lease::Lease;
 use crate::verbs::{Pkey, Verbs};
 use crate::{PollMode, Side, Time};
 

@@ -8,37 +8,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use fates::{DropReason, Fates};
+pub use fates::Fates;
 pub(crate) use fates::{Dropped, Forwarded};
 pub use port::{PortStats, UnicastStats};
 
-use crate::lease::Lease;
+pub use crate::counter::Counter;
+pub use crate::drop_reason::DropReason;
+use crate::forward::lease::Lease;
 use crate::meter::{Headroom, MeterStats};
+pub use crate::pgm::counts::PgmStats;
 use crate::pgm::{self, Streams};
 use crate::verbs::GroupId;
 use crate::{Config, PerSide, Side, Time};
-
-/// A 64-bit count that never falls.
-#[derive(Debug, Default)]
-pub struct Counter(AtomicU64);
-
-impl Counter {
-    /// The count.
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    /// With one writer, a load and a store do what a locked addition would.
-    #[inline]
-    pub(crate) fn add(&self, amount: u64) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(amount), Relaxed);
-    }
-
-    /// For a count that is handed to a new owner.
-    pub(crate) fn clear(&self) {
-        self.0.store(0, Relaxed);
-    }
-}
 
 /// How a lane has polled and armed its four CQs.
 #[derive(Debug, Default)]
@@ -74,25 +55,6 @@ impl BacklogAge {
     pub fn span(self) -> Duration {
         let (BacklogAge::Measured(age) | BacklogAge::AtMost(age)) = self;
         age
-    }
-}
-
-/// The PGM of one direction of one lane.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct PgmStats {
-    pub(crate) odata: Counter,
-    pub(crate) counters: pgm::Counters,
-    /// Packets of the types that belong to no stream here, such as polls and multicast NAKs.
-    pub other: Counter,
-    /// Packets that are not PGM, or whose options do not add up.
-    pub malformed: Counter,
-}
-
-impl PgmStats {
-    /// What all its streams have carried, the forgotten ones too.
-    pub fn counts(&self) -> pgm::Counts {
-        self.counters.read(&self.odata)
     }
 }
 

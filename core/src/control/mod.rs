@@ -40,6 +40,6 @@ pub use endpoint::{Endpoint, Lookup};
 pub use notice::{Notice, Severity};
 pub use plan::{Plan, choose};
 pub use reconfigure::Changes;
-pub use select::{ChoiceError, PortChoice, PortSyntaxError, choose_interface};
+pub use select::{ChoiceError, choose_interface};
 pub use start::{Bridge, StartError, start};
 pub use view::{Grant, GroupView, JoinState, PortView};

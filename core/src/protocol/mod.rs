@@ -1,0 +1,3 @@
+//! What a payload means.
+
+pub mod pgm;
