@@ -122,10 +122,10 @@ impl Case {
             let threads: Vec<_> = threads.collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
         });
-        let (fates, pgm) = (stats.direction(Side::Ib), stats.pgm(Side::Ib));
-        assert_eq!(fates.drops().count(), 0, "a dropped packet costs less");
+        let (outcomes, pgm) = (stats.direction(Side::Ib), stats.pgm(Side::Ib));
+        assert_eq!(outcomes.drops().count(), 0, "a dropped packet costs less");
         assert!(
-            self.streams == 0 || pgm.odata >= fates.forwarded() && pgm.gaps == 0,
+            self.streams == 0 || pgm.odata >= outcomes.forwarded() && pgm.gaps == 0,
             "every packet is tracked"
         );
         nanos

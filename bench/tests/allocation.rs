@@ -28,11 +28,11 @@ fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
         }
     });
 
-    let fates = bridge.control.stats().direction(Side::Ib);
-    assert!(fates.forwarded() > 1_000_000 && sleeps > 1000, "{fates:?}, {sleeps} sleeps");
+    let outcomes = bridge.control.stats().direction(Side::Ib);
+    assert!(outcomes.forwarded() > 1_000_000 && sleeps > 1000, "{outcomes:?}, {sleeps} sleeps");
     assert!(
-        [TestDrop, TooOld, UnknownGroup].into_iter().all(|reason| fates.dropped(reason) > 0),
-        "{fates:?}"
+        [TestDrop, TooOld, UnknownGroup].into_iter().all(|reason| outcomes.dropped(reason) > 0),
+        "{outcomes:?}"
     );
     assert_eq!((counted.count_total, counted.count_current), (0, 0));
     assert_eq!(

@@ -42,7 +42,7 @@ impl Shell {
     }
 
     #[track_caller]
-    fn fates(&self, arguments: &str) -> Value {
+    fn outcomes(&self, arguments: &str) -> Value {
         serde_json::from_str::<Value>(&self.ok(&format!("ib2roce translate --json {arguments}")))
             .unwrap()["fates"]
             .take()
@@ -69,7 +69,7 @@ impl Shell {
 #[test]
 fn there_and_back_keeps_time_group_payload_opcode_pad_immediate_and_qkey() {
     let shell = Shell::new();
-    assert_eq!(shell.fates("--to ib multicast.pcap ib.pcap"), json!({ "forwarded": 18 }));
+    assert_eq!(shell.outcomes("--to ib multicast.pcap ib.pcap"), json!({ "forwarded": 18 }));
     let report = shell.ok("ib2roce translate --to roce ib.pcap back.pcap");
     assert!(
         report.starts_with("18 of 18 packets forwarded")
@@ -91,7 +91,7 @@ fn there_and_back_keeps_time_group_payload_opcode_pad_immediate_and_qkey() {
     };
     assert_eq!(shell.frames("back.pcap", kept), shell.frames("multicast.pcap", kept));
     assert_eq!(
-        shell.fates("--to roce --filter-bridged ib.pcap /dev/null"),
+        shell.outcomes("--to roce --filter-bridged ib.pcap /dev/null"),
         json!({ "bridged_marker": 18 })
     );
 }
@@ -100,7 +100,7 @@ fn there_and_back_keeps_time_group_payload_opcode_pad_immediate_and_qkey() {
 fn groups_and_filters_are_obeyed() {
     let shell = Shell::new();
     shell.ok("ib2roce translate --to ib -l IPv6 multicast.pcap ib.pcap");
-    for (arguments, fates) in [
+    for (arguments, outcomes) in [
         ("--to ib multicast.pcap /dev/null 239.1.1.1", json!({ "forwarded": 18 })),
         ("--to ib -m 239.1.1.2 multicast.pcap /dev/null", json!({ "unknown_group": 18 })),
         ("--to ib -i 239.1.1.1 multicast.pcap /dev/null", json!({ "wrong_direction": 18 })),
@@ -114,7 +114,7 @@ fn groups_and_filters_are_obeyed() {
         ("--to roce -m 239.1.1.1 ib.pcap /dev/null", json!({ "unknown_group": 18 })),
         ("--to roce -m 239.1.1.1/IPv6 ib.pcap /dev/null", json!({ "forwarded": 18 })),
     ] {
-        assert_eq!(shell.fates(arguments), fates, "{arguments}");
+        assert_eq!(shell.outcomes(arguments), outcomes, "{arguments}");
     }
 }
 
@@ -148,7 +148,7 @@ fn what_is_damaged_or_unsupported_is_counted_and_skipped() {
     }
     fs::write(shell.0.path().join("mixed.pcap"), file).unwrap();
     let expected = json!({ "bad_crc": 1, "other_traffic": 1, "truncated": 1, "unsupported": 2, "wrong_qkey": 1, "forwarded": 1 });
-    assert_eq!(shell.fates("--to ib mixed.pcap out.pcap"), expected);
+    assert_eq!(shell.outcomes("--to ib mixed.pcap out.pcap"), expected);
     assert_eq!(
         shell.frames("out.pcap", |it| it.payload().escape_ascii().to_string()),
         ["0ns hello"]

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod compat;
 mod config;
 mod control;
 mod counter;
@@ -20,13 +21,16 @@ pub mod translate;
 pub mod verbs;
 pub mod wire;
 
+#[doc(hidden)]
+pub use compat::{Ailment, Duty};
 pub use config::{
     Config, ConfigError, Flow, Group, NotMulticast, PgmConfig, PollMode, PortChoice,
     PortSyntaxError, Ring, Role,
 };
 pub use control::{
-    Ailment, Bridge, Changes, ChoiceError, Control, Duty, Endpoint, Grant, GroupView, JoinState,
-    Lookup, Notice, Plan, PortView, Severity, StartError, choose, choose_interface, start,
+    Bridge, Changes, ChoiceError, Control, Endpoint, Grant, GroupView, HealthIssue, JoinState,
+    LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError, choose, choose_interface,
+    start,
 };
 pub use forward::{Application, Next, Offer, Worker};
 pub use protocol::pgm;

@@ -8,6 +8,8 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 
+#[doc(hidden)]
+pub use crate::compat::Fate;
 use crate::forward::{PortRules, Routes, Rules, Verdict};
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, Lid, LinkLayer, Path, Qpn};
@@ -23,7 +25,7 @@ const ROCE_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 254);
 /// What becomes of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
-pub enum Fate {
+pub enum Outcome {
     /// The bridge sends it on.
     Forwarded,
     /// The bridge receives it and drops it.
@@ -44,37 +46,39 @@ pub enum Fate {
     BadCrc,
 }
 
-impl Fate {
+impl Outcome {
     /// The name in reports and JSON, and what it means.
     pub fn describe(self) -> (&'static str, &'static str) {
         match self {
-            Fate::Forwarded => ("forwarded", "the bridge sends it on"),
-            Fate::Dropped(reason) => (reason.name(), reason.meaning()),
-            Fate::OtherTraffic => ("other_traffic", "it is not RDMA"),
-            Fate::NotMulticast => ("not_multicast", "it is RDMA, but not a UD send to a group"),
-            Fate::WrongFabric => ("wrong_fabric", "it is on the fabric that --to names already"),
-            Fate::Unsupported => ("unsupported", "it is IPv6, RoCEv1 or in no known MGID format"),
-            Fate::WrongQkey => {
+            Outcome::Forwarded => ("forwarded", "the bridge sends it on"),
+            Outcome::Dropped(reason) => (reason.name(), reason.meaning()),
+            Outcome::OtherTraffic => ("other_traffic", "it is not RDMA"),
+            Outcome::NotMulticast => ("not_multicast", "it is RDMA, but not a UD send to a group"),
+            Outcome::WrongFabric => ("wrong_fabric", "it is on the fabric that --to names already"),
+            Outcome::Unsupported => {
+                ("unsupported", "it is IPv6, RoCEv1 or in no known MGID format")
+            }
+            Outcome::WrongQkey => {
                 ("wrong_qkey", "its Q_Key is not rdma_cm's 0x01234567, so the adapter drops it")
             }
-            Fate::Truncated => ("truncated", "the capture has only part of it"),
-            Fate::BadCrc => ("bad_crc", "a CRC or checksum is wrong, so the adapter drops it"),
+            Outcome::Truncated => ("truncated", "the capture has only part of it"),
+            Outcome::BadCrc => ("bad_crc", "a CRC or checksum is wrong, so the adapter drops it"),
         }
     }
 }
 
-impl From<FrameError> for Fate {
-    fn from(error: FrameError) -> Fate {
+impl From<FrameError> for Outcome {
+    fn from(error: FrameError) -> Outcome {
         match error {
-            FrameError::Other(..) => Fate::OtherTraffic,
-            FrameError::Truncated(_) => Fate::Truncated,
-            FrameError::Malformed(_) => Fate::Dropped(DropReason::Malformed),
-            FrameError::Checksum(_) => Fate::BadCrc,
+            FrameError::Other(..) => Outcome::OtherTraffic,
+            FrameError::Truncated(_) => Outcome::Truncated,
+            FrameError::Malformed(_) => Outcome::Dropped(DropReason::Malformed),
+            FrameError::Checksum(_) => Outcome::BadCrc,
         }
     }
 }
 
-impl fmt::Display for Fate {
+impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.describe().0)
     }
@@ -146,13 +150,13 @@ impl Translator {
     }
 
     /// The frame that the bridge sends for `frame`, or why it sends none.
-    pub fn translate<'a>(&mut self, frame: &Frame<'a>) -> Result<Frame<'a>, Fate> {
+    pub fn translate<'a>(&mut self, frame: &Frame<'a>) -> Result<Frame<'a>, Outcome> {
         let (to, from) = (self.options.to, self.options.to.other());
         let prefix = receive(frame, from.usual_link_layer())?;
         if self.finds_groups {
             self.find_group(&prefix);
             if self.config.groups.is_empty() {
-                return Err(Fate::Unsupported);
+                return Err(Outcome::Unsupported);
             }
         }
         let id = match self.rules.judge_packet(
@@ -164,7 +168,7 @@ impl Translator {
             |_| None,
         ) {
             Verdict::Forward(id, _) => id,
-            Verdict::Drop(_, reason) => return Err(Fate::Dropped(reason)),
+            Verdict::Drop(_, reason) => return Err(Outcome::Dropped(reason)),
         };
         let group = self.config.groups[id.index()];
         // The subnet manager would choose the MLID. This one at least stays with its group.
@@ -185,7 +189,7 @@ impl Translator {
             frame.payload(),
         );
         self.source.psn = self.source.psn.wrapping_add(1);
-        sent.ok_or(Fate::Dropped(DropReason::TooBig))
+        sent.ok_or(Outcome::Dropped(DropReason::TooBig))
     }
 
     /// Makes the packet's group the one that is bridged, if its destination is in any known format.
@@ -212,18 +216,21 @@ fn own_gid(side: Side) -> Gid {
 }
 
 /// The prefix with which an adapter on `link_layer` hands `frame` to the bridge, if it does.
-fn receive(frame: &Frame<'_>, link_layer: LinkLayer) -> Result<[u8; PREFIX_LEN], Fate> {
+fn receive(frame: &Frame<'_>, link_layer: LinkLayer) -> Result<[u8; PREFIX_LEN], Outcome> {
     let to_a_group = frame
         .gids()
         .is_some_and(|(_, to)| to.0[0] == 0xff || to.to_ipv4().is_some_and(|to| to.is_multicast()));
     let multicast = to_a_group && frame.bth().destination() == Qpn::MULTICAST.0;
-    let (deth, prefix) =
-        frame.deth().zip(frame.receive_prefix()).filter(|_| multicast).ok_or(Fate::NotMulticast)?;
+    let (deth, prefix) = frame
+        .deth()
+        .zip(frame.receive_prefix())
+        .filter(|_| multicast)
+        .ok_or(Outcome::NotMulticast)?;
     match (frame.envelope(), link_layer) {
-        (Envelope::RoceV1 { .. } | Envelope::RoceV2Ipv6 { .. }, _) => Err(Fate::Unsupported),
+        (Envelope::RoceV1 { .. } | Envelope::RoceV2Ipv6 { .. }, _) => Err(Outcome::Unsupported),
         (Envelope::InfiniBand { .. }, LinkLayer::Ethernet)
-        | (Envelope::RoceV2 { .. }, LinkLayer::InfiniBand) => Err(Fate::WrongFabric),
-        _ if deth.qkey() != Deth::UDP_QKEY => Err(Fate::WrongQkey),
+        | (Envelope::RoceV2 { .. }, LinkLayer::InfiniBand) => Err(Outcome::WrongFabric),
+        _ if deth.qkey() != Deth::UDP_QKEY => Err(Outcome::WrongQkey),
         _ => Ok(prefix),
     }
 }

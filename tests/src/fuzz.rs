@@ -7,7 +7,7 @@ use std::time::Duration;
 use ib2roce_backend_sim::Scenario;
 use ib2roce_capture::{Reader, Writer};
 use ib2roce_core::stats::DropReason;
-use ib2roce_core::translate::{Fate, Options, Translator};
+use ib2roce_core::translate::{Options, Outcome, Translator};
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::wire::{Envelope, Frame, FrameError, MgidFormat, PREFIX_LEN, Prefix};
 use ib2roce_core::{Config, Side};
@@ -142,10 +142,10 @@ pub fn translate(input: &[u8]) {
     let mtu = if choices & 32 == 0 { 4096 } else { 256 };
     let sent = match translator(to, mtu, false).translate(&original) {
         Ok(sent) => emit(&sent),
-        Err(Fate::Dropped(DropReason::TooBig)) => {
+        Err(Outcome::Dropped(DropReason::TooBig)) => {
             return assert!(original.payload().len() > mtu.into());
         }
-        Err(Fate::Dropped(reason)) => {
+        Err(Outcome::Dropped(reason)) => {
             panic!("every group is bridged and every sender local: {reason}")
         }
         Err(_) => return,
@@ -153,7 +153,7 @@ pub fn translate(input: &[u8]) {
     let sent = Frame::parse(far, &sent).expect("what is sent is valid");
     assert!(sent.hop_limit_and_class() == Some((1, choices)) && sent.payload().len() <= mtu.into());
     let filtered = translator(to.other(), 4096, true).translate(&sent).err();
-    assert_eq!(filtered, (to == Side::Ib).then_some(Fate::Dropped(DropReason::BridgedMarker)));
+    assert_eq!(filtered, (to == Side::Ib).then_some(Outcome::Dropped(DropReason::BridgedMarker)));
     let back = emit(&translator(to.other(), 4096, false).translate(&sent).expect("it comes back"));
     let back = Frame::parse(link_layer, &back).expect("what comes back is valid");
     assert_eq!(

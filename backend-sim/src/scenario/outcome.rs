@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use ib2roce_core::stats::{Fates, Stats};
+use ib2roce_core::stats::{Outcomes, Stats};
 use ib2roce_core::{PerSide, Side, StartError, Time};
 
 use crate::Hazards;
@@ -73,7 +73,7 @@ pub struct DirectionOutcome {
     /// What the bridge received besides: its own echoes, and another bridge's packets.
     pub echoes: u64,
     /// What the bridge says became of all that it received.
-    pub fates: Fates,
+    pub fates: Outcomes,
     /// What the listener on the other side heard, in all and of each group.
     pub delivered: u64,
     /// See `delivered`.

@@ -216,8 +216,9 @@ impl Run<'_> {
             && !scenario.cold_start
             && scenario.faults.iter().all(|(_, fault)| fault.is_harmless());
         for bridge in &self.bridges {
-            let fates = bridge.control.groups().map(|it| (it.group.address(), it.fates)).collect();
-            self.fabric.world().check_untouched(bridge.host(), &fates, calm);
+            let outcomes =
+                bridge.control.groups().map(|it| (it.group.address(), it.fates)).collect();
+            self.fabric.world().check_untouched(bridge.host(), &outcomes, calm);
         }
         verdict(&self.fabric.world())
     }

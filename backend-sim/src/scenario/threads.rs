@@ -260,11 +260,11 @@ impl Threads {
             .all(|thread| matches!(thread.state, State::Spinning(_) | State::Asleep(..)))
     }
 
-    /// Whether every packet that it has polled has met its fate.
+    /// Whether every packet that it has polled has met its outcome.
     pub(super) fn has_settled(&self) -> bool {
         let mut directions =
             self.control.stats().lanes().iter().flat_map(|lane| &lane.directions.0);
-        directions.all(|it| it.received() == it.fates().total())
+        directions.all(|it| it.received() == it.outcomes().total())
     }
 
     pub(super) fn has_exited(&self) -> bool {

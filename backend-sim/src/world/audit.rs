@@ -333,13 +333,13 @@ impl World {
         ));
     }
 
-    /// Checks that a bridge that has stopped gave every packet one fate, and the right one.
+    /// Checks that a bridge that has stopped gave every packet one outcome, and the right one.
     pub(crate) fn check_fates(&mut self, host: usize, stats: &Stats) {
         let mut complaints = Vec::new();
         let [mtu_changed, started_down] = [Hazard::MtuChange, Hazard::PortDownAtStart]
             .map(|hazard| self.journal.hazards.count(hazard) > 0);
         for side in Side::BOTH {
-            let (books, egress, fates) =
+            let (books, egress, outcomes) =
                 (self.books(host, side), self.books(host, side.other()), stats.direction(side));
             let received = stats.lanes().iter().map(|lane| lane.directions[side].received()).sum();
             let by_group =
@@ -359,19 +359,19 @@ impl World {
                 books.offered..=books.offered,
             );
             compare("packets counted as received", received, books.polled..=books.polled);
-            compare("packets given a fate", fates.total(), books.polled..=books.polled);
-            let unknown = fates.dropped(DropReason::UnknownGroup);
+            compare("packets given an outcome", outcomes.total(), books.polled..=books.polled);
+            let unknown = outcomes.dropped(DropReason::UnknownGroup);
             let groupless =
-                books.polled.saturating_sub(fates.dropped(DropReason::ReceiveFailed) + unknown);
+                books.polled.saturating_sub(outcomes.dropped(DropReason::ReceiveFailed) + unknown);
             compare(
-                "packets given a fate in their group",
+                "packets given an outcome in their group",
                 by_group.map(|group| group.total()).sum(),
                 groupless..=groupless,
             );
-            let unsure = fates.dropped(DropReason::SendFailed);
+            let unsure = outcomes.dropped(DropReason::SendFailed);
             compare(
                 "packets counted as forwarded",
-                fates.forwarded(),
+                outcomes.forwarded(),
                 egress.sent.saturating_sub(unsure)..=egress.sent,
             );
             if !mtu_changed {
@@ -382,7 +382,7 @@ impl World {
                 let most = expected + books.possible_drops[at];
                 // Until the subnet administrator has answered, a group's MTU is not known.
                 if reason == DropReason::TooBig && self.networks[side.other()].group_mtu.is_some() {
-                    let unsent = fates.drops().filter(|(it, _)| !PREDICTED.contains(it));
+                    let unsent = outcomes.drops().filter(|(it, _)| !PREDICTED.contains(it));
                     let unsent: u64 = unsent.map(|(_, count)| count).sum();
                     expected = expected.saturating_sub(egress.over_group_mtu + unsent);
                 }
@@ -390,12 +390,12 @@ impl World {
                     DropReason::TooBig if mtu_changed => continue,
                     // Until the other port has been up, its MTU and subnets are not known.
                     DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
-                        expected.saturating_sub(fates.dropped(DropReason::QueueDown))..=most
+                        expected.saturating_sub(outcomes.dropped(DropReason::QueueDown))..=most
                     }
                     DropReason::UnknownGroup | DropReason::WrongDirection => 0..=books.touched,
                     _ => expected..=most,
                 };
-                compare(&format!("drops as {reason}"), fates.dropped(reason), allowed);
+                compare(&format!("drops as {reason}"), outcomes.dropped(reason), allowed);
             }
         }
         complaints.into_iter().for_each(|complaint| self.journal.violation(complaint));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use ib2roce_core::stats::{DropReason, Fates};
+use ib2roce_core::stats::{DropReason, Outcomes};
 use ib2roce_core::wire::Gid;
 use ib2roce_core::{Group, PerSide, Side};
 
@@ -83,14 +83,14 @@ pub(crate) struct GroupBooks {
 }
 
 impl World {
-    /// Checks the groups that no change has touched, given the `fates` that the bridge reports.
+    /// Checks the groups that no change has touched, given the `outcomes` that the bridge reports.
     ///
     /// Each of their packets must have been counted as theirs. If the run was `calm`, each must
     /// also have been delivered, but for those that a filter, a setting or a full ring dropped.
     pub(crate) fn check_untouched(
         &mut self,
         host: usize,
-        fates: &BTreeMap<Ipv4Addr, PerSide<Fates>>,
+        outcomes: &BTreeMap<Ipv4Addr, PerSide<Outcomes>>,
         calm: bool,
     ) {
         let Some(audit) = &self.audit else { return };
@@ -98,15 +98,16 @@ impl World {
             for side in Side::BOTH {
                 let group = entry.versions[0].group;
                 let books = self.adapters[AdapterId::new(host, side)].books.groups[label];
-                let fates = fates.get(&group.address()).map(|it| it[side]).unwrap_or_default();
+                let outcomes =
+                    outcomes.get(&group.address()).map(|it| it[side]).unwrap_or_default();
                 let on_purpose = [DropReason::TestDrop, DropReason::TooOld]
-                    .map(|reason| fates.dropped(reason))
+                    .map(|reason| outcomes.dropped(reason))
                     .iter()
                     .sum::<u64>();
                 let explained = books.ring_full + books.filtered + on_purpose;
                 let delivered = audit.heard[host][side][label].packets;
-                let complaint = if fates.total() != books.polled {
-                    format!("counts {} of its {} packets", fates.total(), books.polled)
+                let complaint = if outcomes.total() != books.polled {
+                    format!("counts {} of its {} packets", outcomes.total(), books.polled)
                 } else if calm && delivered + explained != books.offered {
                     let due = books.offered.saturating_sub(explained);
                     format!("was due {due} packets, and got {delivered}")

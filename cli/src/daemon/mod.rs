@@ -161,9 +161,9 @@ fn block_signals() -> Result<SignalFd> {
 
 fn log_totals(stats: &Stats) {
     for side in Side::BOTH {
-        let fates = stats.direction(side);
+        let outcomes = stats.direction(side);
         let drops: String =
-            fates.drops().map(|(reason, count)| format!(", {reason} {count}")).collect();
+            outcomes.drops().map(|(reason, count)| format!(", {reason} {count}")).collect();
         let lost = stats
             .port(side)
             .out_of_buffer()
@@ -171,8 +171,8 @@ fn log_totals(stats: &Stats) {
         info!(
             "{side} to {}: received {}, forwarded {}{drops}; dropped by the adapter (out_of_buffer): {lost}",
             side.other(),
-            fates.total(),
-            fates.forwarded()
+            outcomes.total(),
+            outcomes.forwarded()
         );
     }
     let count = |counter| stats.polling(counter);

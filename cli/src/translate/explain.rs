@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use ib2roce_core::translate::Fate;
+use ib2roce_core::translate::Outcome;
 use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Envelope, Frame, FrameError, Gid};
 use serde::Serialize;
 
@@ -18,7 +18,7 @@ pub(super) struct Line {
     number: u64,
     /// Seconds since 1970, as text: JSON's numbers would lose the nanoseconds.
     time: String,
-    fate: &'static str,
+    outcome: &'static str,
     why: String,
     headers: Option<Headers>,
     sent: Option<Headers>,
@@ -49,13 +49,13 @@ impl Line {
         number: u64,
         time: Duration,
         frame: &Result<Frame<'_>, FrameError>,
-        sent: &Result<Frame<'_>, Fate>,
+        sent: &Result<Frame<'_>, Outcome>,
     ) -> Line {
-        let (fate, meaning) = sent.err().unwrap_or(Fate::Forwarded).describe();
+        let (outcome, meaning) = sent.err().unwrap_or(Outcome::Forwarded).describe();
         Line {
             number,
             time: format!("{}.{:09}", time.as_secs(), time.subsec_nanos()),
-            fate,
+            outcome,
             why: frame.err().map_or(meaning.to_owned(), |error| error.to_string()),
             headers: frame.as_ref().ok().map(Headers::new),
             sent: sent.as_ref().ok().map(Headers::new),
@@ -71,7 +71,7 @@ impl Line {
         self.headers.iter().try_for_each(|headers| write!(out, " {headers}"))?;
         match &self.sent {
             Some(sent) => writeln!(out, ": forwarded to {}", sent.destination),
-            None => writeln!(out, ": {} ({})", self.fate, self.why),
+            None => writeln!(out, ": {} ({})", self.outcome, self.why),
         }
     }
 }

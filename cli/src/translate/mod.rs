@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use ib2roce_capture::{Reader, Writer};
 use ib2roce_core::Side;
-use ib2roce_core::translate::{Fate, Options, Translator};
+use ib2roce_core::translate::{Options, Outcome, Translator};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use same_file::Handle;
@@ -105,14 +105,14 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
             end => break end.err().filter(|_| !input.interrupted.get()),
         };
         let frame = record.frame();
-        let sent = frame.map_err(Fate::from).and_then(|frame| translator.translate(&frame));
+        let sent = frame.map_err(Outcome::from).and_then(|frame| translator.translate(&frame));
         if let Ok(sent) = sent {
             bytes.clear();
             sent.emit(&mut bytes);
             writer.write(record.time(), &bytes).with_context(|| writing.clone())?;
         }
         let number = summary.count(
-            sent.err().unwrap_or(Fate::Forwarded),
+            sent.err().unwrap_or(Outcome::Forwarded),
             frame.as_ref().is_ok_and(explain::is_marked),
         );
         if arguments.explain {

@@ -1,11 +1,11 @@
-//! The count of each fate.
+//! The count of each outcome.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use ib2roce_capture::ReadError;
 use ib2roce_core::stats::DropReason;
-use ib2roce_core::translate::Fate;
+use ib2roce_core::translate::Outcome;
 use serde_json::json;
 
 use crate::units::count;
@@ -14,13 +14,13 @@ use crate::units::count;
 pub(super) struct Summary {
     packets: u64,
     marked: u64,
-    fates: BTreeMap<Fate, u64>,
+    outcomes: BTreeMap<Outcome, u64>,
 }
 
 impl Summary {
     /// Returns the packet's number, from 1 as in Wireshark.
-    pub(super) fn count(&mut self, fate: Fate, marked: bool) -> u64 {
-        *self.fates.entry(fate).or_default() += 1;
+    pub(super) fn count(&mut self, outcome: Outcome, marked: bool) -> u64 {
+        *self.outcomes.entry(outcome).or_default() += 1;
         self.marked += u64::from(marked);
         self.packets += 1;
         self.packets
@@ -32,19 +32,24 @@ impl Summary {
         json: bool,
         broken: Option<&ReadError>,
     ) -> io::Result<()> {
-        let forwarded = self.fates.get(&Fate::Forwarded).copied().unwrap_or(0);
+        let forwarded = self.outcomes.get(&Outcome::Forwarded).copied().unwrap_or(0);
         if json {
-            let fates: BTreeMap<_, _> =
-                self.fates.iter().map(|(fate, packets)| (fate.describe().0, packets)).collect();
+            let outcomes: BTreeMap<_, _> = self
+                .outcomes
+                .iter()
+                .map(|(outcome, packets)| (outcome.describe().0, packets))
+                .collect();
             let error = broken.map(ToString::to_string);
-            let summary = json!({ "packets": self.packets, "forwarded": forwarded, "fates": fates, "marked": self.marked, "error": error });
+            let summary = json!({ "packets": self.packets, "forwarded": forwarded, "fates": outcomes, "marked": self.marked, "error": error });
             return writeln!(out, "{summary}");
         }
         writeln!(out, "{} of {} packets forwarded", count(forwarded), count(self.packets))?;
-        for (fate, &packets) in &self.fates {
-            writeln!(out, "  {fate:16}{:>14}  {}", count(packets), fate.describe().1)?;
+        for (outcome, &packets) in &self.outcomes {
+            writeln!(out, "  {outcome:16}{:>14}  {}", count(packets), outcome.describe().1)?;
         }
-        if self.marked > 0 && !self.fates.contains_key(&Fate::Dropped(DropReason::BridgedMarker)) {
+        if self.marked > 0
+            && !self.outcomes.contains_key(&Outcome::Dropped(DropReason::BridgedMarker))
+        {
             writeln!(
                 out,
                 "{} carry the hop-limit marker of a bridge. A bridge drops those, and so does --filter-bridged.",

@@ -162,7 +162,7 @@ pub struct Config {
     /// The shortest stall that the meter counts.
     pub stall_threshold: Duration,
     /// Whether the workers give an account of every millisecond, which must then be fetched with
-    /// [`poll_happening`](crate::Control::poll_happening) ten times a second or more.
+    /// [`poll_timeline`](crate::Control::poll_timeline) ten times a second or more.
     pub timeline: bool,
     /// The bridge sends nothing until it is [activated](crate::Control::activate).
     pub standby: bool,

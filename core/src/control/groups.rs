@@ -9,7 +9,7 @@ use std::ops::Index;
 
 use super::Control;
 use crate::forward::{Command, Routes};
-use crate::stats::{Fates, Stats};
+use crate::stats::{Outcomes, Stats};
 use crate::verbs::{GroupId, Verbs};
 use crate::{Group, PerSide, Side};
 
@@ -34,13 +34,13 @@ pub(super) struct Slot {
     pub(super) lane: usize,
     stage: Stage,
     /// What earlier groups with this number had counted.
-    inherited: Option<Box<PerSide<Fates>>>,
+    inherited: Option<Box<PerSide<Outcomes>>>,
 }
 
 impl Slot {
-    pub(super) fn fates(&self, id: GroupId, side: Side, stats: &Stats) -> Fates {
-        let fates = stats.group(id, side).unwrap_or_default();
-        self.inherited.as_ref().map_or(fates, |before| fates.since(&before[side]))
+    pub(super) fn outcomes(&self, id: GroupId, side: Side, stats: &Stats) -> Outcomes {
+        let outcomes = stats.group(id, side).unwrap_or_default();
+        self.inherited.as_ref().map_or(outcomes, |before| outcomes.since(&before[side]))
     }
 }
 
@@ -158,7 +158,7 @@ impl<V: Verbs> Control<V> {
         }
         let knows = |control: &Self, id| control.lanes[control.groups[id].lane].has_its_routes();
         for id in self.groups.ids_at(Stage::Leaving) {
-            if knows(self, id) && self.joins.0.iter().all(|joins| joins.has_its_handle(id)) {
+            if knows(self, id) && self.joins.0.iter().all(|joins| joins.ah_returned(id)) {
                 self.groups.by_address.remove(&self.groups[id].group.address());
                 self.groups.slots[id.index()].stage = Stage::Vacant;
             }

@@ -7,7 +7,7 @@ use rtrb::Consumer;
 use super::Control;
 use crate::Time;
 use crate::meter::Stall;
-use crate::timeline::Happening;
+use crate::timeline::TimelineEvent;
 use crate::verbs::Verbs;
 
 /// The stalls that are remembered of each worker.
@@ -19,8 +19,8 @@ const MOST_UNREAD: usize = 1 << 16;
 #[derive(Debug, Default)]
 pub(super) struct History {
     /// By worker: its account, and its worst stalls, the longest first.
-    pub(super) workers: Vec<(Consumer<Happening>, Vec<Stall>)>,
-    unread: VecDeque<Happening>,
+    pub(super) workers: Vec<(Consumer<TimelineEvent>, Vec<Stall>)>,
+    unread: VecDeque<TimelineEvent>,
     /// Stalls that had ended by then are from before the last `zap`.
     forgotten_until: Time,
 }
@@ -39,16 +39,16 @@ impl<V: Verbs> Control<V> {
     }
 
     /// The next entry of the timeline that a step has collected, if the settings ask for one.
-    pub fn poll_happening(&mut self) -> Option<Happening> {
+    pub fn poll_timeline(&mut self) -> Option<TimelineEvent> {
         self.history.unread.pop_front()
     }
 
-    pub(super) fn record(&mut self, happening: Happening) {
+    pub(super) fn record(&mut self, event: TimelineEvent) {
         if self.config.timeline {
             if self.history.unread.len() == MOST_UNREAD {
                 self.history.unread.pop_front();
             }
-            self.history.unread.push_back(happening);
+            self.history.unread.push_back(event);
         }
     }
 
@@ -57,14 +57,14 @@ impl<V: Verbs> Control<V> {
         for worker in 0..self.history.workers.len() {
             for _ in 0..self.history.workers[worker].0.slots() {
                 let (inbox, worst) = &mut self.history.workers[worker];
-                let Ok(happening) = inbox.pop() else { break };
-                if let Happening::Stall(_, stall) = happening
+                let Ok(event) = inbox.pop() else { break };
+                if let TimelineEvent::Stall(_, stall) = event
                     && stall.at + stall.length > self.history.forgotten_until
                 {
                     worst.insert(worst.partition_point(|it| it.length >= stall.length), stall);
                     worst.truncate(WORST);
                 }
-                self.record(happening);
+                self.record(event);
             }
         }
     }

@@ -106,7 +106,7 @@ impl Joins {
         self.unserved.first().map_or(0, |(_, group)| self.members[group.index()].failures)
     }
 
-    pub(super) fn has_its_handle(&self, group: GroupId) -> bool {
+    pub(super) fn ah_returned(&self, group: GroupId) -> bool {
         self.members[group.index()].handle == Handle::None
     }
 

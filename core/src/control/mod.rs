@@ -14,10 +14,10 @@
 mod administrator;
 mod backoff;
 mod control;
-mod duty;
 mod endpoint;
 mod follow;
 mod groups;
+mod health;
 mod history;
 mod join_errors;
 mod joins;
@@ -35,8 +35,8 @@ mod view;
 mod watch;
 
 pub use control::Control;
-pub use duty::{Ailment, Duty};
 pub use endpoint::{Endpoint, Lookup};
+pub use health::{HealthIssue, LeaseState};
 pub use notice::{Notice, Severity};
 pub use plan::{Plan, choose};
 pub use reconfigure::Changes;

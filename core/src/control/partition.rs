@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Ailment, Control};
+use super::{Control, HealthIssue};
 use crate::verbs::{LinkLayer, Pkey, PortInfo, Verbs};
 use crate::{Side, Time};
 
@@ -22,12 +22,17 @@ pub(super) struct Partition {
 }
 
 impl Partition {
-    pub(super) fn ailments(&self, side: Side, open: bool, now: Time) -> [Option<Ailment>; 3] {
+    pub(super) fn health_issues(
+        &self,
+        side: Side,
+        open: bool,
+        now: Time,
+    ) -> [Option<HealthIssue>; 3] {
         let violated = self.violated_at.is_some_and(|at| now < at + VIOLATIONS_SHOWN_FOR);
         [
-            self.missing.map(|key| Ailment::PartitionMissing(side, key)),
-            self.limited.filter(|_| open).map(|key| Ailment::LimitedMember(side, key)),
-            (open && violated).then_some(Ailment::PkeyViolations(side)),
+            self.missing.map(|key| HealthIssue::PartitionMissing(side, key)),
+            self.limited.filter(|_| open).map(|key| HealthIssue::LimitedMember(side, key)),
+            (open && violated).then_some(HealthIssue::PkeyViolations(side)),
         ]
     }
 }

@@ -4,7 +4,7 @@ use super::groups::deal;
 use super::{ChoiceError, select};
 use crate::pgm::Streams;
 use crate::stats::{Dropped, Forwarded, LaneStats};
-use crate::timeline::Happening;
+use crate::timeline::TimelineEvent;
 use crate::verbs::{
     Buffer, GroupId, Inventory, Limits, Outgoing, PortInfo, PortName, QueueSpec, Received, Sent,
 };
@@ -102,14 +102,14 @@ fn table_bytes(config: &Config) -> [(&'static str, usize); 5] {
         size_of::<Forwarded>() + ADDRESS_BYTES + size_of::<bool>() + size_of::<GroupId>();
     let of_batch = size_of::<Received>() + size_of::<GroupId>() + 2 * size_of::<Outgoing>();
     let reports = 2 * groups + 9;
-    let happenings = if config.timeline { 8192 } else { 1024 } * config.workers;
+    let events = if config.timeline { 8192 } else { 1024 } * config.workers;
     // The lane's own structures are a few pages.
     let own = size_of::<LaneStats>() + (16 << 10);
     [
         ("streams", Streams::bytes(config.pgm.streams)),
         ("groups", 2 * groups * of_group),
         ("mailboxes", (reports + reports.min(1024)) * MESSAGE_BYTES),
-        ("timeline", (happenings * size_of::<Happening>()).div_ceil(config.lanes)),
+        ("timeline", (events * size_of::<TimelineEvent>()).div_ceil(config.lanes)),
         ("other", own + config.batch * of_batch),
     ]
 }

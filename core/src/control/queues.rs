@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::duty::Outflow;
+use super::health::Outflow;
 use super::{Control, Severity};
 use crate::forward::{Command, Fault, Mailbox, Report, Returned};
 use crate::verbs::{

@@ -11,7 +11,7 @@ use super::notice::Log;
 use super::ports::{OpenError, Port};
 use super::queues::LaneLink;
 use super::{ChoiceError, Control, plan, reconfigure, select};
-use crate::forward::{Account, Lane, LaneParts, Rules, mailboxes};
+use crate::forward::{Lane, LaneParts, Rules, Sampler, mailboxes};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
 use crate::{Config, ConfigError, PerSide, Ring, Role, Side, Time, Worker};
@@ -88,9 +88,9 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     }
     let mut workers = Vec::new();
     for (index, lanes) in shares.into_iter().enumerate() {
-        let (account, inbox) = Account::new(config, index, control.stats.clone(), now);
+        let (sampler, inbox) = Sampler::new(config, index, control.stats.clone(), now);
         control.history.workers.push((inbox, Vec::new()));
-        workers.push(Worker::new(config, lanes, account, now));
+        workers.push(Worker::new(config, lanes, sampler, now));
     }
     for side in Side::BOTH {
         control.open_at_start(side, &inventory)?;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Control;
-use crate::stats::{DropReason, Fates};
+use crate::stats::{DropReason, Outcomes};
 use crate::verbs::Verbs;
 use crate::wire::Gid;
 use crate::{Side, Time};
@@ -21,7 +21,7 @@ pub(super) struct UnlistedSenders {
     /// Those of the last [`REMINDER`]. Each audit adds at most two for each lane.
     named: BTreeMap<(DropReason, Gid), Time>,
     /// The drops at the last line for each reason.
-    logged: BTreeMap<DropReason, Fates>,
+    logged: BTreeMap<DropReason, Outcomes>,
 }
 
 impl<V: Verbs> Control<V> {
@@ -35,10 +35,10 @@ impl<V: Verbs> Control<V> {
                 continue;
             }
             senders.named.insert((reason, sender), self.now);
-            let fates = self.stats.direction(side);
-            let before = senders.logged.insert(reason, fates).unwrap_or_default();
+            let outcomes = self.stats.direction(side);
+            let before = senders.logged.insert(reason, outcomes).unwrap_or_default();
             // Another lane's line may have counted this packet.
-            let count = fates.since(&before).dropped(reason).max(1);
+            let count = outcomes.since(&before).dropped(reason).max(1);
             let sender = sender.to_ipv4().map_or(sender.to_string(), |it| it.to_string());
             let remedy = if reason == DropReason::BridgedMarker {
                 "have it send with the hop limit that its join returned"

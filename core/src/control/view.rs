@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use super::Control;
-use crate::stats::Fates;
+use crate::stats::Outcomes;
 use crate::verbs::{GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError};
 use crate::wire::Gid;
 use crate::{Group, PerSide, Side, Time};
@@ -50,7 +50,7 @@ pub struct GroupView {
     /// What it was granted on each InfiniBand side, while it is joined there.
     pub grants: PerSide<Option<Grant>>,
     /// What became of its packets since it was added, by the side on which they arrived.
-    pub fates: PerSide<Fates>,
+    pub fates: PerSide<Outcomes>,
 }
 
 /// One side's port. What is optional is known only while the port is open.
@@ -94,7 +94,7 @@ impl<V: Verbs> Control<V> {
                 self.ports[side].as_ref().map(|_| self.joins[side].state(id))
             }),
             grants: PerSide::from_fn(|side| self.grant(side, id)),
-            fates: PerSide::from_fn(|side| slot.fates(id, side, &self.stats)),
+            fates: PerSide::from_fn(|side| slot.outcomes(id, side, &self.stats)),
         })
     }
 

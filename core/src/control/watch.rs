@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Control;
 use crate::forward::Command;
-use crate::stats::{BacklogAge, DropReason, Fates};
-use crate::timeline::Happening;
+use crate::stats::{BacklogAge, DropReason, Outcomes};
+use crate::timeline::TimelineEvent;
 use crate::verbs::{Feature, LinkLayer, Verbs};
 use crate::{Role, Side, Time};
 
@@ -30,7 +30,7 @@ const NOTABLE_AGE: Duration = Duration::from_millis(1);
 pub(super) struct Watch {
     out_of_buffer: Option<u64>,
     read_at: Time,
-    fates: Fates,
+    outcomes: Outcomes,
     /// Packets received on the port, by all lanes.
     received: u64,
     /// The audit at which that count was last seen to move.
@@ -101,7 +101,7 @@ impl<V: Verbs> Control<V> {
                 self.next_audit = self.now + PERIOD / 10;
             }
         }
-        Side::BOTH.into_iter().for_each(|side| self.log_ailments(side));
+        Side::BOTH.into_iter().for_each(|side| self.log_health(side));
     }
 
     /// Counts and returns what the adapter has dropped since the last reading.
@@ -115,7 +115,7 @@ impl<V: Verbs> Control<V> {
         stats.has_out_of_buffer.store(true, Relaxed);
         stats.out_of_buffer.add(lost);
         if lost > 0 {
-            self.record(Happening::OutOfBuffer(side, lost, since, self.now));
+            self.record(TimelineEvent::OutOfBuffer(side, lost, since, self.now));
             self.log.warn(
                 "out of buffer",
                 side,
@@ -162,7 +162,8 @@ impl<V: Verbs> Control<V> {
 
     /// A join succeeds for any group, so a wrong address or MGID format shows only as silence.
     fn log_silent_groups(&mut self) {
-        let silent = self.groups().filter(|it| it.fates.0.iter().all(|fates| fates.total() == 0));
+        let silent =
+            self.groups().filter(|it| it.fates.0.iter().all(|outcomes| outcomes.total() == 0));
         let silent: Vec<_> = silent.map(|it| it.group).collect();
         if let [first, ..] = silent[..] {
             let text = format!(
@@ -177,7 +178,8 @@ impl<V: Verbs> Control<V> {
     /// Without an IGMP querier, a snooping switch forgets every group after about 260 s. The joins
     /// are local, so nothing else shows it.
     fn log_roce_silence(&mut self, side: Side) {
-        let from_others = |fates: &Fates| fates.total() - fates.dropped(DropReason::OwnEcho);
+        let from_others =
+            |outcomes: &Outcomes| outcomes.total() - outcomes.dropped(DropReason::OwnEcho);
         let watched =
             self.link_layer(side) == LinkLayer::Ethernet && self.config.role == Role::Bridge;
         let Some(port) = self.ports[side].as_mut().filter(|_| watched) else { return };
@@ -185,7 +187,7 @@ impl<V: Verbs> Control<V> {
             port.watch.silence.heard_at = self.now;
             return;
         }
-        let heard = from_others(&port.watch.fates);
+        let heard = from_others(&port.watch.outcomes);
         let Some(silence) = port.watch.silence.look(heard, self.now) else { return };
         let groups = self.groups().filter(|it| from_others(&it.fates[side]) > 0).count();
         if groups > 0 {
@@ -214,8 +216,9 @@ impl<V: Verbs> Control<V> {
     /// The packet path writes no log lines, so its losses are reported from here.
     fn log_losses(&mut self, side: Side) {
         let Some(port) = &mut self.ports[side] else { return };
-        let before = std::mem::replace(&mut port.watch.fates, self.stats.direction(side));
-        for (reason, count) in port.watch.fates.drops().filter(|(reason, _)| !reason.is_intended())
+        let before = std::mem::replace(&mut port.watch.outcomes, self.stats.direction(side));
+        for (reason, count) in
+            port.watch.outcomes.drops().filter(|(reason, _)| !reason.is_intended())
         {
             if let new @ 1.. = count - before.dropped(reason) {
                 self.log.warn(

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::direction::{Direction, Shared, Tally};
-use super::end::End;
-use super::{Account, Application, Command, Fault, Mailbox, Report, Routes, Rules};
+use super::lane_qp::LaneQp;
+use super::{Application, Command, Fault, Mailbox, Report, Routes, Rules, Sampler};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Feature, GroupId, Pool, Queue, Withdrawal};
 use crate::{Config, PerSide, Side, Time};
@@ -28,7 +28,7 @@ pub(crate) struct LaneParts<Q: Queue, P> {
 
 pub(crate) struct Lane<Q: Queue, P> {
     index: usize,
-    ends: PerSide<Option<End<Q>>>,
+    ends: PerSide<Option<LaneQp<Q>>>,
     /// By ingress.
     directions: PerSide<Direction>,
     shared: Shared<P>,
@@ -106,7 +106,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             );
             worked |= turn.worked;
             *moved += turn.moved;
-            if let Some(status) = egress.as_mut().and_then(End::take_send_error) {
+            if let Some(status) = egress.as_mut().and_then(LaneQp::take_send_error) {
                 self.report(Report::SendError(side.other(), status));
             }
             if turn.worked && !self.withdrawing[side.other()].is_empty() {
@@ -116,7 +116,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 self.return_routes(side, turn.drained);
             }
             if let Some(received) = self.suspected[side].take() {
-                self.judge_silence(side, received, turn.drained);
+                self.check_cq_overrun(side, received, turn.drained);
             }
             if turn.drained && self.fault(side).is_some() {
                 self.retire(side);
@@ -146,7 +146,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         true
     }
 
-    /// A command about a queue can cross that queue on its way back, and then finds no `End`.
+    /// A command about a queue can cross that queue on its way back, and then finds no `LaneQp`.
     fn obey(&mut self, command: Command<Q>, now: Time) {
         match command {
             Command::Rules(rules) => {
@@ -158,10 +158,10 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
                 self.void_tickets();
                 let directions = &self.stats.lanes[self.index].directions;
-                let a_ring_on =
+                let drain_mark =
                     |side| directions[side].received() + u64::from(directions[side].ring());
                 self.old_routes =
-                    Some((old, PerSide::from_fn(|side| shrank.then(|| a_ring_on(side)))));
+                    Some((old, PerSide::from_fn(|side| shrank.then(|| drain_mark(side)))));
             }
             Command::Zap => {
                 for direction in &self.stats.lanes[self.index].directions.0 {
@@ -171,7 +171,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 (self.zapped, self.reported) = (true, true);
             }
             Command::Queue(side, queue, features) => {
-                self.ends[side] = Some(End::new(queue, self.credits[side]));
+                self.ends[side] = Some(LaneQp::new(queue, self.credits[side]));
                 self.void_tickets();
                 self.directions[side].new_ingress(now, features.has(Feature::Timestamps));
             }
@@ -192,7 +192,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                     self.withdrawing[side].push(group);
                 }
             }
-            Command::Resume(side) => self.ends[side].iter_mut().for_each(End::resume),
+            Command::Resume(side) => self.ends[side].iter_mut().for_each(LaneQp::resume),
             Command::Retire(side, fault) => {
                 self.ends[side].iter_mut().for_each(|end| end.fail(fault))
             }
@@ -244,10 +244,10 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
 
     /// Only the lane can tell a lapped CQ from a blocked direction or a thread that was stalled.
     #[cold]
-    fn judge_silence(&mut self, side: Side, received: u64, drained: bool) {
+    fn check_cq_overrun(&mut self, side: Side, received: u64, drained: bool) {
         let silent = self.stats.lanes[self.index].directions[side].received() == received;
         if let Some(end) = self.ends[side].as_mut().filter(|_| silent && drained) {
-            end.fail(Fault::Lapped);
+            end.fail(Fault::SuspectedOverrun);
         }
     }
 
@@ -287,8 +287,8 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         self.directions.0.iter().any(Direction::is_holding)
     }
 
-    pub(super) fn report_gaps(&mut self, account: &mut Account) {
-        self.directions.0.iter_mut().for_each(|it| account.take_gaps(self.index, &mut it.tracker));
+    pub(super) fn report_gaps(&mut self, sampler: &mut Sampler) {
+        self.directions.0.iter_mut().for_each(|it| sampler.take_gaps(self.index, &mut it.tracker));
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -307,7 +307,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     }
 
     pub(super) fn queues(&self) -> impl Iterator<Item = &Q> {
-        self.ends.0.iter().flatten().map(End::queue)
+        self.ends.0.iter().flatten().map(LaneQp::queue)
     }
 
     pub(super) fn take_events(&mut self, mut raised: impl FnMut(&Q) -> bool) {

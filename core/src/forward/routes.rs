@@ -1,7 +1,7 @@
 //! A lane's groups, by address.
 
 use crate::verbs::{GroupId, LinkLayer};
-use crate::wire::{MgidFormat, Stamp};
+use crate::wire::{MgidFormat, MgidSignature};
 use crate::{Flow, Group};
 
 #[derive(Clone, Copy, Debug)]
@@ -9,7 +9,7 @@ use crate::{Flow, Group};
 pub(crate) struct Route {
     /// No group has the address 0.0.0.0, so that marks an empty place.
     pub(super) group: u32,
-    pub(super) stamp: Stamp,
+    pub(super) signature: MgidSignature,
     pub(super) id: GroupId,
     pub(super) flow: Flow,
     /// Whether PGM is looked for.
@@ -26,7 +26,7 @@ impl Routes {
     pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
         let route = |(id, group): (GroupId, &Group)| Route {
             group: group.address().to_bits(),
-            stamp: Stamp::of(group.gid(LinkLayer::InfiniBand)),
+            signature: MgidSignature::of(group.gid(LinkLayer::InfiniBand)),
             id,
             flow: group.flow,
             pgm: group.format == MgidFormat::Port,

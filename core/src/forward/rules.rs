@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use super::Routes;
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, LinkLayer, Qpn, Received};
-use crate::wire::{BRIDGED_HOP_LIMIT, Gid, PREFIX_LEN, Prefix, Stamp};
+use crate::wire::{BRIDGED_HOP_LIMIT, Gid, MgidSignature, PREFIX_LEN, Prefix};
 use crate::{Config, Flow, PerSide, PgmConfig, Role, Side, pgm};
 
 /// IPv4 prefixes, as (network, mask).
@@ -209,7 +209,8 @@ impl Rules {
             return Verdict::Drop(None, DropReason::Malformed);
         };
         let route = routes.find(prefix.group.to_bits()).filter(|route| {
-            link_layer == LinkLayer::Ethernet || route.stamp == Stamp::of(prefix.destination)
+            link_layer == LinkLayer::Ethernet
+                || route.signature == MgidSignature::of(prefix.destination)
         });
         let Some(route) = route else {
             return Verdict::Drop(None, DropReason::UnknownGroup);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Account, Application, Lane};
+use super::{Application, Lane, Sampler};
 use crate::verbs::{Pool, Queue};
 use crate::{Config, PollMode, Time};
 
@@ -34,7 +34,7 @@ pub struct Worker<Q: Queue, P> {
     last_work: Time,
     slept: bool,
     signal: bool,
-    account: Account,
+    sampler: Sampler,
     /// The buffers that the last step moved.
     moved: usize,
 }
@@ -43,7 +43,7 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
     pub(crate) fn new(
         config: &Config,
         lanes: Vec<Lane<Q, P>>,
-        account: Account,
+        sampler: Sampler,
         now: Time,
     ) -> Self {
         let spin = match config.poll {
@@ -51,7 +51,7 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
             PollMode::Adaptive => Some(config.spin),
             PollMode::Busy => None,
         };
-        Worker { lanes, spin, last_work: now, slept: true, signal: false, account, moved: 0 }
+        Worker { lanes, spin, last_work: now, slept: true, signal: false, sampler, moved: 0 }
     }
 
     /// Gives every direction of every lane one turn.
@@ -72,11 +72,11 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
             self.lanes.iter_mut().for_each(|lane| lane.woke(now));
             self.resume(now);
         }
-        if self.account.is_due(now) {
+        if self.sampler.is_due(now) {
             self.tick(now);
         }
         if !slept {
-            self.account.turn(now, std::mem::take(&mut self.moved) as u32);
+            self.sampler.turn(now, std::mem::take(&mut self.moved) as u32);
         }
         let mut worked = false;
         for lane in &mut self.lanes {
@@ -84,7 +84,7 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
             if lane.take_reported() {
                 self.signal = true;
                 if lane.take_zapped() {
-                    self.account.forget_peaks();
+                    self.sampler.forget_peaks();
                 }
             }
         }
@@ -99,20 +99,20 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
     /// simulator that skips the steps of a worker that spins. Sleep needs no such call.
     pub fn resume(&mut self, now: Time) {
         self.moved = 0;
-        self.account.resume(now);
+        self.sampler.resume(now);
     }
 
     #[cold]
     fn tick(&mut self, now: Time) {
-        self.lanes.iter_mut().for_each(|lane| lane.report_gaps(&mut self.account));
-        self.account.tick(now, self.last_work, self.lanes.iter().all(Lane::is_metered));
+        self.lanes.iter_mut().for_each(|lane| lane.report_gaps(&mut self.sampler));
+        self.sampler.tick(now, self.last_work, self.lanes.iter().all(Lane::is_metered));
     }
 
     fn idle(&mut self, now: Time) -> Next {
         if self.lanes.iter().all(Lane::is_stopped) {
             return Next::Exit;
         }
-        let sample = self.account.deadline(|| self.lanes.iter().any(Lane::is_blocked));
+        let sample = self.sampler.deadline(|| self.lanes.iter().any(Lane::is_blocked));
         let deadline = self.lanes.iter().filter_map(Lane::deadline).chain(sample).min();
         let Some(spin_ends) = self.spin.map(|spin| self.last_work + spin) else {
             return Next::Spin(deadline);

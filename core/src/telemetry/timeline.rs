@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+#[doc(hidden)]
+pub use crate::compat::Happening;
 use crate::meter::Stall;
 pub use crate::pgm::tracker::Gap;
 use crate::stats::DropReason;
@@ -10,7 +12,7 @@ use crate::{Side, Time};
 /// One entry of the account. Those of one worker come in about the order of their times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Happening {
+pub enum TimelineEvent {
     /// A worker, by its position, was stalled. This comes once it has caught up.
     Stall(usize, Stall),
     /// A direction had traffic or a backlog.

@@ -32,7 +32,7 @@ pub use gid::Gid;
 pub use grh::Grh;
 pub use ipv4::Ipv4;
 pub use lrh::Lrh;
-pub(crate) use mgid::Stamp;
+pub(crate) use mgid::MgidSignature;
 pub use mgid::{MgidFormat, UnknownFormat};
 pub(crate) use prefix::Glance;
 pub use prefix::{Prefix, PrefixError};

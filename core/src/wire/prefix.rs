@@ -84,7 +84,7 @@ impl Prefix {
 /// are equal and have one group come from one port and go to one MGID.
 pub(crate) struct Glance {
     pub(crate) source: u64,
-    /// The hop limit and the [`Stamp`](super::Stamp), in 40 bits, on InfiniBand.
+    /// The hop limit and the [`MgidSignature`](super::MgidSignature), in 40 bits, on InfiniBand.
     pub(crate) rest: u64,
 }
 

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use ib2roce_core::meter::Reading;
 use ib2roce_core::pgm::{Counts, Stream};
-use ib2roce_core::stats::{Fates, PortStats, Stats};
+use ib2roce_core::stats::{Outcomes, PortStats, Stats};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, GroupView, PerSide, Side, Time};
 
@@ -16,7 +16,7 @@ pub(crate) type Named = Vec<(&'static str, u64)>;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traffic {
     pub(crate) received: u64,
-    pub(crate) fates: Fates,
+    pub(crate) outcomes: Outcomes,
     pub(crate) pgm: Counts,
     pub(crate) not_pgm: u64,
 }
@@ -24,9 +24,9 @@ pub(crate) struct Traffic {
 impl Traffic {
     fn read(stats: &Stats, lane: usize, side: Side) -> Traffic {
         let direction = &stats.lanes()[lane].directions[side];
-        let (fates, pgm) = (direction.fates(), direction.pgm());
+        let (outcomes, pgm) = (direction.outcomes(), direction.pgm());
         Traffic {
-            fates,
+            outcomes,
             received: direction.received(),
             pgm: pgm.counts(),
             not_pgm: pgm.malformed.get(),
@@ -38,7 +38,7 @@ impl std::iter::Sum for Traffic {
     fn sum<I: Iterator<Item = Traffic>>(parts: I) -> Traffic {
         parts.fold(Traffic::default(), |sum, part| Traffic {
             received: sum.received + part.received,
-            fates: [sum.fates, part.fates].into_iter().sum(),
+            outcomes: [sum.outcomes, part.outcomes].into_iter().sum(),
             pgm: [sum.pgm, part.pgm].into_iter().sum(),
             not_pgm: sum.not_pgm + part.not_pgm,
         })
@@ -73,7 +73,7 @@ pub(crate) struct Baseline {
     out_of_buffer: PerSide<u64>,
     evictions: u64,
     meters: Vec<Reading>,
-    groups: HashMap<Ipv4Addr, PerSide<Fates>>,
+    groups: HashMap<Ipv4Addr, PerSide<Outcomes>>,
     /// By lane and serial number.
     streams: HashMap<(usize, u64), Counts>,
     pub(crate) taken_at: Option<Time>,
@@ -111,7 +111,7 @@ impl Baseline {
         let before = self.lanes.get(lane).map(|it| it[side]).unwrap_or_default();
         Traffic {
             received: now.received - before.received,
-            fates: now.fates.since(&before.fates),
+            outcomes: now.outcomes.since(&before.outcomes),
             pgm: now.pgm.since(&before.pgm),
             not_pgm: now.not_pgm - before.not_pgm,
         }
@@ -142,7 +142,7 @@ impl Baseline {
         self.meters.get(worker).map(|before| reading.since(before)).unwrap_or(reading)
     }
 
-    pub(crate) fn group(&self, view: &GroupView, side: Side) -> Fates {
+    pub(crate) fn group(&self, view: &GroupView, side: Side) -> Outcomes {
         let before = self.groups.get(&view.group.address());
         before.map_or(view.fates[side], |before| view.fates[side].since(&before[side]))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Control, Duty, Role, Time};
+use ib2roce_core::{Control, LeaseState, Role, Time};
 use ib2roce_settings::units::{duration, span};
 use serde::Serialize;
 
@@ -24,11 +24,12 @@ pub(crate) struct Standing {
 
 impl Standing {
     pub(crate) fn of<V: Verbs>(control: &Control<V>, now: Time) -> Standing {
-        let duty = control.duty(now);
-        let lease = if let Duty::Leased(until) = duty { Some(until.since(now)) } else { None };
+        let duty = control.lease_state(now);
+        let lease =
+            if let LeaseState::Leased(until) = duty { Some(until.since(now)) } else { None };
         let lease_seconds = lease.map(|left| left.as_secs_f64());
         Standing {
-            active: duty != Duty::Standby,
+            active: duty != LeaseState::Standby,
             lease_seconds,
             activations: control.activations(),
         }
@@ -57,13 +58,13 @@ pub(crate) struct Health {
     ready: bool,
     #[serde(flatten)]
     standing: Standing,
-    ailments: Vec<Ailment>,
+    ailments: Vec<HealthIssue>,
     /// This moment, for `activate DURATION since STAMP`. Text, as it does not fit a double.
     stamp: String,
 }
 
 #[derive(Serialize)]
-struct Ailment {
+struct HealthIssue {
     name: &'static str,
     local: bool,
     text: String,
@@ -77,9 +78,9 @@ impl fmt::Display for Health {
 }
 
 pub(crate) fn health<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
-    let ailments = control.ailments(now).into_iter();
+    let ailments = control.health_issues(now).into_iter();
     let ailments: Vec<_> = ailments
-        .map(|it| Ailment { name: it.name(), local: it.is_local(), text: it.to_string() })
+        .map(|it| HealthIssue { name: it.name(), local: it.is_local(), text: it.to_string() })
         .collect();
     let (healthy, standing) = (!ailments.iter().any(|it| it.local), Standing::of(control, now));
     let stamp = control.config().seed.wrapping_add(now.as_nanos()).to_string();

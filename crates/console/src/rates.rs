@@ -48,7 +48,9 @@ impl Rates {
         for side in Side::BOTH {
             for (rates, lane) in self.lanes.iter_mut().zip(stats.lanes()) {
                 rates[side].received.sample(lane.directions[side].received(), seconds);
-                rates[side].sent.sample(lane.directions[side.other()].fates().forwarded(), seconds);
+                rates[side]
+                    .sent
+                    .sample(lane.directions[side.other()].outcomes().forwarded(), seconds);
             }
             let Counts { odata, spm, rdata, ncf, .. } = stats.pgm(side);
             for (rate, count) in self.pgm[side].iter_mut().zip([odata, spm, rdata, ncf]) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ib2roce_core::stats::Stats;
 use ib2roce_core::verbs::{PortName, Verbs};
-use ib2roce_core::{Ailment, Control, Duty, GroupView, Side, Time};
+use ib2roce_core::{Control, GroupView, HealthIssue, LeaseState, Side, Time};
 
 use crate::silence::Silence;
 
@@ -26,7 +26,7 @@ pub(crate) struct Port {
 pub(crate) struct Survey {
     at: Time,
     pub(crate) ports: Vec<Port>,
-    pub(crate) ailments: Vec<Ailment>,
+    pub(crate) ailments: Vec<HealthIssue>,
     pub(crate) ready: bool,
     /// Whether the stall meter is on.
     pub(crate) metered: bool,
@@ -44,14 +44,14 @@ impl Survey {
         silence: &mut Silence,
         now: Time,
     ) -> Survey {
-        let ailments = control.ailments(now);
+        let ailments = control.health_issues(now);
         let ports = Side::BOTH.into_iter().filter_map(|side| {
             let port = control.port(side)?;
             let (up, joined) = (port.address.is_some(), control.joined(side));
             Some(Port { side, name: port.name, up, joined })
         });
         let omitted = control.groups().skip(cap).filter(is_joined).map(|it| {
-            (it.group.address(), it.fates.0.iter().map(|fates| fates.total()).sum::<u64>())
+            (it.group.address(), it.fates.0.iter().map(|outcomes| outcomes.total()).sum::<u64>())
         });
         Survey {
             at: now,
@@ -76,7 +76,7 @@ fn is_joined(group: &GroupView) -> bool {
 pub(crate) struct Board {
     pub(crate) stats: Arc<Stats>,
     pub(crate) survey: Arc<Survey>,
-    duty: Duty,
+    duty: LeaseState,
     pub(crate) activations: u64,
     /// When it was posted, on both clocks.
     posted: (Time, Instant),
@@ -87,7 +87,7 @@ impl Board {
         Board {
             stats: control.stats().clone(),
             survey,
-            duty: control.duty(now),
+            duty: control.lease_state(now),
             activations: control.activations(),
             posted: (now, Instant::now()),
         }
@@ -99,9 +99,9 @@ impl Board {
     }
 
     /// A lease ends on time, whether or not the control thread says so.
-    pub(crate) fn duty(&self, now: Time) -> Duty {
+    pub(crate) fn lease_state(&self, now: Time) -> LeaseState {
         match self.duty {
-            Duty::Leased(until) if now >= until => Duty::Standby,
+            LeaseState::Leased(until) if now >= until => LeaseState::Standby,
             duty => duty,
         }
     }
@@ -121,7 +121,7 @@ impl Board {
         let mut text = format!(
             "{}. {}\n",
             if healthy { "Healthy" } else { "Unhealthy" },
-            if self.duty(now) == Duty::Standby { "Standby" } else { "Active" }
+            if self.lease_state(now) == LeaseState::Standby { "Standby" } else { "Active" }
         );
         text.extend(
             self.hung_for(now).map(|span| {

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use ib2roce_core::meter::{Headroom, Reading};
 use ib2roce_core::pgm::Counts;
-use ib2roce_core::stats::{BacklogAge, Counter, DropReason, Fates, Polling, PortStats};
-use ib2roce_core::{Duty, JoinState, Side, Time};
+use ib2roce_core::stats::{BacklogAge, Counter, DropReason, Outcomes, Polling, PortStats};
+use ib2roce_core::{JoinState, LeaseState, Side, Time};
 
 use crate::board::{Board, Port};
 use crate::page::{Labels, Page, alone};
@@ -26,16 +26,16 @@ const AILMENTS: [&str; 7] = [
 ];
 
 #[rustfmt::skip]
-const FATES: [Family<Fates>; 2] = [
-    ("forwarded_packets", "Packets from this side that were sent on the other.", Fates::forwarded),
-    ("forwarded_bytes", "The payload of the forwarded packets.", Fates::forwarded_bytes),
+const FATES: [Family<Outcomes>; 2] = [
+    ("forwarded_packets", "Packets from this side that were sent on the other.", Outcomes::forwarded),
+    ("forwarded_bytes", "The payload of the forwarded packets.", Outcomes::forwarded_bytes),
 ];
 
 #[rustfmt::skip]
-const GROUPS: [Family<Fates>; 3] = [
+const GROUPS: [Family<Outcomes>; 3] = [
     ("group_received_packets", "The group's packets that arrived on this side, echoes aside.",
         |it| it.total() - it.dropped(DropReason::OwnEcho)),
-    ("group_forwarded_bytes", "The payload of those that were forwarded.", Fates::forwarded_bytes),
+    ("group_forwarded_bytes", "The payload of those that were forwarded.", Outcomes::forwarded_bytes),
     ("group_lost_packets", "Those that were dropped for a reason that is not intended.",
         |it| it.drops().filter(|(reason, _)| !reason.is_intended()).map(|it| it.1).sum()),
 ];
@@ -156,9 +156,13 @@ impl Scrape<'_> {
             ailments.map(|(name, count)| (Labels::default().and("ailment", name), count));
         page.gauge("ailments", "What keeps the bridge from forwarding.", ailments);
         page.gauge("ready", "1 if every group is joined on every side.", alone(board.survey.ready));
-        let duty = board.duty(now);
-        page.gauge("active", "1 if the bridge sends, 0 on standby.", alone(duty != Duty::Standby));
-        if let Duty::Leased(until) = duty {
+        let duty = board.lease_state(now);
+        page.gauge(
+            "active",
+            "1 if the bridge sends, 0 on standby.",
+            alone(duty != LeaseState::Standby),
+        );
+        if let LeaseState::Leased(until) = duty {
             page.gauge("lease_seconds", "What is left of the lease.", alone(until.since(now)));
         }
         page.counter("activations", "Changes from standby to active.", alone(board.activations));
@@ -173,8 +177,8 @@ impl Scrape<'_> {
             page.counter(name, help, self.ports(|port| read(&stats.direction(port.side))));
         }
         let drops = self.ports_by("reason", |side| {
-            let fates = stats.direction(side);
-            DropReason::ALL.iter().map(move |&it| (it, (it.is_intended(), fates.dropped(it))))
+            let outcomes = stats.direction(side);
+            DropReason::ALL.iter().map(move |&it| (it, (it.is_intended(), outcomes.dropped(it))))
         });
         let drops =
             drops.map(|(labels, (intended, count))| (labels.and("intended", intended), count));

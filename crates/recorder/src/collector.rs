@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use ib2roce_core::timeline::{self, Happening};
+use ib2roce_core::timeline::{self, TimelineEvent};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, JoinState, PerSide, Side, Time};
 use ib2roce_settings::Settings;
@@ -144,8 +144,8 @@ impl Collector {
             }
         }
         control.collect_history();
-        while let Some(happening) = control.poll_happening() {
-            let entry = self.translate(happening);
+        while let Some(event) = control.poll_timeline() {
+            let entry = self.translate(event);
             self.entries.extend(entry);
         }
         Side::BOTH.into_iter().for_each(|side| self.watch(control, side, now));
@@ -187,10 +187,10 @@ impl Collector {
         }
     }
 
-    fn translate(&mut self, happening: Happening) -> Option<Entry> {
-        Some(match happening {
-            Happening::Sample(sample) => Entry::Millisecond(self.sample(&sample)),
-            Happening::Stall(worker, stall) if stall.length >= SHORTEST_STALL => {
+    fn translate(&mut self, event: TimelineEvent) -> Option<Entry> {
+        Some(match event {
+            TimelineEvent::Sample(sample) => Entry::Millisecond(self.sample(&sample)),
+            TimelineEvent::Stall(worker, stall) if stall.length >= SHORTEST_STALL => {
                 Entry::Stall(Stall {
                     at: self.utc(stall.at),
                     worker: worker as u16,
@@ -198,7 +198,7 @@ impl Collector {
                     backlog: stall.backlog,
                 })
             }
-            Happening::Gap(gap) => Entry::Gap(Gap {
+            TimelineEvent::Gap(gap) => Entry::Gap(Gap {
                 at: self.utc(gap.at),
                 after: self.utc(gap.after),
                 lane: gap.lane,
@@ -208,7 +208,7 @@ impl Collector {
                 first: gap.first,
                 count: gap.count,
             }),
-            Happening::OutOfBuffer(side, count, from, to) => {
+            TimelineEvent::OutOfBuffer(side, count, from, to) => {
                 Entry::OutOfBuffer(Tally { from: self.utc(from), to: self.utc(to), side, count })
             }
             _ => return None,

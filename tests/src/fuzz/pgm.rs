@@ -31,7 +31,7 @@ pub fn pgm(input: &[u8]) {
 }
 
 /// The first byte picks the features; then each packet follows its length. A bridge that observes
-/// forwards all of them unchanged, the SPMs that it relays for aside. Every packet has a fate.
+/// forwards all of them unchanged, the SPMs that it relays for aside. Every packet has an outcome.
 pub fn streams(input: &[u8]) {
     let Some((switches, mut rest)) = input.split_first() else { return };
     let mut config = Config::default();
@@ -46,11 +46,11 @@ pub fn streams(input: &[u8]) {
     let mut trio = Trio::start(&config);
     let heard = trio.send(0, sent.clone());
     let (now, stats) = (trio.fabric.now(), trio.control().stats().clone());
-    let fates = stats.direction(Side::Ib);
-    assert_eq!((fates.total(), fates.forwarded()), (sent.len() as u64, heard.len() as u64));
+    let outcomes = stats.direction(Side::Ib);
+    assert_eq!((outcomes.total(), outcomes.forwarded()), (sent.len() as u64, heard.len() as u64));
     assert!(stats.lanes()[0].streams.iter(now).count() <= 3);
     if config.pgm.strict {
-        assert_eq!(fates.dropped(DropReason::PgmDuplicate), stats.pgm(Side::Ib).duplicates);
+        assert_eq!(outcomes.dropped(DropReason::PgmDuplicate), stats.pgm(Side::Ib).duplicates);
         return assert!(heard.iter().all(|packet| Packet::parse(packet).is_ok()));
     }
     let is_data = |packet: &&Vec<u8>| Packet::parse(packet).is_ok_and(|it| it.kind == Kind::Odata);

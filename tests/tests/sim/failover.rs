@@ -8,7 +8,8 @@ use ib2roce_core::pgm::Kind;
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::verbs::GroupId;
 use ib2roce_core::{
-    Ailment, Application, Config, Control, Duty, Offer, PerSide, PollMode, Role, Side, Time,
+    Application, Config, Control, HealthIssue, LeaseState, Offer, PerSide, PollMode, Role, Side,
+    Time,
 };
 use ib2roce_tests::programs::{Program, Tape, Trio};
 
@@ -99,9 +100,9 @@ impl Pair {
         self.control(host).stand_by(now);
     }
 
-    fn ailments(&mut self, host: usize) -> Vec<Ailment> {
+    fn health_issues(&mut self, host: usize) -> Vec<HealthIssue> {
         let now = self.fabric.now();
-        self.control(host).ailments(now)
+        self.control(host).health_issues(now)
     }
 
     fn step(&mut self, span: Duration) {
@@ -186,8 +187,8 @@ fn a_standby_joins_tracks_and_counts_and_sends_nothing() {
     let packets = [1, 2, 3, 5].map(|number| trio.packet(Kind::Odata, &[number, 1], &[]));
     assert_eq!(trio.send(0, packets), Vec::<Vec<u8>>::new());
     let stats = trio.control().stats();
-    let fates = stats.direction(Side::Ib);
-    assert_eq!((fates.dropped(DropReason::Standby), fates.total()), (4, 4));
+    let outcomes = stats.direction(Side::Ib);
+    assert_eq!((outcomes.dropped(DropReason::Standby), outcomes.total()), (4, 4));
     assert_eq!(stats.pgm(Side::Ib).odata, 4);
 
     let now = trio.fabric.now();
@@ -209,8 +210,8 @@ fn a_standby_takes_over_at_once_and_sends_no_backlog_even_after_a_stall() {
             pair.load(ms(2));
             // So it took 50 µs at most.
             pair.expect(before, 0);
-            let fates = pair.control(0).stats().direction(Side::Ib);
-            assert_eq!(fates.forwarded() + fates.dropped(DropReason::Standby), 400);
+            let outcomes = pair.control(0).stats().direction(Side::Ib);
+            assert_eq!(outcomes.forwarded() + outcomes.dropped(DropReason::Standby), 400);
         }
     }
 }
@@ -243,7 +244,7 @@ fn a_lease_ends_by_itself_while_the_control_plane_hangs() {
         let after = pair.load(ms(2));
         pair.expect(after, 0);
         let now = pair.fabric.now();
-        assert_eq!(pair.control(0).duty(now), Duty::Standby);
+        assert_eq!(pair.control(0).lease_state(now), LeaseState::Standby);
         pair.bridges[0].1 = Runs::Both;
         pair.bridges[0].0.wake();
         pair.pass(ms(1));
@@ -312,11 +313,11 @@ fn each_ailment_shows_and_passes() {
         let look = |pair: &mut Pair, times| {
             for _ in 0..times {
                 pair.load(us(50));
-                pair.ailments(0);
+                pair.health_issues(0);
                 pair.pass(ms(250));
             }
-            assert_eq!(pair.ailments(1), [], "{name}");
-            pair.ailments(0).iter().map(|it| (it.name(), it.is_local())).collect::<Vec<_>>()
+            assert_eq!(pair.health_issues(1), [], "{name}");
+            pair.health_issues(0).iter().map(|it| (it.name(), it.is_local())).collect::<Vec<_>>()
         };
         assert_eq!(look(&mut pair, 6), []);
         strike(&mut pair);
@@ -333,9 +334,9 @@ fn an_adapter_that_gives_no_queue_is_this_hosts_fault() {
     pair.control(0).verbs().set_memlock(Some(0));
     pair.control(0).verbs().inject(Fault::DeviceRemoval(Side::Ib, ms(1)));
     pair.pass(ms(2000));
-    let found: Vec<_> = pair.ailments(0).iter().map(|it| (it.name(), it.is_local())).collect();
+    let found: Vec<_> = pair.health_issues(0).iter().map(|it| (it.name(), it.is_local())).collect();
     assert_eq!(found, [("adapter_refuses", true)]);
     pair.control(0).verbs().set_memlock(None);
     pair.pass(ms(2000));
-    assert_eq!(pair.ailments(0), []);
+    assert_eq!(pair.health_issues(0), []);
 }

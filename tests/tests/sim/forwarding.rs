@@ -56,7 +56,7 @@ fn groups_are_dealt_to_lanes_in_turn() {
         .stats
         .lanes()
         .iter()
-        .map(|lane| lane.directions[Side::Ib].fates().forwarded())
+        .map(|lane| lane.directions[Side::Ib].outcomes().forwarded())
         .collect();
     assert_eq!(
         of_lanes,

@@ -133,7 +133,7 @@ fn after(fault: Fault) -> (Vec<(&'static str, bool)>, String) {
     trio.send(0, [b"price".to_vec()]);
     trio.pass(ms(2500));
     let now = trio.fabric.now();
-    let ailments = trio.control().ailments(now);
+    let ailments = trio.control().health_issues(now);
     (ailments.iter().map(|it| (it.name(), it.is_local())).collect(), trio.bridge.log.join("\n"))
 }
 

@@ -1,5 +1,5 @@
 //! The real core on the simulator. Every run also has to satisfy all of the simulator's checkers:
-//! one fate for each packet, order, intact payloads, no loop, no lost buffer, no missed wake-up,
+//! one outcome for each packet, order, intact payloads, no loop, no lost buffer, no missed wake-up,
 //! a fabric that heals and a clean stop.
 
 mod adapters;

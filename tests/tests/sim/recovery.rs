@@ -84,8 +84,10 @@ fn a_port_that_is_down_at_start_is_waited_for_with_one_log_line() {
     let run = run(&scenario);
     assert_eq!(run.count("RoCE: waiting for the port: sim_roce:1 is down"), 1);
     assert!((ms(2000)..ms(2251)).contains(&run.times("all groups joined")[0].since(Time::ZERO)));
-    let fates = run.from(Side::Ib).fates;
-    assert!(fates.dropped(DropReason::QueueDown) > 650 && fates.dropped(DropReason::TooBig) == 0);
+    let outcomes = run.from(Side::Ib).fates;
+    assert!(
+        outcomes.dropped(DropReason::QueueDown) > 650 && outcomes.dropped(DropReason::TooBig) == 0
+    );
 }
 
 #[test]

@@ -76,11 +76,11 @@ impl Trial {
             fabric.advance(us(100));
         }
         assert_eq!(fabric.violations(), [""; 0]);
-        let fates = bridge.bridge.control.stats().direction(self.from);
+        let outcomes = bridge.bridge.control.stats().direction(self.from);
         Ending {
             sent: sender_control.report(&sender),
             heard: listener_control.report(&listener),
-            dropped: fates.dropped(DropReason::TestDrop),
+            dropped: outcomes.dropped(DropReason::TestDrop),
         }
     }
 }

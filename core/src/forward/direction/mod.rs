@@ -8,7 +8,7 @@ pub(super) use sort::ticket;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
-use super::end::End;
+use super::lane_qp::LaneQp;
 use super::{Application, Fault, Offer, Routes, Rules};
 use crate::pgm::{Streams, Tracker};
 use crate::stats::{DirectionStats, DropReason, Polling, Stats};
@@ -142,8 +142,8 @@ impl Direction {
     pub(super) fn turn<Q: Queue, P: Pool>(
         &mut self,
         now: Time,
-        mut ingress: Option<&mut End<Q>>,
-        mut egress: Option<&mut End<Q>>,
+        mut ingress: Option<&mut LaneQp<Q>>,
+        mut egress: Option<&mut LaneQp<Q>>,
         shared: &mut Shared<P>,
         tally: Tally<'_>,
         application: &mut impl Application,
@@ -230,7 +230,7 @@ impl Direction {
 
     /// How many packets may be polled. A failed queue is drained whatever the egress does.
     #[inline]
-    fn room<Q: Queue>(&self, ingress: &End<Q>) -> usize {
+    fn room<Q: Queue>(&self, ingress: &LaneQp<Q>) -> usize {
         if ingress.fault().is_some() { self.batch } else { self.batch - self.pending.len() }
     }
 
@@ -240,7 +240,7 @@ impl Direction {
         &mut self,
         now: Time,
         limit: usize,
-        ingress: &mut End<Q>,
+        ingress: &mut LaneQp<Q>,
         received: &mut Vec<Received>,
         tally: Tally<'_>,
     ) -> usize {
@@ -306,7 +306,7 @@ impl Direction {
     #[inline]
     pub(super) fn reap<Q: Queue>(
         &mut self,
-        egress: &mut End<Q>,
+        egress: &mut LaneQp<Q>,
         sent: &mut Vec<Sent>,
         tally: Tally<'_>,
     ) -> bool {
@@ -320,7 +320,7 @@ impl Direction {
         true
     }
 
-    /// Gives each of `sent` its fate and frees its buffer. Returns the first failure.
+    /// Gives each of `sent` its outcome and frees its buffer. Returns the first failure.
     #[inline]
     pub(super) fn finish(&mut self, sent: &mut Vec<Sent>, tally: Tally<'_>) -> Option<Status> {
         let (groups, mut bytes, mut failures) = (&*tally.direction.groups, 0, 0);

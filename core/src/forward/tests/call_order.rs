@@ -191,8 +191,8 @@ fn a_packet_that_came_just_before_the_arming_is_forwarded_without_an_event() {
     let script = script.reap(0).poll(3, 0).arm(Cq::Send).reap(1).repost(1).poll(3, 0).poll(3, 0);
     let mut rig = script.rig(2, |_| {});
     assert_eq!(rig.settle_at(0), Next::Sleep(None));
-    let (fates, it) = (rig.stats.direction(Side::Ib), &rig.stats.lanes()[0].polling);
-    assert_eq!((fates.forwarded(), fates.forwarded_bytes()), (1, 4));
+    let (outcomes, it) = (rig.stats.direction(Side::Ib), &rig.stats.lanes()[0].polling);
+    assert_eq!((outcomes.forwarded(), outcomes.forwarded_bytes()), (1, 4));
     assert_eq!((it.found_after_arming.get(), it.polls.get() - it.empty_polls.get()), (2, 2));
 }
 
@@ -313,7 +313,7 @@ fn a_suspected_queue_is_given_up_only_if_it_is_still_silent() {
     rig.order(Command::RetireIfSilent(Side::Ib, 1));
     assert_eq!(
         (rig.settle_at(0), rig.retired()),
-        (Next::Spin(None), Some((Side::Ib, Fault::Lapped)))
+        (Next::Spin(None), Some((Side::Ib, Fault::SuspectedOverrun)))
     );
 }
 

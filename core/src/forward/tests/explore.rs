@@ -201,13 +201,14 @@ fn run(case: Case, model: &Rc<RefCell<Model>>) {
     }
     let path = &model.borrow().oracle.path;
     for queue in rig.worker.queues() {
-        let (fates, packets) = (rig.stats.direction(queue.side), case.packets[queue.side] as u64);
+        let (outcomes, packets) =
+            (rig.stats.direction(queue.side), case.packets[queue.side] as u64);
         assert_eq!(
-            (fates.total(), queue.ring.len()),
+            (outcomes.total(), queue.ring.len()),
             (packets, RING),
             "stranded: {case:?}, {path:?}"
         );
-        assert!(case.withdraws || fates.forwarded() == packets, "dropped: {case:?}, {path:?}");
+        assert!(case.withdraws || outcomes.forwarded() == packets, "dropped: {case:?}, {path:?}");
     }
     let reports = std::iter::from_fn(|| rig.control.inbox.pop().ok());
     let returned = reports.filter(|report| matches!(report, Report::Address(..))).count();

@@ -8,7 +8,7 @@ mod origin;
 use std::sync::Arc;
 
 use super::{
-    Account, Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Worker, mailboxes,
+    Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Sampler, Worker, mailboxes,
 };
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Features, GroupId, LinkLayer, Pool, Qpn, Queue, Received, Status};
@@ -83,8 +83,8 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
         }
         assert!(commands.into_iter().all(|command| control.outbox.push(command).is_ok()));
         let lane = Lane::new(&config, parts, Time::ZERO);
-        let (account, _) = Account::new(&config, 0, stats.clone(), Time::ZERO);
-        Rig { worker: Worker::new(&config, vec![lane], account, Time::ZERO), control, stats }
+        let (sampler, _) = Sampler::new(&config, 0, stats.clone(), Time::ZERO);
+        Rig { worker: Worker::new(&config, vec![lane], sampler, Time::ZERO), control, stats }
     }
 
     fn order(&mut self, command: Command<Q>) {

@@ -1,6 +1,6 @@
 //! Counters. Each has one writer, and any thread reads them without stopping it.
 
-mod fates;
+mod outcomes;
 mod port;
 mod unlisted;
 
@@ -8,10 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use fates::Fates;
-pub(crate) use fates::{Dropped, Forwarded};
+pub use outcomes::Outcomes;
+pub(crate) use outcomes::{Dropped, Forwarded};
 pub use port::{PortStats, UnicastStats};
 
+#[doc(hidden)]
+pub use crate::compat::Fates;
 pub use crate::counter::Counter;
 pub use crate::drop_reason::DropReason;
 use crate::forward::lease::Lease;
@@ -81,14 +83,14 @@ pub struct DirectionStats {
 }
 
 impl DirectionStats {
-    /// Packets taken from the adapter. Those without a fate yet are on their way out.
+    /// Packets taken from the adapter. Those without an outcome yet are on their way out.
     pub fn received(&self) -> u64 {
         self.received.get()
     }
 
     /// Of those, the ones that are on their way out.
     pub fn unfinished(&self) -> u64 {
-        self.received().saturating_sub(self.fates().total())
+        self.received().saturating_sub(self.outcomes().total())
     }
 
     /// Of those, the ones that wait for room in the other side's send queue: a batch at most.
@@ -122,7 +124,7 @@ impl DirectionStats {
     }
 
     /// What became of the packets taken.
-    pub fn fates(&self) -> Fates {
+    pub fn outcomes(&self) -> Outcomes {
         self.forwarded.with(&self.dropped)
     }
 
@@ -240,15 +242,15 @@ impl Stats {
     }
 
     /// The packets that arrived on `side`, over all lanes.
-    pub fn direction(&self, side: Side) -> Fates {
-        self.lanes.iter().map(|lane| lane.directions[side].fates()).sum()
+    pub fn direction(&self, side: Side) -> Outcomes {
+        self.lanes.iter().map(|lane| lane.directions[side].outcomes()).sum()
     }
 
     /// The packets of one group that arrived on `side`. Groups are numbered as in the `Config`.
     ///
     /// A removed group's number goes to a later one, which counts on from here.
     /// [`Control::groups`](crate::Control::groups) has each group's own counts.
-    pub fn group(&self, group: GroupId, side: Side) -> Option<Fates> {
+    pub fn group(&self, group: GroupId, side: Side) -> Option<Outcomes> {
         let dropped = self.group_drops(group, side)?;
         let forwarded = self
             .lanes

@@ -55,10 +55,10 @@ pub(super) fn packet_counters(arrived: &Traffic, left: &Traffic) -> Named {
     ];
     vec![
         ("PacketsReceived", arrived.received),
-        ("PacketsSent", left.fates.forwarded()),
-        ("PacketsBridged", arrived.fates.forwarded()),
-        ("PacketsInvalid", invalid.map(|reason| arrived.fates.dropped(reason)).iter().sum()),
-        ("BytesSent", left.fates.forwarded_bytes()),
+        ("PacketsSent", left.outcomes.forwarded()),
+        ("PacketsBridged", arrived.outcomes.forwarded()),
+        ("PacketsInvalid", invalid.map(|reason| arrived.outcomes.dropped(reason)).iter().sum()),
+        ("BytesSent", left.outcomes.forwarded_bytes()),
     ]
 }
 
@@ -122,7 +122,7 @@ impl<V: Verbs> Scene<'_, V> {
             sends: port.sends,
             largest_turn: ingress.largest_turn(),
             backlog: feeder.held(),
-            backlog_drops: left.fates.dropped(DropReason::TooOld),
+            backlog_drops: left.outcomes.dropped(DropReason::TooOld),
             rates: Keyed(vec![
                 ("pps_in", rates.received.now),
                 ("pps_out", rates.sent.now),
@@ -130,7 +130,7 @@ impl<V: Verbs> Scene<'_, V> {
                 ("max_pps_out", rates.sent.most),
             ]),
             counters: Keyed(counters),
-            dropped: Keyed::drops(&arrived.fates),
+            dropped: Keyed::drops(&arrived.outcomes),
         }
     }
 }

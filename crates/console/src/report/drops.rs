@@ -60,8 +60,8 @@ impl<V: Verbs> Scene<'_, V> {
     }
 
     fn side_drops(&self, side: Side) -> SideDrops {
-        let fates = self.traffic(side).fates;
-        let reasons = fates.drops().map(|(reason, count)| Reason {
+        let outcomes = self.traffic(side).outcomes;
+        let reasons = outcomes.drops().map(|(reason, count)| Reason {
             reason: reason.name(),
             count,
             intended: reason.is_intended(),
@@ -73,7 +73,7 @@ impl<V: Verbs> Scene<'_, V> {
         });
         SideDrops {
             side: SideName(side),
-            total: fates.total() - fates.forwarded(),
+            total: outcomes.total() - outcomes.forwarded(),
             out_of_buffer: self.out_of_buffer(side),
             reasons: reasons.collect(),
             groups: groups.filter(|it| !it.dropped.is_zero()).collect(),

@@ -127,7 +127,7 @@ impl<V: Verbs> Scene<'_, V> {
     }
 
     fn member(&self, view: &GroupView, side: Side, port: &PortView) -> Member {
-        let fates = self.console.baseline.group(view, side);
+        let outcomes = self.console.baseline.group(view, side);
         let infiniband = port.link_layer == LinkLayer::InfiniBand;
         Member {
             side: SideName(side),
@@ -139,10 +139,10 @@ impl<V: Verbs> Scene<'_, V> {
             send_only: !view.group.flow.accepts(side),
             mgid: infiniband.then(|| view.group.gid(port.link_layer).to_string()),
             granted: Granted::new(view.grants[side]),
-            received: fates.total(),
-            forwarded: fates.forwarded(),
-            forwarded_bytes: fates.forwarded_bytes(),
-            dropped: Keyed::drops(&fates),
+            received: outcomes.total(),
+            forwarded: outcomes.forwarded(),
+            forwarded_bytes: outcomes.forwarded_bytes(),
+            dropped: Keyed::drops(&outcomes),
         }
     }
 }

@@ -12,7 +12,7 @@ mod streams;
 use std::fmt;
 use std::time::Duration;
 
-use ib2roce_core::stats::Fates;
+use ib2roce_core::stats::Outcomes;
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, PortView, Side, Time};
 use serde::{Serialize, Serializer};
@@ -74,8 +74,8 @@ impl Serialize for SideName {
 struct Keyed<T>(Vec<(&'static str, T)>);
 
 impl Keyed<u64> {
-    fn drops(fates: &Fates) -> Self {
-        Keyed(fates.drops().map(|(reason, count)| (reason.name(), count)).collect())
+    fn drops(outcomes: &Outcomes) -> Self {
+        Keyed(outcomes.drops().map(|(reason, count)| (reason.name(), count)).collect())
     }
 
     fn is_zero(&self) -> bool {

@@ -20,7 +20,7 @@ const REFUSALS: u32 = 7;
 /// Whether a bridge sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Duty {
+pub enum LeaseState {
     /// It does, and has no lease to renew.
     Always,
     /// It does, until this time.
@@ -32,7 +32,7 @@ pub enum Duty {
 /// Something that keeps a bridge from forwarding, or may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Ailment {
+pub enum HealthIssue {
     /// This side's port is down, or has no usable address.
     PortDown(Side),
     /// This worker has given no turn for this long.
@@ -53,58 +53,62 @@ pub enum Ailment {
     PkeyViolations(Side),
 }
 
-impl Ailment {
+impl HealthIssue {
     /// Whether it lies with this host, so that another bridge may do better.
     pub fn is_local(self) -> bool {
         !matches!(
             self,
-            Ailment::NotJoined(..) | Ailment::LimitedMember(..) | Ailment::PkeyViolations(_)
+            HealthIssue::NotJoined(..)
+                | HealthIssue::LimitedMember(..)
+                | HealthIssue::PkeyViolations(_)
         )
     }
 
     /// The name in JSON and metrics.
     pub fn name(self) -> &'static str {
         match self {
-            Ailment::PortDown(_) => "port_down",
-            Ailment::WorkerHung(..) => "worker_hung",
-            Ailment::EgressBlocked(..) => "egress_blocked",
-            Ailment::NotJoined(..) => "not_joined",
-            Ailment::AdapterRefuses(_) => "adapter_refuses",
-            Ailment::InterfaceDown(_) => "interface_down",
-            Ailment::PartitionMissing(..) => "partition_missing",
-            Ailment::LimitedMember(..) => "limited_member",
-            Ailment::PkeyViolations(_) => "pkey_violations",
+            HealthIssue::PortDown(_) => "port_down",
+            HealthIssue::WorkerHung(..) => "worker_hung",
+            HealthIssue::EgressBlocked(..) => "egress_blocked",
+            HealthIssue::NotJoined(..) => "not_joined",
+            HealthIssue::AdapterRefuses(_) => "adapter_refuses",
+            HealthIssue::InterfaceDown(_) => "interface_down",
+            HealthIssue::PartitionMissing(..) => "partition_missing",
+            HealthIssue::LimitedMember(..) => "limited_member",
+            HealthIssue::PkeyViolations(_) => "pkey_violations",
         }
     }
 }
 
-impl fmt::Display for Ailment {
+impl fmt::Display for HealthIssue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Ailment::AdapterRefuses(side) => {
+            HealthIssue::AdapterRefuses(side) => {
                 write!(f, "the {side} adapter keeps failing: see the log")
             }
-            Ailment::PortDown(side) => write!(f, "the {side} port is not usable"),
-            Ailment::WorkerHung(worker, span) => {
+            HealthIssue::PortDown(side) => write!(f, "the {side} port is not usable"),
+            HealthIssue::WorkerHung(worker, span) => {
                 write!(f, "worker {worker} has not run for {span:.1?}")
             }
-            Ailment::EgressBlocked(side, span) => {
+            HealthIssue::EgressBlocked(side, span) => {
                 write!(f, "nothing has left on {side} for {span:.1?}")
             }
-            Ailment::NotJoined(side, count) => write!(f, "{count} groups are not joined on {side}"),
-            Ailment::InterfaceDown(side) => {
+            HealthIssue::NotJoined(side, count) => {
+                write!(f, "{count} groups are not joined on {side}")
+            }
+            HealthIssue::InterfaceDown(side) => {
                 write!(f, "the {side} interface is down, so no group can join: bring it up")
             }
-            Ailment::PartitionMissing(side, key) => {
+            HealthIssue::PartitionMissing(side, key) => {
                 write!(f, "the {side} port is not in partition {key}")
             }
-            Ailment::LimitedMember(side, key) => {
+            HealthIssue::LimitedMember(side, key) => {
                 write!(
                     f,
                     "the {side} port is a limited member of partition {key}, and reaches full members only"
                 )
             }
-            Ailment::PkeyViolations(side) => {
+            HealthIssue::PkeyViolations(side) => {
                 write!(f, "the {side} port discards packets for their P_Key")
             }
         }
@@ -121,11 +125,11 @@ pub(super) struct Outflow {
 
 impl<V: Verbs> Control<V> {
     /// Whether the bridge sends at `now`.
-    pub fn duty(&self, now: Time) -> Duty {
+    pub fn lease_state(&self, now: Time) -> LeaseState {
         match self.stats.lease.until() {
-            Lease::FOR_EVER => Duty::Always,
-            until if now < until => Duty::Leased(until),
-            _ => Duty::Standby,
+            Lease::FOR_EVER => LeaseState::Always,
+            until if now < until => LeaseState::Leased(until),
+            _ => LeaseState::Standby,
         }
     }
 
@@ -149,7 +153,7 @@ impl<V: Verbs> Control<V> {
 
     /// Has the bridge send nothing from now on. What its adapters have been given still goes out.
     pub fn stand_by(&mut self, now: Time) {
-        if self.duty(now) != Duty::Standby {
+        if self.lease_state(now) != LeaseState::Standby {
             self.log.info("standby", None, "on standby".to_owned());
         }
         self.stats.lease.set(now, Time::ZERO);
@@ -159,7 +163,7 @@ impl<V: Verbs> Control<V> {
 
     /// Logs the end of a lease that nobody renewed. Returns when that may be.
     pub(super) fn notice_expiry(&mut self, now: Time) -> Option<Time> {
-        if let Duty::Leased(until) = self.duty(now) {
+        if let LeaseState::Leased(until) = self.lease_state(now) {
             return Some(until);
         } else if std::mem::take(&mut self.leased) {
             // For a worker that was stalled after it had read its clock.
@@ -173,27 +177,28 @@ impl<V: Verbs> Control<V> {
     ///
     /// A hung worker and a blocked egress show by comparison with an earlier look, which the
     /// bridge takes once a second. Asking more often finds them sooner.
-    pub fn ailments(&mut self, now: Time) -> Vec<Ailment> {
+    pub fn health_issues(&mut self, now: Time) -> Vec<HealthIssue> {
         let hung = self.silent_worker(now).filter(|&(_, silence)| silence >= HUNG);
-        let mut all = Vec::from_iter(hung.map(|(worker, span)| Ailment::WorkerHung(worker, span)));
+        let mut all =
+            Vec::from_iter(hung.map(|(worker, span)| HealthIssue::WorkerHung(worker, span)));
         for side in Side::BOTH {
             let blocked =
                 self.blocked_for(side, now).filter(|&span| span >= BLOCKED && hung.is_none());
             let missing = self.config.groups.len().saturating_sub(self.joined(side));
             all.extend(match &self.ports[side] {
                 None => None,
-                Some(port) if !port.is_open() => Some(Ailment::PortDown(side)),
+                Some(port) if !port.is_open() => Some(HealthIssue::PortDown(side)),
                 Some(_) if blocked.is_some() => {
-                    blocked.map(|span| Ailment::EgressBlocked(side, span))
+                    blocked.map(|span| HealthIssue::EgressBlocked(side, span))
                 }
-                Some(_) if self.keeps_refusing(side) => Some(Ailment::AdapterRefuses(side)),
-                Some(_) => (missing > 0).then_some(Ailment::NotJoined(side, missing)),
+                Some(_) if self.keeps_refusing(side) => Some(HealthIssue::AdapterRefuses(side)),
+                Some(_) => (missing > 0).then_some(HealthIssue::NotJoined(side, missing)),
             });
             if let Some(port) = &self.ports[side] {
                 let down = port.binding().is_some_and(|binding| binding.interface_down);
-                all.extend(down.then_some(Ailment::InterfaceDown(side)));
+                all.extend(down.then_some(HealthIssue::InterfaceDown(side)));
                 all.extend(
-                    port.partition.ailments(side, port.is_open(), now).into_iter().flatten(),
+                    port.partition.health_issues(side, port.is_open(), now).into_iter().flatten(),
                 );
             }
         }
@@ -213,15 +218,15 @@ impl<V: Verbs> Control<V> {
     }
 
     /// Logs the start and the end of the ailments that no event announces.
-    pub(super) fn log_ailments(&mut self, side: Side) {
+    pub(super) fn log_health(&mut self, side: Side) {
         let blocked = self.blocked_for(side, self.now).filter(|&span| span >= BLOCKED);
         let Some(port) = &mut self.ports[side] else { return };
         let binding = port.binding().map(|it| (it.interface.clone(), it.interface_down));
         let Some((interface, down)) = binding else { return };
         if std::mem::replace(&mut port.watch.blocked, blocked.is_some()) != blocked.is_some() {
             if let Some(span) = blocked {
-                let ailment = Ailment::EgressBlocked(side, span);
-                let text = format!("{ailment}, and packets wait: check the link's flow control");
+                let issue = HealthIssue::EgressBlocked(side, span);
+                let text = format!("{issue}, and packets wait: check the link's flow control");
                 self.log.warn("egress", side, text);
             } else {
                 self.log.info("egress", side, "sends no longer wait".to_owned());
@@ -249,7 +254,7 @@ impl<V: Verbs> Control<V> {
         let spans = lanes.filter_map(|(link, stats)| {
             let (seen, feeder) = (&mut link.outflows[egress], &stats.directions[egress.other()]);
             // Drops would not do: past --max-age, a blocked direction drops all the time.
-            let (waiting, forwarded) = (feeder.unfinished() > 0, feeder.fates().forwarded());
+            let (waiting, forwarded) = (feeder.unfinished() > 0, feeder.outcomes().forwarded());
             if std::mem::replace(&mut seen.forwarded, forwarded) != forwarded || !waiting {
                 seen.stuck_since = None;
             }

@@ -8,13 +8,13 @@ const REASONS: usize = DropReason::ALL.len();
 
 /// What became of the packets of one direction, group or bridge, as read at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fates {
+pub struct Outcomes {
     forwarded: u64,
     bytes: u64,
     dropped: [u64; REASONS],
 }
 
-impl Fates {
+impl Outcomes {
     /// Packets whose send has completed.
     pub fn forwarded(&self) -> u64 {
         self.forwarded
@@ -37,23 +37,23 @@ impl Fates {
 
     /// What has been counted since `earlier` was read.
     #[must_use]
-    pub fn since(&self, earlier: &Fates) -> Fates {
-        Fates {
+    pub fn since(&self, earlier: &Outcomes) -> Outcomes {
+        Outcomes {
             forwarded: self.forwarded.saturating_sub(earlier.forwarded),
             bytes: self.bytes.saturating_sub(earlier.bytes),
             dropped: std::array::from_fn(|at| self.dropped[at].saturating_sub(earlier.dropped[at])),
         }
     }
 
-    /// Packets that have met any fate.
+    /// Packets that have met any outcome.
     pub fn total(&self) -> u64 {
         self.forwarded + self.dropped.iter().sum::<u64>()
     }
 }
 
-impl Sum for Fates {
-    fn sum<I: Iterator<Item = Fates>>(parts: I) -> Fates {
-        parts.fold(Fates::default(), |sum, part| Fates {
+impl Sum for Outcomes {
+    fn sum<I: Iterator<Item = Outcomes>>(parts: I) -> Outcomes {
+        parts.fold(Outcomes::default(), |sum, part| Outcomes {
             forwarded: sum.forwarded + part.forwarded,
             bytes: sum.bytes + part.bytes,
             dropped: std::array::from_fn(|at| sum.dropped[at] + part.dropped[at]),
@@ -75,8 +75,8 @@ impl Forwarded {
         self.bytes.add(bytes);
     }
 
-    pub(super) fn with(&self, dropped: &Dropped) -> Fates {
-        Fates {
+    pub(super) fn with(&self, dropped: &Dropped) -> Outcomes {
+        Outcomes {
             forwarded: self.packets.get(),
             bytes: self.bytes.get(),
             dropped: dropped.0.each_ref().map(Counter::get),

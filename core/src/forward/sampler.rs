@@ -8,8 +8,8 @@ use rtrb::{Consumer, Producer, RingBuffer};
 
 use crate::meter::{Meter, Pace, Stall};
 use crate::pgm::Tracker;
-use crate::stats::{BacklogAge, DirectionStats, DropReason, Fates, Stats};
-use crate::timeline::{Gap, Happening, Sample};
+use crate::stats::{BacklogAge, DirectionStats, DropReason, Outcomes, Stats};
+use crate::timeline::{Gap, Sample, TimelineEvent};
 use crate::{Config, PerSide, Side, Time};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -25,13 +25,13 @@ const ROOM: usize = 8192;
 struct Mark {
     pace: Pace,
     received: u64,
-    fates: Fates,
+    outcomes: Outcomes,
     skipped: u64,
     /// `received` when the open stall ended.
     at_stall: u64,
 }
 
-pub(crate) struct Account {
+pub(crate) struct Sampler {
     worker: usize,
     meter: Meter,
     metering: bool,
@@ -44,21 +44,21 @@ pub(crate) struct Account {
     open: Option<(Stall, Time)>,
     /// Each of its lanes' numbers, with its marks.
     marks: Vec<(usize, PerSide<Mark>)>,
-    outbox: Producer<Happening>,
+    outbox: Producer<TimelineEvent>,
     stats: Arc<Stats>,
 }
 
-impl Account {
+impl Sampler {
     pub(crate) fn new(
         config: &Config,
         worker: usize,
         stats: Arc<Stats>,
         now: Time,
-    ) -> (Account, Consumer<Happening>) {
+    ) -> (Sampler, Consumer<TimelineEvent>) {
         let (outbox, inbox) = RingBuffer::new(if config.timeline { ROOM } else { ROOM / 8 });
         let mark = Mark { pace: Pace::new(now), ..Mark::default() };
         let lanes = (worker..config.lanes).step_by(config.workers);
-        let account = Account {
+        let sampler = Sampler {
             worker,
             meter: Meter::with_stats(
                 stats.workers[worker].meter.clone(),
@@ -74,7 +74,7 @@ impl Account {
             outbox,
             stats,
         };
-        (account, inbox)
+        (sampler, inbox)
     }
 
     /// Whether the turn that begins at `now` is the first of a millisecond.
@@ -146,12 +146,12 @@ impl Account {
 
     fn report_stall(&mut self, stall: Stall) {
         let urgent = stall.length >= self.meter.stats().worst_stall() / 4;
-        self.report(Happening::Stall(self.worker, stall), urgent);
+        self.report(TimelineEvent::Stall(self.worker, stall), urgent);
     }
 
-    fn report(&mut self, happening: Happening, urgent: bool) {
+    fn report(&mut self, event: TimelineEvent, urgent: bool) {
         let has_room = urgent || self.outbox.slots() > self.outbox.buffer().capacity() / 4;
-        if !has_room || self.outbox.push(happening).is_err() {
+        if !has_room || self.outbox.push(event).is_err() {
             self.stats.workers[self.worker].unreported.add(1);
         }
     }
@@ -180,7 +180,7 @@ impl Account {
             let sample =
                 self.sampling.then(|| mark.sample(direction, *lane, side, began, now, active));
             if let Some(sample) = sample.flatten() {
-                self.report(Happening::Sample(sample), false);
+                self.report(TimelineEvent::Sample(sample), false);
             }
         }
     }
@@ -189,7 +189,7 @@ impl Account {
     pub(super) fn take_gaps(&mut self, lane: usize, tracker: &mut Tracker) {
         for gap in tracker.take_gaps() {
             if self.sampling {
-                self.report(Happening::Gap(Gap { lane: lane as u16, ..gap }), false);
+                self.report(TimelineEvent::Gap(Gap { lane: lane as u16, ..gap }), false);
             }
         }
     }
@@ -216,9 +216,9 @@ impl Mark {
         now: Time,
         active: bool,
     ) -> Option<Sample> {
-        let (received, fates, skipped) =
-            (direction.received(), direction.fates(), direction.pgm().counts().skipped);
-        let new = fates.since(&std::mem::replace(&mut self.fates, fates));
+        let (received, outcomes, skipped) =
+            (direction.received(), direction.outcomes(), direction.pgm().counts().skipped);
+        let new = outcomes.since(&std::mem::replace(&mut self.outcomes, outcomes));
         // On standby, an unlisted sender's packets would not have crossed anyway.
         let is_loss = |reason: DropReason| {
             !reason.is_intended() || active && DropReason::FROM_UNLISTED_SENDER.contains(&reason)

@@ -22,7 +22,7 @@ enum Sending {
 }
 
 /// A queue in a lane's hands. Its receive half serves one direction, its send half the other.
-pub(super) struct End<Q> {
+pub(super) struct LaneQp<Q> {
     queue: Box<Q>,
     number: Qpn,
     receive_cq: Arming,
@@ -39,9 +39,9 @@ pub(super) struct End<Q> {
     fault: Option<Fault>,
 }
 
-impl<Q: Queue> End<Q> {
-    pub(super) fn new(queue: Box<Q>, credits: usize) -> End<Q> {
-        End {
+impl<Q: Queue> LaneQp<Q> {
+    pub(super) fn new(queue: Box<Q>, credits: usize) -> LaneQp<Q> {
+        LaneQp {
             number: queue.number(),
             queue,
             receive_cq: Arming::default(),
