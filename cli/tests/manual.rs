@@ -326,7 +326,7 @@ fn the_readme_lists_every_page() {
 
 #[test]
 fn the_console_page_lists_every_command() {
-    let page = Page::read(root().join("docs/console.md"));
+    let page = Page::read(root().join("docs/operating.md"));
     let site = Site::new();
     let _bridge = site.start("");
     let help = site.json("help");

@@ -74,7 +74,7 @@ mod softib {
 
     #[test]
     fn the_example_is_built_and_tested_as_the_page_says() {
-        let page = include_str!("../../docs/guest.md");
+        let page = include_str!("../../docs/contributing.md");
         let script = include_str!("../guest/example/chat.sh").split_once('\n').unwrap().1;
         assert!(page.contains(script), "the page shows another script");
         let mut blocks = page.split("```sh\n").map(|rest| rest.split("```").next().unwrap());

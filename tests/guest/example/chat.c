@@ -2,7 +2,7 @@
  * chat LOCAL_ADDRESS GROUP
  *
  * Sends each line of its input to a UD multicast group, and prints each datagram of the group.
- * The address chooses the port, on InfiniBand or RoCE. docs/guest.md tests it against the bridge.
+ * The address chooses the port, on InfiniBand or RoCE. docs/contributing.md shows its test.
  */
 #include <arpa/inet.h>
 #include <err.h>
