@@ -4,8 +4,6 @@
 
 mod check;
 mod ctl;
-#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only real adapters run on it"))]
-mod daemon;
 mod devices;
 mod doctor;
 mod failover;
@@ -95,7 +93,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let text = memory::explain(&error);
+            let text = ib2roce_runtime::explain(&error);
             _ = io::Write::write_fmt(&mut io::stderr(), format_args!("ib2roce: {text}\n"));
             ExitCode::FAILURE
         }
@@ -104,7 +102,7 @@ fn main() -> ExitCode {
 
 #[cfg(feature = "verbs")]
 fn bridge(settings: Settings) -> Result<ExitCode> {
-    daemon::run(settings, ib2roce_backend_verbs::Rdma::new, ())
+    ib2roce_runtime::run(settings, ib2roce_backend_verbs::Rdma::new, ())
 }
 
 #[cfg(not(feature = "verbs"))]

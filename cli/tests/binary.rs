@@ -97,8 +97,7 @@ fn a_soak_fails_if_a_fault_never_fired_and_one_seed_can_be_traced() {
 #[test]
 fn the_manuals_table_of_modes_is_what_the_command_prints() {
     let manual =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/tuning.md"))
-            .unwrap();
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/tuning.md")).unwrap();
     let table = report("sim --modes");
     assert!(manual.contains(&table), "put this in docs/tuning.md:\n{table}");
 }

@@ -116,7 +116,7 @@ impl<'a> Patient<'a> {
             });
             let mut allowed = allowed.unwrap_or(online.clone());
             allowed.retain(|cpu| online.contains(cpu));
-            cpus = crate::daemon::nearest_cpus(allowed, settings.config.workers, near);
+            cpus = ib2roce_runtime::nearest_cpus(allowed, settings.config.workers, near);
         }
         Patient { system, settings, online, cpus, survey, ports }
     }

@@ -11,7 +11,7 @@ use ib2roce_feed::{Latency, Listener, ListenerConfig, ListenerControl, ListenerR
 use ib2roce_settings::{Settings, units};
 
 use super::{HEADING, Lent, Loan, conclude, line, since_1970};
-use crate::daemon::{Extension, Wish};
+use ib2roce_runtime::{Extension, Wish};
 
 /// The most streams in the text. JSON has all.
 const LISTED: usize = 20;

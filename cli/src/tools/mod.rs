@@ -36,9 +36,9 @@ fn settings(matches: &clap::ArgMatches, role: Role) -> Result<Settings> {
 #[cfg(feature = "verbs")]
 fn run(
     settings: Settings,
-    tool: impl crate::daemon::Extension<ib2roce_backend_verbs::Rdma>,
+    tool: impl ib2roce_runtime::Extension<ib2roce_backend_verbs::Rdma>,
 ) -> Result<ExitCode> {
-    crate::daemon::run(settings, ib2roce_backend_verbs::Rdma::new, tool)
+    ib2roce_runtime::run(settings, ib2roce_backend_verbs::Rdma::new, tool)
 }
 
 #[cfg(not(feature = "verbs"))]

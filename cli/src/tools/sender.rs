@@ -13,7 +13,7 @@ use ib2roce_feed::{Sender, SenderConfig, SenderControl, SenderReport};
 use ib2roce_settings::{Settings, units};
 
 use super::{HEADING, Lent, Loan, conclude, line, since_1970};
-use crate::daemon::{Extension, Wish};
+use ib2roce_runtime::{Extension, Wish};
 
 const AFTER_HELP: &str = "\
 The rate and the size are features, which the console can change: -e sendrate=N packets a second

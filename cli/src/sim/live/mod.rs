@@ -9,12 +9,13 @@ use clap::{ArgMatches, Args, Command, FromArgMatches, value_parser};
 use ib2roce_backend_sim::live::{Live, LiveHost, Traffic};
 use ib2roce_backend_sim::{Network, Networks, Profile, Rate, Scenario};
 use ib2roce_core::{Config, Flow, Side};
+use ib2roce_runtime as daemon;
 use ib2roce_settings::Settings;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tracing::error;
 
-use crate::{daemon, options, units};
+use crate::{options, units};
 
 /// The deepest ring unless `buffers` is set. It holds two seconds of the default load.
 const SMALL_RING: u32 = 4096;

@@ -9,19 +9,21 @@ use ib2roce_settings::Settings;
 
 /// What an [`Extension`] wants after a step.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Wish {
+pub struct Wish {
     /// When to step it again at the latest.
-    pub(crate) due: Option<Time>,
-    pub(crate) wake_workers: bool,
+    pub due: Option<Time>,
+    /// The workers have new work from it.
+    pub wake_workers: bool,
     /// It is done, so the groups are left and the program ends.
-    pub(crate) finished: bool,
+    pub finished: bool,
 }
 
 /// A program that is more than a plain bridge, which is `()`.
-pub(crate) trait Extension<V: Verbs>: Sized {
+pub trait Extension<V: Verbs>: Sized {
     /// What runs on each worker's thread.
     type Application: Application + Send + 'static;
 
+    /// Called once for each worker, before its thread starts.
     fn application(&mut self) -> Self::Application;
 
     /// Runs on every round of the control thread, until it has finished. `stopping`: a signal,
@@ -36,10 +38,12 @@ pub(crate) trait Extension<V: Verbs>: Sized {
         false
     }
 
+    /// Whether the end of standard input ends the program.
     fn quits_at_end_of_input(&self) -> bool {
         true
     }
 
+    /// Whether the log goes to standard error, which leaves standard output to the extension.
     fn logs_to_stderr(&self) -> bool {
         false
     }
@@ -49,6 +53,7 @@ pub(crate) trait Extension<V: Verbs>: Sized {
         &[]
     }
 
+    /// Runs one of its [`commands`](Self::commands), and returns the text to show.
     fn execute(&mut self, name: &str, _parameters: &str) -> Result<String> {
         bail!("there is no command {name}")
     }

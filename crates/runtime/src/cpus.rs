@@ -27,8 +27,9 @@ pub(super) fn place(
     Ok(cpus)
 }
 
-/// Those near both adapters come first, and high numbers before low: CPU 0 has the most chores.
-pub(crate) fn nearest(mut allowed: Vec<usize>, count: usize, near: [&[usize]; 2]) -> Vec<usize> {
+/// The `count` CPUs of `allowed` that workers take by default. Those `near` both adapters come
+/// first, and high numbers before low, since the kernel does most housekeeping on CPU 0.
+pub fn nearest(mut allowed: Vec<usize>, count: usize, near: [&[usize]; 2]) -> Vec<usize> {
     allowed
         .sort_by_key(|cpu| Reverse((near.iter().filter(|cpus| cpus.contains(cpu)).count(), *cpu)));
     allowed.truncate(count);

@@ -1,9 +1,14 @@
 //! Runs a bridge on threads: the control plane and the console on this one, and each worker on its
 //! own.
+//!
+//! [`run`] takes the settings and a backend. An [`Extension`] makes it more than a plain bridge.
+
+#![forbid(unsafe_code)]
 
 mod control;
 mod cpus;
 mod extension;
+mod memory;
 mod metrics;
 mod quiet;
 mod recorder;
@@ -28,14 +33,15 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tracing::{error, info, warn};
 
 use control::ControlThread;
-pub(crate) use cpus::nearest as nearest_cpus;
-pub(crate) use extension::{Extension, Wish};
+pub use cpus::nearest as nearest_cpus;
+pub use extension::{Extension, Wish};
+pub use memory::explain;
 use recorder::Recorder;
 use systemd::Systemd;
 use wait::{Bell, Clock};
 
 /// A backend whose events can be waited for, and whose queues can go to other threads.
-pub(crate) trait Backend:
+pub trait Backend:
     Verbs<Queue: AsFd + Send + 'static, Pool: Send + 'static, Address: Send> + AsFd
 {
 }
@@ -46,7 +52,7 @@ impl<V> Backend for V where
 }
 
 /// Bridges until SIGINT, SIGTERM, SIGHUP or `quit`, in the way that `settings.mode` says.
-pub(crate) fn run<V: Backend>(
+pub fn run<V: Backend>(
     settings: Settings,
     backend: impl FnOnce() -> Result<V, VerbsError>,
     mut extension: impl Extension<V>,
@@ -65,7 +71,7 @@ pub(crate) fn run<V: Backend>(
     let log = start_logging(target, settings.log_level)?;
     let outcome = serve(settings, backend, &mut extension, &log, daemon.as_mut());
     if let (Err(failure), Some(daemon)) = (&outcome, daemon) {
-        let text = crate::memory::explain(failure);
+        let text = memory::explain(failure);
         error!("{text}");
         daemon.failed(&text);
     }
@@ -97,9 +103,9 @@ fn serve<V: Backend>(
     let config = &mut settings.config;
     config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
-    crate::memory::admit(config, simulated, System::real().memory_limit())?;
+    memory::admit(config, simulated, System::real().memory_limit())?;
     let mut verbs = backend()?;
-    let memory = quiet::prepare(&mut verbs, config);
+    let mappings = quiet::prepare(&mut verbs, config);
     let Bridge { mut control, workers, .. } = ib2roce_core::start(verbs, config, clock.now())?;
     config.clone_from(control.config());
 
@@ -107,7 +113,7 @@ fn serve<V: Backend>(
     let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
     let (bell, mut threads, mut placements) = (Bell::new()?, Vec::new(), Vec::new());
     let workers: Vec<_> = workers.into_iter().map(|it| (it, extension.application())).collect();
-    let (mut locks, mut watched) = (vec![memory.lock_growth()], Vec::new());
+    let (mut locks, mut watched) = (vec![mappings.lock_growth()], Vec::new());
     cpus::clear(&cpus, settings.realtime.is_some());
     for (index, (worker, application)) in workers.into_iter().enumerate() {
         let (cpu, priority) = (cpus.get(index).copied(), settings.realtime);
