@@ -31,7 +31,8 @@ impl Page {
     fn read(path: PathBuf) -> Page {
         let source = fs::read_to_string(&path).unwrap();
         let mut page = Page { path, ..Page::default() };
-        let (mut language, mut text) = (String::new(), String::new());
+        let mut language = String::new();
+        let mut text = String::new();
         for event in Parser::new_ext(&source, Options::ENABLE_TABLES) {
             match event {
                 Event::Start(Tag::Heading { .. }) => text.clear(),
@@ -130,7 +131,7 @@ fn set(words: &mut Vec<String>, flag: &str, value: &str) {
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct Counts {
     parsed: usize,
     checked: usize,
     run: usize,
@@ -142,7 +143,7 @@ struct Reader<'a> {
     page: &'a str,
     bridge: Option<Bridge>,
     site: Site,
-    tally: &'a mut Tally,
+    counts: &'a mut Counts,
 }
 
 impl Reader<'_> {
@@ -157,7 +158,7 @@ impl Reader<'_> {
     }
 
     /// Puts samples in the place of the files that a reader would have.
-    fn furnish(&self, words: &mut [String]) {
+    fn substitute_samples(&self, words: &mut [String]) {
         for (at, word) in words.iter_mut().enumerate() {
             let name = word.rsplit('/').next().unwrap().to_owned();
             let sample = match name.rsplit_once('.') {
@@ -180,12 +181,12 @@ impl Reader<'_> {
         if whole || !self.outcome(&words).errors.contains("a value is required") {
             self.succeed(&words);
         }
-        self.tally.parsed += 1;
+        self.counts.parsed += 1;
     }
 
     fn run(&mut self, words: &[String]) {
         self.succeed(words);
-        self.tally.run += 1;
+        self.counts.run += 1;
     }
 
     fn ask(&mut self, mut words: Vec<String>) {
@@ -200,7 +201,7 @@ impl Reader<'_> {
         } else {
             self.succeed(&words);
         }
-        self.tally.asked += 1;
+        self.counts.asked += 1;
     }
 
     fn start_and_stop(&mut self, mut words: Vec<String>) {
@@ -211,19 +212,19 @@ impl Reader<'_> {
         until(&words.join(" "), || (site.ctl("status").code == Some(0)).then_some(()));
         bridge.signal(Signal::SIGTERM);
         assert_eq!(bridge.exit_code(), Some(0), "{}: {words:?}", self.page);
-        self.tally.run += 1;
+        self.counts.run += 1;
     }
 
     /// Does as much with a call as can be done without hardware. One that is not `whole` comes from
     /// a sentence, and may lack its arguments.
     fn follow(&mut self, mut words: Vec<String>, whole: bool) {
-        self.furnish(&mut words);
+        self.substitute_samples(&mut words);
         match &*words[0].clone() {
             "--version" | "--help" => self.run(&words),
             first if !first.starts_with(char::is_alphabetic) => {
                 words.insert(0, "check".into());
                 self.succeed(&words);
-                self.tally.checked += 1;
+                self.counts.checked += 1;
             }
             "ctl" | "bcom" => self.ask(words),
             _ if !whole => self.parse(words, false),
@@ -263,17 +264,17 @@ impl Reader<'_> {
 
 #[test]
 fn the_commands_work() {
-    let mut tally = Tally::default();
+    let mut counts = Counts::default();
     // The guest follows the deployment page, with devices and systemd.
     for page in Page::all().iter().filter(|page| page.name() != "deployment.md") {
-        let (site, tally) = (Site::new(), &mut tally);
-        let mut reader = Reader { page: page.name(), bridge: None, site, tally };
+        let site = Site::new();
+        let mut reader = Reader { page: page.name(), bridge: None, site, counts: &mut counts };
         for (lines, whole) in [(&page.typed(), true), (&page.spans, false)] {
             lines.iter().flat_map(|it| calls(it)).for_each(|words| reader.follow(words, whole));
         }
     }
-    let Tally { parsed, checked, run, asked } = tally;
-    assert!(parsed >= 30 && checked >= 3 && run >= 20 && asked >= 15, "{tally:?}");
+    let Counts { parsed, checked, run, asked } = counts;
+    assert!(parsed >= 30 && checked >= 3 && run >= 20 && asked >= 15, "{counts:?}");
 }
 
 #[test]
@@ -296,15 +297,39 @@ fn the_config_examples_pass_check() {
     assert!(found >= 3, "only {found} examples");
 }
 
+/// Whether the file exists, and has a heading for the anchor unless that is empty.
+fn resolves(path: PathBuf, anchor: &str) -> bool {
+    path.exists() && (anchor.is_empty() || has(&Page::read(path).anchors, anchor))
+}
+
+/// The project's files under `folder`, without build output and the fuzzers' inputs.
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let skipped = |path: &PathBuf| {
+        ["target", "corpus", "artifacts", ".git"].iter().any(|name| path.ends_with(name))
+    };
+    let paths = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let paths = paths.filter(|path| !skipped(path) && !path.is_symlink());
+    paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
+/// Each `docs/PAGE.md` in a text, as the page's file name and the anchor that follows it, if any.
+fn pages_named(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.split("docs/").skip(1).filter_map(|rest| {
+        let is_part = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.#".contains(c);
+        let link = rest.split(|c| !is_part(c)).next()?.trim_end_matches('.');
+        Some(link.split_once('#').unwrap_or((link, ""))).filter(|it| it.0.ends_with(".md"))
+    })
+}
+
 #[test]
 fn the_links_resolve() {
-    let (mut found, mut broken) = (0, Vec::new());
+    let mut found = 0;
+    let mut broken = Vec::new();
     for page in Page::all() {
         for link in page.links.iter().filter(|link| !link.contains("://")) {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let path = page.path.with_file_name(if file.is_empty() { page.name() } else { file });
-            let has_anchor = |path| has(&Page::read(path).anchors, anchor);
-            if !(path.exists() && (anchor.is_empty() || has_anchor(path))) {
+            if !resolves(path, anchor) {
                 broken.push(format!("{}: {link}", page.name()));
             }
             found += 1;
@@ -312,6 +337,37 @@ fn the_links_resolve() {
     }
     assert!(broken.is_empty(), "{broken:#?}");
     assert!(found >= 100, "only {found} links");
+}
+
+#[test]
+fn the_pages_that_code_and_packaging_name_exist() {
+    let mut found = 0;
+    let mut broken = Vec::new();
+    for file in files(root()) {
+        let text = fs::read_to_string(&file).unwrap_or_default();
+        for (page, anchor) in pages_named(&text).filter(|_| !file.ends_with("README.md")) {
+            if !resolves(root().join("docs").join(page), anchor) {
+                broken.push(format!("{}: {page} {anchor}", file.display()));
+            }
+            found += 1;
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
+    assert!(found >= 10, "only {found} mentions");
+}
+
+#[test]
+fn the_source_paths_in_the_manual_exist() {
+    let is_source_path = |span: &&String| {
+        let top = span.split_once('/').map_or("", |it| it.0);
+        let is_literal = !span.contains([' ', '*', '{']);
+        is_literal && !["", ".", "..", "target"].contains(&top) && root().join(top).is_dir()
+    };
+    let pages = Page::all();
+    let paths = Vec::from_iter(pages.iter().flat_map(|page| &page.spans).filter(is_source_path));
+    let missing = Vec::from_iter(paths.iter().filter(|path| !root().join(path).exists()));
+    assert!(missing.is_empty(), "{missing:#?}");
+    assert!(paths.len() >= 20, "only {} paths", paths.len());
 }
 
 #[test]
@@ -325,7 +381,7 @@ fn the_readme_lists_every_page() {
 }
 
 #[test]
-fn the_console_page_lists_every_command() {
+fn the_manual_lists_every_command() {
     let page = Page::read(root().join("docs/operating.md"));
     let site = Site::new();
     let _bridge = site.start("");

@@ -55,7 +55,7 @@ groups:
         annotations:
           summary: "PGM from {{ $labels.side }} reaches {{ $labels.instance }} with packets missing."
 
-      # A scrape sees one instant, so this takes a backlog at every scrape of half a minute.
+      # A scrape sees one instant, so this fires only if every scrape for 30 s sees a backlog.
       - alert: Ib2roceBacklogOld
         expr: ib2roce_backlog_age_seconds > 0.001
         for: 30s
@@ -63,7 +63,7 @@ groups:
         annotations:
           summary: "Lane {{ $labels.lane }} of {{ $labels.instance }} delivers {{ $value | humanizeDuration }} late."
 
-      # It stays until `ib2roce ctl zap`, which forgets the worst stall and the peak rate.
+      # It fires until `ib2roce ctl zap`, which resets the worst stall and the peak rate.
       - alert: Ib2roceHeadroomLow
         expr: ib2roce_headroom_ratio < 1
         labels: {severity: warning}
