@@ -27,6 +27,7 @@ pub use config::{
     Config, ConfigError, Flow, Group, NotMulticast, PgmConfig, PollMode, PortChoice,
     PortSyntaxError, Ring, Role,
 };
+pub use control::failover;
 pub use control::{
     Bridge, Changes, ChoiceError, Control, Endpoint, Grant, GroupView, HealthIssue, JoinState,
     LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError, choose, choose_interface,

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ib2roce_core::Time;
+use ib2roce_core::failover::{Bridge, Fitness, LEASE, Order, Policy, ROUND};
 use ib2roce_service::{Notifier, Reply, Server, Target, ask, start_logging};
 use serde::Deserialize;
 use tracing::{info, warn};
 
 use super::SOCKET;
 use super::keepalived::{Keepalived, wait};
-use super::policy::{Bridge, Fitness, LEASE, Order, Policy, ROUND};
 
 /// For the bridge and for keepalived. A later answer would come too late to renew the lease.
 const PATIENCE: Duration = LEASE.saturating_sub(ROUND);

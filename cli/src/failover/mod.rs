@@ -2,9 +2,6 @@
 
 mod follow;
 mod keepalived;
-mod policy;
-#[cfg(test)]
-mod tests;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -13,9 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Command, FromArgMatches, Subcommand};
+use ib2roce_core::failover::{CLAIM, Phase, ROUND, Status};
 use ib2roce_service::{DEFAULT_SOCKET, ask};
-
-use policy::{CLAIM, Phase, ROUND, Status};
 
 const DIRECTORY: &str = "/run/ib2roce-failover";
 /// The follower's own socket, in that directory.

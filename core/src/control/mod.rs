@@ -15,6 +15,7 @@ mod administrator;
 mod backoff;
 mod control;
 mod endpoint;
+pub mod failover;
 mod follow;
 mod groups;
 mod health;

@@ -10,24 +10,27 @@
 //! So however late any step comes, no lease outlasts keepalived's last moment as master by more
 //! than [`LEASE`], and the next master waits for longer than that.
 
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::time::Duration;
 
-use ib2roce_core::Time;
+use crate::Time;
 use serde::{Deserialize, Serialize};
 
 /// The time from one round to the next.
-pub(super) const ROUND: Duration = Duration::from_millis(50);
-pub(super) const LEASE: Duration = Duration::from_millis(300);
+pub const ROUND: Duration = Duration::from_millis(50);
+pub const LEASE: Duration = Duration::from_millis(300);
 /// A whole lease, and a margin for the new master's first advert to reach the old one.
-pub(super) const HOLD_OFF: Duration = LEASE.saturating_add(Duration::from_millis(100));
+pub const HOLD_OFF: Duration = LEASE.saturating_add(Duration::from_millis(100));
 /// The longest that a planned switch forwards without being master.
-pub(super) const CLAIM: Duration = Duration::from_secs(1);
+pub const CLAIM: Duration = Duration::from_secs(1);
 
 /// What keepalived is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Role {
+pub enum Role {
     /// It does not run, does not respond, or has not said yet.
     #[default]
     Unknown,
@@ -39,7 +42,7 @@ pub(super) enum Role {
 /// How well the bridge is, the worst first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Fitness {
+pub enum Fitness {
     #[default]
     Absent,
     Unhealthy,
@@ -48,17 +51,17 @@ pub(super) enum Fitness {
 
 /// What a round learnt of the bridge.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Bridge {
-    pub(super) fitness: Fitness,
+pub struct Bridge {
+    pub fitness: Fitness,
     /// It has joined every group.
-    pub(super) ready: bool,
+    pub ready: bool,
     /// For how much longer it forwards, if it does.
-    pub(super) lease: Option<Duration>,
+    pub lease: Option<Duration>,
 }
 
 /// What to tell the bridge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Order {
+pub enum Order {
     /// For a [`LEASE`] from this round's stamp.
     Activate,
     Standby,
@@ -66,7 +69,7 @@ pub(super) enum Order {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Phase {
+pub enum Phase {
     #[default]
     Standby,
     /// Master, and waiting for the other bridge's lease to end.
@@ -77,10 +80,10 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Status {
-    pub(super) phase: Phase,
-    pub(super) keepalived: Role,
-    pub(super) bridge: Fitness,
+pub struct Status {
+    pub phase: Phase,
+    pub keepalived: Role,
+    pub bridge: Fitness,
 }
 
 impl fmt::Display for Status {
@@ -100,7 +103,7 @@ impl fmt::Display for Status {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Policy {
+pub struct Policy {
     role: Role,
     bridge: Bridge,
     phase: Phase,
@@ -115,15 +118,15 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    pub(super) fn status(&self) -> Status {
+    pub fn status(&self) -> Status {
         Status { phase: self.phase, keepalived: self.role, bridge: self.bridge.fitness }
     }
 
-    pub(super) fn handle_bridge(&mut self, bridge: Bridge) {
+    pub fn handle_bridge(&mut self, bridge: Bridge) {
         self.bridge = bridge;
     }
 
-    pub(super) fn handle_role(&mut self, role: Role) {
+    pub fn handle_role(&mut self, role: Role) {
         self.role = role;
         if role != Role::Master {
             self.master_since = None;
@@ -131,7 +134,7 @@ impl Policy {
     }
 
     /// Starts a planned switch to this host, or says why not.
-    pub(super) fn claim(&mut self, now: Time, force: bool) -> Result<(), &'static str> {
+    pub fn claim(&mut self, now: Time, force: bool) -> Result<(), &'static str> {
         if self.role == Role::Unknown {
             Err("keepalived is not running on this host, or does not respond")
         } else if self.bridge.fitness != Fitness::Healthy {
@@ -151,7 +154,7 @@ impl Policy {
     ///
     /// The fitter bridge wins, and of two that are as fit, the master. No rank rules a host out,
     /// so a fault that both share leaves one active.
-    pub(super) fn rank(&mut self) -> u8 {
+    pub fn rank(&mut self) -> u8 {
         // keepalived says what it is whenever its priority changes, and cannot be asked otherwise.
         self.nudge = self.role == Role::Unknown && !self.nudge;
         let fitness = match self.bridge.fitness {
@@ -169,7 +172,7 @@ impl Policy {
 
     /// Ends the round that `began` before the bridge was asked, and in which keepalived has
     /// `answered` or not.
-    pub(super) fn decide(&mut self, began: Time, now: Time, answered: bool) -> Option<Order> {
+    pub fn decide(&mut self, began: Time, now: Time, answered: bool) -> Option<Order> {
         // The other host may have been elected meanwhile, with this keepalived yet to hear of it.
         if now.since(self.answered_at) > LEASE {
             self.handle_role(if answered { self.role } else { Role::Unknown });

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use ib2roce_core::Time;
+use crate::Time;
 use proptest::prelude::*;
 
-use super::policy::*;
+use super::*;
 
 fn at(millis: u64) -> Time {
     Time::ZERO + Duration::from_millis(millis)
