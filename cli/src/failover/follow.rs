@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ib2roce_core::Time;
-use ib2roce_core::failover::{Bridge, Fitness, LEASE, Order, Policy, ROUND};
+use ib2roce_core::failover::{BridgeReport, LEASE, LeaseCommand, Policy, REPLY_TIMEOUT, ROUND};
 use ib2roce_service::{Notifier, Reply, Server, Target, ask, start_logging};
 use serde::Deserialize;
 use tracing::{info, warn};
@@ -14,8 +14,6 @@ use tracing::{info, warn};
 use super::SOCKET;
 use super::keepalived::{Keepalived, wait};
 
-/// For the bridge and for keepalived. A later answer would come too late to renew the lease.
-const PATIENCE: Duration = LEASE.saturating_sub(ROUND);
 /// syslog's `info`.
 const LOG_LEVEL: u8 = 6;
 
@@ -26,28 +24,26 @@ struct Health {
     ready: bool,
     active: bool,
     lease_seconds: Option<f64>,
-    ailments: Vec<Ailment>,
+    #[serde(rename = "ailments")]
+    issues: Vec<HealthIssue>,
     stamp: String,
 }
 
 #[derive(Deserialize)]
-struct Ailment {
+struct HealthIssue {
     text: String,
 }
 
 impl Health {
     fn ask(socket: &Path) -> Result<Health> {
-        let reply = ask(socket, "health", true, PATIENCE)?;
-        serde_json::from_str(&reply.body).context("its answer to `health` makes no sense")
+        let reply = ask(socket, "health", true, REPLY_TIMEOUT)?;
+        serde_json::from_str(&reply.body).context("cannot parse its reply to `health`")
     }
 
-    fn summary(&self) -> Bridge {
+    fn summary(&self) -> BridgeReport {
         let lease = self.lease_seconds.and_then(|left| Duration::try_from_secs_f64(left).ok());
-        Bridge {
-            fitness: if self.healthy { Fitness::Healthy } else { Fitness::Unhealthy },
-            ready: self.ready,
-            lease: self.active.then(|| lease.unwrap_or(Duration::MAX)),
-        }
+        let lease = self.active.then(|| lease.unwrap_or(Duration::MAX));
+        BridgeReport::new(self.healthy, self.ready, lease)
     }
 }
 
@@ -56,19 +52,20 @@ struct Follower<'a> {
     keepalived: Keepalived,
     policy: Policy,
     start: Instant,
-    /// Whether the last order failed, so that a lasting failure is logged once.
+    /// Whether the last command failed, so that a lasting failure is logged once.
     failing: bool,
 }
 
-/// It needs no orderly end: the lease runs out, and a successor finds all that it needs to know.
+/// Needs no clean shutdown: the lease expires, and the next follower starts without saved state.
 pub(super) fn run(directory: &Path, socket: &Path) -> Result<Infallible> {
     let _log = start_logging(Target::Journal, LOG_LEVEL)?;
     let notifier = Notifier::from_env()?;
     std::fs::create_dir_all(directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;
-    // First, since it turns away a second follower.
+    // Bound first, so that a second follower fails here.
     let mut server = Server::bind(Some(&directory.join(SOCKET)))?;
-    let (keepalived, policy) = (Keepalived::open(directory)?, Policy::default());
+    let keepalived = Keepalived::open(directory)?;
+    let policy = Policy::default();
     let mut follower =
         Follower { socket, keepalived, policy, start: Instant::now(), failing: false };
     notifier.ready();
@@ -95,35 +92,35 @@ impl Follower<'_> {
         Time::ZERO + self.start.elapsed()
     }
 
-    /// Returns what is wrong with the bridge, for the end of a line.
+    /// Returns the bridge's health issues, as a suffix for the log line.
     fn round(&mut self) -> Result<String> {
         let began = self.now();
         let health = Health::ask(self.socket);
         self.policy.handle_bridge(health.as_ref().map(Health::summary).unwrap_or_default());
-        self.keepalived.listen(|role| self.policy.handle_role(role))?;
-        let answered = self.keepalived.offer(self.policy.rank(), PATIENCE)?;
-        self.keepalived.listen(|role| self.policy.handle_role(role))?;
-        let order = self.policy.decide(began, self.now(), answered);
+        self.keepalived.read_states(|state| self.policy.handle_vrrp(state))?;
+        let answered = self.keepalived.write_rank(self.policy.rank(), REPLY_TIMEOUT)?;
+        self.keepalived.read_states(|state| self.policy.handle_vrrp(state))?;
+        let command = self.policy.decide(began, self.now(), answered);
         let health = match health {
             Ok(health) => health,
             Err(error) => return Ok(format!(": {error:#}")),
         };
-        if let Some(order) = order {
-            let outcome = self.tell(order, &health.stamp);
+        if let Some(command) = command {
+            let outcome = self.send(command, &health.stamp);
             if let (false, Err(error)) = (self.failing, &outcome) {
-                warn!("the bridge did not take an order: {error:#}");
+                warn!("the bridge did not accept a lease command: {error:#}");
             }
             self.failing = outcome.is_err();
         }
-        Ok(health.ailments.iter().flat_map(|it| ["; ", &it.text]).collect())
+        Ok(health.issues.iter().flat_map(|it| ["; ", &it.text]).collect())
     }
 
-    fn tell(&self, order: Order, stamp: &str) -> Result<()> {
-        let line = match order {
-            Order::Activate => format!("activate {}ms since {stamp}", LEASE.as_millis()),
-            Order::Standby => "standby".to_owned(),
+    fn send(&self, command: LeaseCommand, stamp: &str) -> Result<()> {
+        let line = match command {
+            LeaseCommand::Activate => format!("activate {}ms since {stamp}", LEASE.as_millis()),
+            LeaseCommand::Standby => "standby".to_owned(),
         };
-        let reply = ask(self.socket, &line, false, PATIENCE)?;
+        let reply = ask(self.socket, &line, false, REPLY_TIMEOUT)?;
         ensure!(reply.ok, "{}", reply.body.trim_end());
         Ok(())
     }
@@ -131,7 +128,7 @@ impl Follower<'_> {
     fn answer(&mut self, line: &str) -> Reply {
         let outcome = match line {
             "status" => Ok(()),
-            "switch" | "force" => self.policy.claim(self.now(), line == "force"),
+            "switch" | "force" => self.policy.request_switch(self.now(), line == "force"),
             _ => Err("this is the follower's socket, and not the bridge's"),
         };
         match outcome {

@@ -1,8 +1,8 @@
 //! The two files that are shared with keepalived's VRRP process.
 //!
 //! It writes each change of state to a FIFO, and reads a tracked file whenever that has been
-//! written. Seeing it read shows that its one thread runs, which no look at a process id can, and
-//! takes no privilege.
+//! written. Seeing that read with inotify proves that its only thread runs, which a check of its
+//! process id cannot, and needs no privilege.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{ErrorKind, Read, Write};
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ib2roce_core::failover::Role;
+use ib2roce_core::failover::VrrpState;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -34,7 +34,7 @@ pub(super) struct Keepalived {
     /// It has read the rank since that was last written.
     answered: bool,
     /// The FIFO has been opened or closed, so what it holds may be from a process that is gone.
-    doubt: bool,
+    stale: bool,
 }
 
 impl Keepalived {
@@ -45,38 +45,40 @@ impl Keepalived {
         inotify
             .add_watch(directory, Event::IN_ACCESS | Event::IN_OPEN | Event::IN_CLOSE_WRITE)
             .with_context(|| format!("cannot watch {}", directory.display()))?;
-        Ok(Keepalived { directory: directory.into(), inotify, fifo, answered: false, doubt: true })
+        Ok(Keepalived { directory: directory.into(), inotify, fifo, answered: false, stale: true })
     }
 
-    /// Tells `hear` of each role that keepalived has had since the last call.
-    pub(super) fn listen(&mut self, mut hear: impl FnMut(Role)) -> Result<()> {
+    /// Calls `on_state` for each state that keepalived has reported since the last call.
+    pub(super) fn read_states(&mut self, mut on_state: impl FnMut(VrrpState)) -> Result<()> {
         // keepalived removes a FIFO that it made itself.
-        let (path, held) = (self.directory.join(FIFO), self.fifo.metadata()?.ino());
+        let path = self.directory.join(FIFO);
+        let held = self.fifo.metadata()?.ino();
         if !fs::metadata(&path).is_ok_and(|it| it.ino() == held) {
             self.fifo = open_fifo(&path)?;
         }
         let mut bytes = Vec::new();
         // It ends with `WouldBlock` while there is a writer. What came is in `bytes` either way.
         _ = (&self.fifo).take(PIPE_BYTES).read_to_end(&mut bytes);
-        String::from_utf8_lossy(&bytes).lines().filter_map(role).for_each(&mut hear);
+        String::from_utf8_lossy(&bytes).lines().filter_map(parse_state).for_each(&mut on_state);
         self.take_events()?;
-        if std::mem::take(&mut self.doubt) {
-            hear(Role::Unknown);
+        if std::mem::take(&mut self.stale) {
+            on_state(VrrpState::Unknown);
         }
         Ok(())
     }
 
-    /// Writes `rank`, and returns whether keepalived read it within `patience`.
-    pub(super) fn offer(&mut self, rank: u8, patience: Duration) -> Result<bool> {
+    /// Writes `rank`, and returns whether keepalived read it within `timeout`.
+    pub(super) fn write_rank(&mut self, rank: u8, timeout: Duration) -> Result<bool> {
         self.take_events()?;
         self.answered = false;
-        let (path, start) = (self.directory.join(RANK), Instant::now());
-        // One width and no truncation, so that it is never found empty.
+        let path = self.directory.join(RANK);
+        let start = Instant::now();
+        // Fixed width and no truncation, so that keepalived never reads an empty file.
         let file =
             OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path);
         file.and_then(|mut file| file.write_all(format!("{rank:<3}\n").as_bytes()))
             .with_context(|| format!("cannot write {}", path.display()))?;
-        while let (false, Some(left)) = (self.answered, patience.checked_sub(start.elapsed())) {
+        while let (false, Some(left)) = (self.answered, timeout.checked_sub(start.elapsed())) {
             wait(&self.inotify, left)?;
             self.take_events()?;
         }
@@ -94,7 +96,7 @@ impl Keepalived {
                     event.mask.intersects(kinds) && event.name.as_ref().is_some_and(|it| it == name)
                 };
                 self.answered |= is(RANK, Event::IN_ACCESS);
-                self.doubt |= is(FIFO, Event::IN_OPEN | Event::IN_CLOSE_WRITE)
+                self.stale |= is(FIFO, Event::IN_OPEN | Event::IN_CLOSE_WRITE)
                     || event.mask.contains(Event::IN_Q_OVERFLOW);
             }
         }
@@ -120,11 +122,11 @@ fn open_fifo(path: &Path) -> Result<File> {
 }
 
 /// Reads a line such as `INSTANCE "ib2roce" MASTER 210`.
-fn role(line: &str) -> Option<Role> {
+fn parse_state(line: &str) -> Option<VrrpState> {
     Some(match line.strip_prefix(INSTANCE)?.split(' ').next()? {
-        "MASTER" | "MASTER_PRIORITY" | "MASTER_RX_LOWER_PRI" => Role::Master,
-        "BACKUP" | "BACKUP_PRIORITY" | "FAULT" | "STOP" | "DELETED" => Role::Backup,
-        _ => Role::Unknown,
+        "MASTER" | "MASTER_PRIORITY" | "MASTER_RX_LOWER_PRI" => VrrpState::Master,
+        "BACKUP" | "BACKUP_PRIORITY" | "FAULT" | "STOP" | "DELETED" => VrrpState::Backup,
+        _ => VrrpState::Unknown,
     })
 }
 
@@ -138,18 +140,18 @@ mod tests {
         let mut link = Keepalived::open(directory.path()).unwrap();
         let mut heard = || {
             let mut roles = Vec::new();
-            link.listen(|role| roles.push(role)).unwrap();
+            link.read_states(|state| roles.push(state)).unwrap();
             roles
         };
         let mut fifo = File::options().write(true).open(directory.path().join(FIFO)).unwrap();
         writeln!(fifo, "{INSTANCE}MASTER 210").unwrap();
-        assert_eq!(heard(), [Role::Master, Role::Unknown]);
+        assert_eq!(heard(), [VrrpState::Master, VrrpState::Unknown]);
         writeln!(fifo, "{INSTANCE}FAULT 1\nINSTANCE \"web\" MASTER 9\n{INSTANCE}NEW 1").unwrap();
         writeln!(fifo, "{INSTANCE}MASTER_PRIORITY 189").unwrap();
-        assert_eq!(heard(), [Role::Backup, Role::Unknown, Role::Master]);
+        assert_eq!(heard(), [VrrpState::Backup, VrrpState::Unknown, VrrpState::Master]);
         assert_eq!(heard(), []);
         drop(fifo);
-        assert_eq!(heard(), [Role::Unknown]);
+        assert_eq!(heard(), [VrrpState::Unknown]);
     }
 
     #[test]
@@ -157,7 +159,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let mut link = Keepalived::open(directory.path()).unwrap();
         for (rank, text) in [(110, "110\n"), (9, "9  \n")] {
-            assert!(!link.offer(rank, Duration::from_millis(1)).unwrap());
+            assert!(!link.write_rank(rank, Duration::from_millis(1)).unwrap());
             assert_eq!(fs::read_to_string(directory.path().join(RANK)).unwrap(), text);
         }
     }

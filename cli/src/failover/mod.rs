@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Command, FromArgMatches, Subcommand};
-use ib2roce_core::failover::{CLAIM, Phase, ROUND, Status};
+use ib2roce_core::failover::{Phase, ROUND, SWITCH_TIMEOUT, Status};
 use ib2roce_service::{DEFAULT_SOCKET, ask};
 
 const DIRECTORY: &str = "/run/ib2roce-failover";
@@ -72,15 +72,15 @@ fn request(directory: &Path, line: &str) -> Result<Status> {
     let reply = ask(&directory.join(SOCKET), line, false, TIMEOUT)
         .context("`ib2roce failover follow` (ib2roce-failover.service) does not answer")?;
     ensure!(reply.ok, "{}", reply.body.trim_end());
-    serde_json::from_str(&reply.body).context("the follower's answer makes no sense")
+    serde_json::from_str(&reply.body).context("cannot parse the follower's reply")
 }
 
-/// The follower does the work and keeps the time, so nothing depends on this process's survival.
+/// The follower does the work and keeps the time, so the switch does not depend on this process.
 fn switch(directory: &Path, force: bool) -> Result<Status> {
     let start = Instant::now();
     let mut status = request(directory, if force { "force" } else { "switch" })?;
     while matches!(status.phase, Phase::Switching | Phase::Waiting)
-        && start.elapsed() < CLAIM + TIMEOUT
+        && start.elapsed() < SWITCH_TIMEOUT + TIMEOUT
     {
         std::thread::sleep(ROUND);
         status = request(directory, "status")?;

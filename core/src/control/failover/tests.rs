@@ -11,80 +11,82 @@ fn at(millis: u64) -> Time {
     Time::ZERO + Duration::from_millis(millis)
 }
 
-fn healthy(lease: Option<Duration>) -> Bridge {
-    Bridge { fitness: Fitness::Healthy, ready: true, lease }
+fn healthy(lease: Option<Duration>) -> BridgeReport {
+    BridgeReport { health: BridgeHealth::Healthy, ready: true, lease }
 }
 
-fn policy(role: Role, bridge: Bridge) -> Policy {
+fn policy(role: VrrpState, bridge: BridgeReport) -> Policy {
     let mut policy = Policy::default();
-    policy.handle_role(role);
+    policy.handle_vrrp(role);
     policy.handle_bridge(bridge);
     policy
 }
 
 /// The times of those rounds in `span` that renew the lease.
 fn renewals(policy: &mut Policy, span: std::ops::Range<u64>) -> Vec<u64> {
-    let renews = |&now: &u64| policy.decide(at(now), at(now), true) == Some(Order::Activate);
+    let renews = |&now: &u64| policy.decide(at(now), at(now), true) == Some(LeaseCommand::Activate);
     span.step_by(50).filter(renews).collect()
 }
 
 #[test]
 fn a_master_waits_after_its_election_and_after_every_break() {
-    let mut policy = policy(Role::Master, healthy(None));
+    let mut policy = policy(VrrpState::Master, healthy(None));
     assert_eq!(renewals(&mut policy, 0..500), [400, 450]);
     assert_eq!(policy.decide(at(500), at(550), false), None);
     assert_eq!(renewals(&mut policy, 600..650), [600]);
     assert_eq!(renewals(&mut policy, 1000..1450), [1400]);
-    [Role::Backup, Role::Master].into_iter().for_each(|role| policy.handle_role(role));
+    [VrrpState::Backup, VrrpState::Master].into_iter().for_each(|role| policy.handle_vrrp(role));
     assert_eq!(renewals(&mut policy, 1450..1900), [1850]);
 }
 
 #[test]
 fn a_running_lease_is_taken_up_only_if_it_is_a_followers() {
     let order = |role, left| policy(role, healthy(Some(left))).decide(at(0), at(0), true);
-    assert_eq!(order(Role::Master, LEASE), Some(Order::Activate));
-    assert_eq!(order(Role::Unknown, LEASE), None);
-    assert_eq!(order(Role::Backup, LEASE), Some(Order::Standby));
-    for role in [Role::Master, Role::Unknown, Role::Backup] {
-        assert_eq!(order(role, Duration::MAX), Some(Order::Standby));
+    assert_eq!(order(VrrpState::Master, LEASE), Some(LeaseCommand::Activate));
+    assert_eq!(order(VrrpState::Unknown, LEASE), None);
+    assert_eq!(order(VrrpState::Backup, LEASE), Some(LeaseCommand::Standby));
+    for role in [VrrpState::Master, VrrpState::Unknown, VrrpState::Backup] {
+        assert_eq!(order(role, Duration::MAX), Some(LeaseCommand::Standby));
     }
 }
 
 #[test]
 fn a_switch_is_refused_or_given_up_unless_all_is_well() {
-    let unready = Bridge { ready: false, ..healthy(None) };
-    assert!(policy(Role::Unknown, healthy(None)).claim(at(0), true).is_err());
-    assert!(policy(Role::Backup, Bridge::default()).claim(at(0), true).is_err());
-    let mut policy = policy(Role::Backup, unready);
-    assert!(policy.claim(at(0), false).unwrap_err().contains("--force"));
-    policy.claim(at(0), true).unwrap();
+    let unready = BridgeReport { ready: false, ..healthy(None) };
+    assert!(policy(VrrpState::Unknown, healthy(None)).request_switch(at(0), true).is_err());
+    assert!(
+        policy(VrrpState::Backup, BridgeReport::default()).request_switch(at(0), true).is_err()
+    );
+    let mut policy = policy(VrrpState::Backup, unready);
+    assert!(policy.request_switch(at(0), false).unwrap_err().contains("--force"));
+    policy.request_switch(at(0), true).unwrap();
     // Asking again does not lengthen it.
-    policy.claim(at(900), true).unwrap();
+    policy.request_switch(at(900), true).unwrap();
     assert_eq!(renewals(&mut policy, 900..2000), [900, 950]);
     assert_eq!(policy.status().phase, Phase::Standby);
 }
 
 /// What can befall a host, for a time.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Trouble {
+enum Fault {
     KeepalivedStopped,
     KeepalivedKilled,
     FollowerStopped,
     FollowerKilled,
-    OrdersDelayed,
+    CommandsDelayed,
     BridgeKilled,
-    BridgeAiling,
+    BridgeUnhealthy,
 }
-use Trouble::*;
+use Fault::*;
 
-const TROUBLES: [Trouble; 7] = [
+const FAULTS: [Fault; 7] = [
     KeepalivedStopped,
     KeepalivedKilled,
     FollowerStopped,
     FollowerKilled,
-    OrdersDelayed,
+    CommandsDelayed,
     BridgeKilled,
-    BridgeAiling,
+    BridgeUnhealthy,
 ];
 const TICK: u64 = 10;
 
@@ -97,8 +99,8 @@ struct Host {
     /// When a master next advertises, or a backup elects itself.
     timer: u64,
     adverts: Vec<u8>,
-    fifo: Vec<Role>,
-    orders: Vec<(Order, u64)>,
+    fifo: Vec<VrrpState>,
+    commands: Vec<(LeaseCommand, u64)>,
     lease_ends: u64,
 }
 
@@ -108,8 +110,8 @@ impl Host {
         self.fifo.push(self.role());
     }
 
-    fn role(&self) -> Role {
-        if self.master { Role::Master } else { Role::Backup }
+    fn role(&self) -> VrrpState {
+        if self.master { VrrpState::Master } else { VrrpState::Backup }
     }
 
     /// RFC 5798 with pre-emption and 100 ms adverts. Returns the advert, if one is due.
@@ -132,27 +134,27 @@ impl Host {
         })
     }
 
-    fn round(&mut self, now: u64, has: impl Fn(Trouble) -> bool) {
+    fn round(&mut self, now: u64, has: impl Fn(Fault) -> bool) {
         let left = self.lease_ends.checked_sub(now + 1).map(Duration::from_millis);
-        self.policy.handle_bridge(match (has(BridgeKilled), has(BridgeAiling)) {
-            (true, _) => Bridge::default(),
-            (_, true) => Bridge { fitness: Fitness::Unhealthy, ..healthy(left) },
+        self.policy.handle_bridge(match (has(BridgeKilled), has(BridgeUnhealthy)) {
+            (true, _) => BridgeReport::default(),
+            (_, true) => BridgeReport { health: BridgeHealth::Unhealthy, ..healthy(left) },
             _ => healthy(left),
         });
-        self.fifo.drain(..).for_each(|role| self.policy.handle_role(role));
+        self.fifo.drain(..).for_each(|role| self.policy.handle_vrrp(role));
         let (rank, answered) =
             (self.policy.rank(), !has(KeepalivedStopped) && !has(KeepalivedKilled));
         if answered && std::mem::replace(&mut self.rank, rank) != rank {
             self.fifo.push(self.role());
         }
-        self.orders.extend(self.policy.decide(at(now), at(now), answered).map(|it| (it, now)));
+        self.commands.extend(self.policy.decide(at(now), at(now), answered).map(|it| (it, now)));
     }
 
     /// The follower runs before keepalived has seen the adverts, which is the worse order.
-    fn tick(&mut self, now: u64, wins_ties: bool, has: impl Fn(Trouble) -> bool) -> Option<u8> {
+    fn tick(&mut self, now: u64, wins_ties: bool, has: impl Fn(Fault) -> bool) -> Option<u8> {
         if has(KeepalivedKilled) {
             (self.master, self.timer, self.adverts) = (false, now + 320, Vec::new());
-            self.fifo.push(Role::Unknown);
+            self.fifo.push(VrrpState::Unknown);
         }
         if has(FollowerKilled) {
             (self.policy, self.fifo) = Default::default();
@@ -160,11 +162,11 @@ impl Host {
             self.round(now, &has);
         }
         if has(BridgeKilled) {
-            (self.lease_ends, self.orders) = Default::default();
+            (self.lease_ends, self.commands) = Default::default();
         }
-        for (order, stamp) in self.orders.extract_if(.., |_| !has(OrdersDelayed)) {
+        for (order, stamp) in self.commands.extract_if(.., |_| !has(CommandsDelayed)) {
             self.lease_ends =
-                if order == Order::Activate { stamp + LEASE.as_millis() as u64 } else { 0 };
+                if order == LeaseCommand::Activate { stamp + LEASE.as_millis() as u64 } else { 0 };
         }
         if has(KeepalivedStopped) || has(KeepalivedKilled) {
             None
@@ -174,13 +176,13 @@ impl Host {
     }
 }
 
-/// Which host is active at each tick of ten seconds. A trouble is its host, kind, start and length.
-fn history(troubles: &[(usize, Trouble, u64, u64)]) -> Vec<Option<usize>> {
+/// Which host is active at each tick of ten seconds. A fault is its host, kind, start and length.
+fn history(faults: &[(usize, Fault, u64, u64)]) -> Vec<Option<usize>> {
     let mut hosts = [320, 330].map(|timer| Host { timer, ..Host::default() });
     let tick = |now| {
         for host in 0..2 {
             let has = |kind| {
-                troubles
+                faults
                     .iter()
                     .any(|it| (it.0, it.1) == (host, kind) && (it.2..it.2 + it.3).contains(&now))
             };
@@ -196,28 +198,28 @@ fn history(troubles: &[(usize, Trouble, u64, u64)]) -> Vec<Option<usize>> {
 
 #[test]
 fn the_standby_takes_over_within_a_second_and_keeps_the_role() {
-    for trouble in [KeepalivedKilled, BridgeKilled, BridgeAiling] {
-        let history = history(&[(0, trouble, 2000, 3000)]);
+    for fault in [KeepalivedKilled, BridgeKilled, BridgeUnhealthy] {
+        let history = history(&[(0, fault, 2000, 3000)]);
         assert_eq!(history[199], Some(0));
-        assert!(history[300..].iter().all(|&it| it == Some(1)), "{trouble:?}");
+        assert!(history[300..].iter().all(|&it| it == Some(1)), "{fault:?}");
     }
 }
 
 #[test]
-fn an_ailment_of_both_changes_nothing() {
-    let history = history(&[(0, BridgeAiling, 2000, 3000), (1, BridgeAiling, 2100, 2800)]);
+fn a_health_issue_on_both_changes_nothing() {
+    let history = history(&[(0, BridgeUnhealthy, 2000, 3000), (1, BridgeUnhealthy, 2100, 2800)]);
     assert!(history[100..].iter().all(|&it| it == Some(0)));
 }
 
 proptest! {
     #[test]
     fn never_are_both_active_and_in_the_end_one_is(
-        troubles in prop::collection::vec(
-            (0..2usize, prop::sample::select(&TROUBLES[..]), 0..6000u64, 1..1500u64),
+        faults in prop::collection::vec(
+            (0..2usize, prop::sample::select(&FAULTS[..]), 0..6000u64, 1..1500u64),
             0..16,
         ),
     ) {
-        let history = history(&troubles);
+        let history = history(&faults);
         prop_assert!(history[950..].iter().all(|&it| it.is_some() && it == history[950]));
     }
 }
