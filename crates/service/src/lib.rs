@@ -62,5 +62,6 @@ pub use log::{Log, LogLevel, Target, start_logging};
 pub use notify::Notifier;
 pub use prompt::{Input, Prompt};
 pub use socket::{
-    DEFAULT_SOCKET, Limits, MAX_REQUEST, Reply, Request, SECOND_SOCKET, Server, ask, send_plain,
+    ClientId, DEFAULT_SOCKET, Limits, MAX_REQUEST, Reply, Request, SECOND_SOCKET, Server, ask,
+    send_plain,
 };

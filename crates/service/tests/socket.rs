@@ -112,6 +112,8 @@ fn a_line_gets_its_reply_in_the_form_asked_for() {
         (b"quiet\n", ""),
         (b"fail\n", "no\n"),
         (b"--status quiet\n", "ok\n"),
+        (b"--length quiet\n", "ok 0\n"),
+        (b"--status --length fail\n", "error 3\nno\n"),
         (b"--json a\n", "<a> true\n"),
         (b"--json --status fail\n", "error\n{\"error\":\"no\"}\n"),
         (b"--status --json \xff\n", "error\n{\"error\":\"the request is not UTF-8 text\"}\n"),
@@ -203,6 +205,7 @@ fn a_crowd_is_served_a_few_at_a_time_and_waiting_is_not_idling() {
 fn unread_replies_are_bounded_at_the_cost_of_the_oldest() {
     let mut rig = Rig::new(|limits| limits.buffered = 2 * BIG + 100);
     let clients = [(); 3].map(|()| {
+        rig.now += Duration::from_secs(1);
         let client = rig.send(b"big\n");
         rig.settle();
         client
@@ -210,6 +213,80 @@ fn unread_replies_are_bounded_at_the_cost_of_the_oldest() {
     assert_eq!(rig.server.clients(), 2);
     let whole = rig.during(|| clients.map(|client| rest(client).len() == BIG + 1));
     assert_eq!(whole, [false, true, true]);
+}
+
+#[test]
+fn clients_that_read_get_their_replies_however_many_are_under_way() {
+    let mut rig = Rig::new(|limits| limits.buffered = BIG);
+    let mut clients = [(); 6].map(|()| rig.send(b"big\n"));
+    rig.settle();
+    // They have read by the time that they would be idle, and the server has yet to see it.
+    let mut start = [0; 1 << 20];
+    let taken = clients.each_mut().map(|client| client.read(&mut start).unwrap());
+    rig.now += Duration::from_secs(5);
+    rig.settle();
+    let left = rig.during(|| clients.map(|client| rest(client).len()));
+    assert_eq!(left, taken.map(|taken| BIG + 1 - taken));
+}
+
+/// Serves until the descriptor is quiet. `slow` is deferred, and all else is answered at once.
+fn defer_slow(rig: &mut Rig) {
+    while rig.readable(0) {
+        rig.server.serve_or_defer(rig.now, |it| (it.line != "slow").then(|| Reply::ok("at once")));
+    }
+}
+
+#[test]
+fn deferred_requests_hold_up_no_other_and_are_not_idle() {
+    let mut rig = Rig::new(|limits| limits.clients = 2);
+    let [first, gone, refused, quick] = ["slow", "slow", "slow", "activate"].map(|line| {
+        let client = rig.send(format!("{line}\n").as_bytes());
+        defer_slow(&mut rig);
+        client
+    });
+    drop(gone);
+    assert_eq!(rest(quick), "at once\n");
+    assert!(rest(refused).starts_with("too many reports are waiting"));
+    rig.now += 2 * Limits::default().timeout;
+    rig.settle();
+    assert_eq!((rig.server.clients(), rig.server.deadline()), (2, None));
+    for body in ["first", "second"] {
+        let (client, request) = rig.server.next_deferred().unwrap();
+        assert_eq!(request.line, "slow");
+        rig.server.reply(client, Reply::ok(body), rig.now);
+    }
+    assert_eq!((rest(first), rig.server.clients()), ("first\n".to_owned(), 0));
+}
+
+#[test]
+fn a_deferred_request_waits_until_there_is_room_for_its_reply() {
+    let mut rig = Rig::new(|limits| limits.buffered = BIG);
+    let [deaf, _next] = [(); 2].map(|()| rig.send(b"slow\n"));
+    defer_slow(&mut rig);
+    let (client, _) = rig.server.next_deferred().unwrap();
+    rig.server.reply(client, Reply::ok("x".repeat(BIG)), rig.now);
+    assert_eq!(rig.server.next_deferred(), None);
+    assert_eq!(rig.server.deadline(), Some(rig.now + Duration::from_secs(1)));
+    rig.now += Duration::from_secs(1);
+    rig.settle();
+    assert!(rig.server.next_deferred().is_some() && rest(deaf).len() < BIG);
+}
+
+#[test]
+fn ask_falls_back_for_a_daemon_that_does_not_know_the_length_word() {
+    let (_dir, path) = place();
+    let listener = UnixListener::bind(&path).unwrap();
+    let daemon = thread::spawn(move || {
+        ["error\nCommand \"--length\" not found.\n", "ok\nActive\n"].map(|reply| {
+            let (mut client, _) = listener.accept().unwrap();
+            let mut request = [0; 80];
+            let length = client.read(&mut request).unwrap();
+            client.write_all(reply.as_bytes()).unwrap();
+            String::from_utf8_lossy(&request[..length]).into_owned()
+        })
+    });
+    assert_eq!(ask(&path, "a", false, PATIENCE).unwrap(), Reply::ok("Active\n"));
+    assert_eq!(daemon.join().unwrap(), ["--status --length a\n", "--status a\n"]);
 }
 
 #[test]
@@ -264,6 +341,11 @@ fn ask_tells_why_no_reply_came() {
     };
     assert!(matches!(answered("unknown: --status\n"), Err(Error::NoStatus(_))));
     assert!(matches!(answered("ok\nhalf a li"), Err(Error::CutShort(_))));
+    let whole = "ok 8\none\ntwo\n";
+    assert_eq!(answered(whole).unwrap(), Reply::ok("one\ntwo\n"));
+    for cut in 0..whole.len() {
+        assert!(matches!(answered(&whole[..cut]), Err(Error::CutShort(_))), "{cut}");
+    }
     assert!(matches!(ask(&path, "a", false, Duration::from_millis(20)), Err(Error::TimedOut(..))));
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 
-use super::{ERROR, JSON, MAX_REQUEST, OK, Reply, STATUS};
+use super::{ERROR, JSON, LENGTH, MAX_REQUEST, OK, Reply, STATUS};
 use crate::error::{Error, Result, cannot};
 
 /// Far beyond any real reply.
@@ -18,21 +18,35 @@ const MAX_REPLY: usize = 1 << 30;
 ///
 /// A command that fails is a [`Reply`] that is not `ok`. An error means that no whole reply came.
 pub fn ask(path: &Path, line: &str, json: bool, timeout: Duration) -> Result<Reply> {
-    let request = format!("{STATUS}{}{line}", if json { JSON } else { "" });
-    if request.len() > MAX_REQUEST || line.contains(['\n', '\0']) {
-        return Err(Error::BadCommand);
-    }
     let start = Instant::now();
-    let stream = send_plain(path, request.as_bytes(), timeout)?;
-    let bytes = receive(stream, || timeout.saturating_sub(start.elapsed()))
-        .map_err(|error| explain(error, "read from", path, timeout))?;
-    if !bytes.ends_with(b"\n") {
-        return Err(Error::CutShort(path.to_owned()));
+    let exchange = |length: &str| {
+        let request = format!("{STATUS}{}{length}{line}", if json { JSON } else { "" });
+        if request.len() > MAX_REQUEST || line.contains(['\n', '\0']) {
+            return Err(Error::BadCommand);
+        }
+        let stream = send_plain(path, request.as_bytes(), timeout)?;
+        receive(stream, || timeout.saturating_sub(start.elapsed()))
+            .map_err(|error| explain(error, "read from", path, timeout))
+    };
+    let mut bytes = exchange(LENGTH)?;
+    // An older daemon may still run after an upgrade. It takes the word for an unknown command.
+    if bytes.starts_with(b"error\n") && String::from_utf8_lossy(&bytes).contains(LENGTH.trim_end())
+    {
+        bytes = exchange("")?;
     }
-    let text = String::from_utf8_lossy(&bytes);
-    match (text.strip_prefix(OK), text.strip_prefix(ERROR)) {
-        (Some(body), _) => Ok(Reply::ok(body)),
-        (_, Some(body)) => Ok(Reply { ok: false, body: body.to_owned() }),
+    decode(&bytes, json, path)
+}
+
+fn decode(bytes: &[u8], json: bool, path: &Path) -> Result<Reply> {
+    let text = String::from_utf8_lossy(bytes);
+    let whole_lines = text.split_once('\n').filter(|_| text.ends_with('\n'));
+    let Some((head, body)) = whole_lines else { return Err(Error::CutShort(path.to_owned())) };
+    let (status, length) = head.split_once(' ').unwrap_or((head, ""));
+    match status {
+        OK | ERROR if length.is_empty() || length.parse() == Ok(body.len()) => {
+            Ok(Reply { ok: status == OK, body: body.to_owned() })
+        }
+        OK | ERROR => Err(Error::CutShort(path.to_owned())),
         _ if text.contains(STATUS.trim_end()) => Err(Error::NoStatus(path.to_owned())),
         // The daemon turned us away before it had read what form of reply we want.
         _ => Ok(Reply::error(text.trim_end(), json)),
@@ -52,7 +66,8 @@ pub fn send_plain(path: &Path, line: &[u8], timeout: Duration) -> Result<UnixStr
 
 fn open(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let socket = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    let (stream, timeout) = (UnixStream::from(socket), timeout.max(Duration::from_micros(1)));
+    let stream = UnixStream::from(socket);
+    let timeout = timeout.max(Duration::from_micros(1));
     // Set first, it also bounds the wait for a place in the daemon's backlog.
     stream.set_write_timeout(Some(timeout))?;
     stream.set_read_timeout(Some(timeout))?;

@@ -1,7 +1,8 @@
 //! The control socket: a client sends one line, and the server replies and closes.
 //!
-//! That is the C tool's protocol. Ours adds two words that may come before the command:
-//! `--status` puts a line `ok` or `error` before the reply, and `--json` asks for JSON.
+//! That is the C tool's protocol. Ours adds three words that may come before the command:
+//! `--status` puts a line `ok` or `error` before the reply, `--length` is the same with the reply's
+//! length in bytes on that line, and `--json` asks for JSON.
 
 mod client;
 mod connection;
@@ -9,7 +10,7 @@ mod listener;
 mod server;
 
 pub use self::client::{ask, send_plain};
-pub use self::server::{Limits, Server};
+pub use self::server::{ClientId, Limits, Server};
 
 /// The socket of the C daemon and `bcom`.
 pub const DEFAULT_SOCKET: &str = "/run/ib2roce.sock";
@@ -20,8 +21,9 @@ pub const MAX_REQUEST: usize = 64 << 10;
 
 const STATUS: &str = "--status ";
 const JSON: &str = "--json ";
-const OK: &str = "ok\n";
-const ERROR: &str = "error\n";
+const LENGTH: &str = "--length ";
+const OK: &str = "ok";
+const ERROR: &str = "error";
 
 /// A client's command.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,9 +58,10 @@ impl Reply {
 }
 
 /// The form of reply that a request asks for.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Form {
     status: bool,
+    length: bool,
     json: bool,
 }
 
@@ -67,13 +70,12 @@ impl Form {
     fn split(mut request: &[u8]) -> (Form, &[u8]) {
         let mut form = Form::default();
         loop {
-            if let Some(rest) = request.strip_prefix(STATUS.as_bytes()) {
-                (form.status, request) = (true, rest);
-            } else if let Some(rest) = request.strip_prefix(JSON.as_bytes()) {
-                (form.json, request) = (true, rest);
-            } else {
-                return (form, request);
-            }
+            let words =
+                [(STATUS, &mut form.status), (LENGTH, &mut form.length), (JSON, &mut form.json)];
+            let found = words.into_iter().find(|(word, _)| request.starts_with(word.as_bytes()));
+            let Some((word, asked)) = found else { return (form, request) };
+            *asked = true;
+            request = &request[word.len()..];
         }
     }
 
@@ -81,8 +83,11 @@ impl Form {
         if !body.is_empty() && !body.ends_with('\n') {
             body.push('\n');
         }
-        if self.status {
-            body.insert_str(0, if ok { OK } else { ERROR });
+        let status = if ok { OK } else { ERROR };
+        if self.length {
+            body.insert_str(0, &format!("{status} {}\n", body.len()));
+        } else if self.status {
+            body.insert_str(0, &format!("{status}\n"));
         }
         // The limit on buffered replies counts lengths.
         body.shrink_to_fit();

@@ -20,6 +20,8 @@ const EVENTS: usize = 8;
 const ACCEPTS: usize = 32;
 /// A client is not idle before this: it may not have had the CPU since it connected.
 const GRACE: Duration = Duration::from_millis(250);
+/// Likewise for one that is sent a reply, while the replies are over their limit.
+const READ_GRACE: Duration = Duration::from_secs(1);
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 /// What clients may take of the daemon.
@@ -27,8 +29,10 @@ const DRAIN_TIME: Duration = Duration::from_secs(1);
 #[non_exhaustive]
 pub struct Limits {
     /// Clients at once, 128. Further ones wait, and take the place of the one idle for longest.
+    /// As many again may have deferred requests, and so keep nobody out.
     pub clients: usize,
-    /// Bytes of unread replies, 64 MiB. Beyond it the clients idle for longest are dropped.
+    /// Bytes of unread replies, 64 MiB. Beyond it deferred requests wait, and clients that have read
+    /// nothing for a second are dropped.
     pub buffered: usize,
     /// The time to send a request, and to take each next part of the reply, 30 s.
     pub timeout: Duration,
@@ -39,6 +43,10 @@ impl Default for Limits {
         Limits { clients: 128, buffered: 64 << 20, timeout: Duration::from_secs(30) }
     }
 }
+
+/// A client whose request was deferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClientId(u64);
 
 /// The control socket. Dropping it removes the paths that it created and still owns.
 ///
@@ -114,12 +122,23 @@ impl Server {
     /// When [`serve`](Self::serve) is due, if the descriptor stays quiet.
     pub fn deadline(&self) -> Option<Instant> {
         let timeout = self.idlest(|_| true).map(|(_, since)| since + self.limits.timeout);
-        timeout.into_iter().chain(self.paused).min()
+        let shedding = self.idlest_over_limit().map(|(_, since)| since + READ_GRACE);
+        [timeout, shedding, self.paused].into_iter().flatten().min()
     }
 
     /// Attends to a few clients without waiting, and calls `handle` for each complete request.
     /// The descriptor stays readable while there is more to do.
     pub fn serve(&mut self, now: Instant, mut handle: impl FnMut(&Request) -> Reply) {
+        self.serve_or_defer(now, |request| Some(handle(request)));
+    }
+
+    /// The same, but a request for which `handle` returns `None` is kept for
+    /// [`next_deferred`](Self::next_deferred).
+    pub fn serve_or_defer(
+        &mut self,
+        now: Instant,
+        mut handle: impl FnMut(&Request) -> Option<Reply>,
+    ) {
         if self.paused.is_some_and(|until| until <= now) {
             self.pause(None);
         }
@@ -139,16 +158,43 @@ impl Server {
         {
             self.dismiss(token, "no request came in time: send a command and a newline");
         }
+        while let Some((token, since)) = self.idlest_over_limit()
+            && since + READ_GRACE <= now
+            && !self.clients[&token].awaits_turn()
+        {
+            self.dismiss(token, "too many replies are unread");
+        }
+    }
+
+    /// The oldest deferred request, which must be given a [`reply`](Self::reply). There is none
+    /// while the unread replies are over their limit.
+    pub fn next_deferred(&mut self) -> Option<(ClientId, Request)> {
+        if self.idlest_over_limit().is_some() {
+            return None;
+        }
+        let mut clients = self.clients.iter_mut();
+        clients.find_map(|(token, client)| Some((ClientId(*token), client.take_deferred()?)))
+    }
+
+    /// Answers a deferred request.
+    pub fn reply(&mut self, ClientId(token): ClientId, reply: Reply, now: Instant) {
+        if let Some(client) = self.clients.get_mut(&token) {
+            _ = self.epoll.add(&client.stream, EpollEvent::new(EpollFlags::EPOLLOUT, token));
+            let next = client.reply(now, reply);
+            self.follow(token, next);
+        }
     }
 
     /// Stops listening, and gives the replies that are under way a second to be read.
     pub fn drain(&mut self) {
         self.pause(Some(Instant::now()));
-        (self.listeners, self.paused) = (Vec::new(), None);
-        while let Some((token, _)) = self.idlest(|client| client.buffered() == 0) {
+        self.listeners.clear();
+        self.paused = None;
+        while let Some((&token, _)) = self.clients.iter().find(|(_, it)| it.buffered() == 0) {
             self.dismiss(token, "ib2roce is shutting down");
         }
-        let (end, mut events) = (Instant::now() + DRAIN_TIME, [EpollEvent::empty(); EVENTS]);
+        let end = Instant::now() + DRAIN_TIME;
+        let mut events = [EpollEvent::empty(); EVENTS];
         while !self.clients.is_empty() && Instant::now() < end {
             let count = self.epoll.wait(&mut events, 50u8).unwrap_or(0);
             for token in events[..count].iter().map(EpollEvent::data) {
@@ -163,7 +209,7 @@ impl Server {
 
     fn accept(&mut self, listener: usize, now: Instant) {
         for turn in 0..ACCEPTS {
-            if self.clients.len() >= self.limits.clients {
+            if self.clients.len() - self.deferred() >= self.limits.clients {
                 // Only on the first turn is it known that somebody waits.
                 if turn > 0 || !self.make_room(now) {
                     return;
@@ -177,7 +223,8 @@ impl Server {
                     {
                         self.clients.insert(self.next_token, Connection::new(stream, now));
                     }
-                    (self.next_token, self.failing) = (self.next_token + 1, false);
+                    self.next_token += 1;
+                    self.failing = false;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock || turn > 0 => return,
                 // Out of descriptors or memory. The socket stays readable, and must not be spun on.
@@ -224,25 +271,27 @@ impl Server {
             Next::Write => {
                 let mut event = EpollEvent::new(EpollFlags::EPOLLOUT, token);
                 _ = self.epoll.modify(&self.clients[&token].stream, &mut event);
-                self.shed_replies(token);
             }
+            Next::Reply if self.deferred() > self.limits.clients => {
+                self.dismiss(token, "too many reports are waiting to be built: try again later");
+            }
+            // Or a client that has hung up would keep the descriptor readable.
+            Next::Reply => _ = self.epoll.delete(&self.clients[&token].stream),
         }
     }
 
-    /// Keeps the buffered replies within their limit, but never at the cost of `spared`'s.
-    fn shed_replies(&mut self, spared: u64) {
-        let Some(spared) = self.clients.remove_entry(&spared) else { return };
-        let room = self.limits.buffered.saturating_sub(spared.1.buffered());
-        while self.clients.values().map(Connection::buffered).sum::<usize>() > room
-            && let Some((token, _)) = self.idlest(|client| client.buffered() > 0)
-        {
-            self.dismiss(token, "too many replies are unread");
-        }
-        self.clients.extend([spared]);
+    fn deferred(&self) -> usize {
+        self.clients.values().filter(|client| client.is_deferred()).count()
+    }
+
+    /// The reader that has been idle for longest, if the unread replies are over their limit.
+    fn idlest_over_limit(&self) -> Option<(u64, Instant)> {
+        let unread: usize = self.clients.values().map(Connection::buffered).sum();
+        self.idlest(|client| client.buffered() > 0).filter(|_| unread > self.limits.buffered)
     }
 
     fn idlest(&self, among: impl Fn(&Connection) -> bool) -> Option<(u64, Instant)> {
-        let clients = self.clients.iter().filter(|(_, client)| among(client));
+        let clients = self.clients.iter().filter(|(_, it)| !it.is_deferred() && among(it));
         clients.map(|(token, client)| (*token, client.since)).min_by_key(|(_, since)| *since)
     }
 
