@@ -102,6 +102,18 @@ fn each_of_a_crowd_gets_its_own_reply() {
 }
 
 #[test]
+fn each_of_a_crowd_gets_its_whole_report() {
+    let site = Site::new();
+    let _bridge = site.start("--groups 2000");
+    let crowd: Vec<_> = (0..24).map(|_| send(&site, b"--json multicast\n")).collect();
+    assert!(site.ask("activate 10s").starts_with("Active for"));
+    for client in crowd {
+        let report: Value = serde_json::from_str(&reply(client)).unwrap();
+        assert_eq!(report["groups"].as_array().unwrap().len(), 2000);
+    }
+}
+
+#[test]
 fn slow_silent_vanished_and_oversize_clients_harm_nobody() {
     let site = Site::new();
     let mut bridge = site.start("");

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
+use std::sync::{Arc, OnceLock};
 
 use ib2roce_core::meter::Reading;
 use ib2roce_core::pgm::{Counts, Stream};
@@ -65,7 +66,7 @@ fn since(mut counters: Named, before: &Named) -> Named {
 }
 
 /// The counters as they were at the last `zap`, and what they have counted since.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Baseline {
     lanes: Vec<PerSide<Traffic>>,
     joins: PerSide<Named>,
@@ -74,21 +75,17 @@ pub(crate) struct Baseline {
     evictions: u64,
     meters: Vec<Reading>,
     groups: HashMap<Ipv4Addr, PerSide<Outcomes>>,
-    /// By lane and serial number.
-    streams: HashMap<(usize, u64), Counts>,
+    pub(crate) streams: Arc<StreamBaseline>,
     pub(crate) taken_at: Option<Time>,
 }
 
 impl Baseline {
+    /// All but the streams, which are left to [`StreamBaseline::fill`].
     pub(crate) fn take<V: Verbs>(control: &Control<V>, now: Time) -> Baseline {
         let stats = control.stats();
-        let lanes = stats.lanes().iter().enumerate();
-        let streams = lanes.clone().flat_map(|(lane, it)| {
-            it.streams.iter(now).map(move |stream| ((lane, stream.serial), stream.counts))
-        });
         Baseline {
-            lanes: lanes
-                .map(|(lane, _)| PerSide::from_fn(|side| Traffic::read(stats, lane, side)))
+            lanes: (0..stats.lanes().len())
+                .map(|lane| PerSide::from_fn(|side| Traffic::read(stats, lane, side)))
                 .collect(),
             joins: PerSide::from_fn(|side| joins(stats.port(side))),
             unicast: PerSide::from_fn(|side| unicast(stats.port(side))),
@@ -96,7 +93,7 @@ impl Baseline {
             evictions: Baseline::default().evictions(stats),
             meters: stats.workers().iter().map(|worker| worker.meter.read()).collect(),
             groups: control.groups().map(|it| (it.group.address(), it.fates)).collect(),
-            streams: streams.collect(),
+            streams: Arc::default(),
             taken_at: Some(now),
         }
     }
@@ -146,9 +143,23 @@ impl Baseline {
         let before = self.groups.get(&view.group.address());
         before.map_or(view.fates[side], |before| view.fates[side].since(&before[side]))
     }
+}
 
-    pub(crate) fn stream(&self, lane: usize, stream: &Stream) -> Counts {
-        let before = self.streams.get(&(lane, stream.serial));
+/// Each stream's counts at the last `zap`, by lane and serial number.
+#[derive(Debug, Default)]
+pub(crate) struct StreamBaseline(OnceLock<HashMap<(usize, u64), Counts>>);
+
+impl StreamBaseline {
+    /// Reads every stream, of which there may be millions.
+    pub(crate) fn fill(&self, stats: &Stats, now: Time) {
+        let streams = stats.lanes().iter().enumerate().flat_map(|(lane, it)| {
+            it.streams.iter(now).map(move |stream| ((lane, stream.serial), stream.counts))
+        });
+        self.0.get_or_init(|| streams.collect());
+    }
+
+    pub(crate) fn counts(&self, lane: usize, stream: &Stream) -> Counts {
+        let before = self.0.get().and_then(|streams| streams.get(&(lane, stream.serial)));
         before.map_or(stream.counts, |before| stream.counts.since(before))
     }
 }

@@ -2,6 +2,7 @@
 //! fails has changed nothing.
 
 use std::fmt;
+use std::sync::{Arc, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::verbs::Verbs;
@@ -9,8 +10,9 @@ use ib2roce_core::{Changes, Control, Flow, Group, Role, Side, Time};
 use ib2roce_settings::Settings;
 use serde::Serialize;
 
-use crate::Console;
 use crate::baseline::Baseline;
+use crate::report::Message;
+use crate::{Console, Job};
 
 /// The groups of one kind that the text of a reload names. Its JSON has them all.
 const NAMED: usize = 20;
@@ -47,12 +49,22 @@ impl fmt::Display for Reloaded {
 }
 
 impl Console {
-    pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> String {
-        self.baseline = Baseline::take(control, now);
+    pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Job {
+        let previous = std::mem::replace(&mut self.baseline, Baseline::take(control, now).into());
         self.rates.forget_peaks();
-        self.watch.iter_mut().for_each(ib2roce_host::Watch::reset);
         control.zap(now);
-        "Ok".to_owned()
+        let streams = self.baseline.streams.clone();
+        let stats = control.stats().clone();
+        let watch = self.watch.clone();
+        Job::build(move || {
+            // Freeing it takes as long as it is large.
+            drop(previous);
+            streams.fill(&stats, now);
+            if let Some(watch) = watch {
+                watch.lock().unwrap_or_else(PoisonError::into_inner).reset();
+            }
+            Message { message: "Ok".to_owned() }
+        })
     }
 
     pub(crate) fn add<V: Verbs>(
@@ -95,7 +107,7 @@ impl Console {
         enable: bool,
         control: &mut Control<V>,
     ) -> Result<String> {
-        let mut settings = self.settings.clone();
+        let mut settings = Settings::clone(&self.settings);
         let line = settings.change_feature(text, enable)?;
         self.adopt(settings, control).map(|_| line)
     }
@@ -135,7 +147,7 @@ impl Console {
     fn regroupable(&self) -> Result<Settings> {
         let bridge = self.settings.config.role == Role::Bridge;
         ensure!(bridge, "mcsender and mclisten keep the groups that they were started with");
-        Ok(self.settings.clone())
+        Ok(Settings::clone(&self.settings))
     }
 
     fn adopt<V: Verbs>(
@@ -145,9 +157,9 @@ impl Console {
     ) -> Result<Changes> {
         let changes = control.reconfigure(&settings.config)?;
         let gone = changes.removed.iter().chain(&changes.changed);
-        gone.for_each(|group| self.baseline.forget(group.address()));
+        gone.for_each(|group| Arc::make_mut(&mut self.baseline).forget(group.address()));
         settings.config = control.config().clone();
-        self.settings = settings;
+        self.settings = Arc::new(settings);
         Ok(changes)
     }
 }

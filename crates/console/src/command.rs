@@ -73,6 +73,15 @@ pub struct Command<'a> {
     pub(crate) parameters: &'a str,
 }
 
+impl Command<'_> {
+    /// Whether its cost grows with the groups, the streams or the host's CPUs. Its
+    /// [`Job`](crate::Job) could then outlast a lease, and must not run on the control thread.
+    pub fn is_slow(&self) -> bool {
+        use Name::*;
+        matches!(self.name, Channels | Cores | Drops | Multicast | Tsi | Zap)
+    }
+}
+
 /// Reads a line, for a program that has these `extras` (name and help) besides the usual commands.
 /// One that is empty, or starts with `#` or white space, names none.
 pub fn parse<'a>(line: &'a str, extras: &[(&'static str, &str)]) -> Result<Option<Command<'a>>> {

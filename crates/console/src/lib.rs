@@ -2,7 +2,8 @@
 //!
 //! A [`Console`] does no I/O of its own, apart from reading config files for `reload` and the
 //! kernel's counts for `cores`: it is given a line, the control plane and the time, and returns
-//! the answer.
+//! the answer. A report whose cost grows with the groups or the streams can be built on another
+//! thread, from a snapshot: see [`Console::prepare`].
 
 #![forbid(unsafe_code)]
 
@@ -10,11 +11,12 @@ mod baseline;
 mod change;
 mod command;
 mod duty;
+mod job;
 mod rates;
 mod recent;
 mod report;
 
-use std::fmt::Display;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use anyhow::{Result, bail};
@@ -22,13 +24,13 @@ use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Time};
 use ib2roce_host::Watch;
 use ib2roce_settings::Settings;
-use serde::Serialize;
 
 use baseline::Baseline;
 use command::Name;
 pub use command::{Command, parse};
+pub use job::Job;
 use rates::Rates;
-use report::{Message, Scene};
+use report::{Message, Snapshot};
 
 /// What a command came to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,12 +42,6 @@ pub struct Answer {
     pub body: String,
     /// What it did besides answering.
     pub effect: Effect,
-}
-
-impl Answer {
-    fn silent(json: bool, effect: Effect) -> Answer {
-        Answer { ok: true, body: if json { "{}" } else { "" }.to_owned(), effect }
-    }
 }
 
 /// What a command did besides answering.
@@ -83,61 +79,71 @@ pub struct Placement {
     pub node: Option<usize>,
 }
 
+/// Converts the bridge's time to UTC.
+#[derive(Clone, Copy, Debug)]
+struct WallClock {
+    at: Time,
+    showed: SystemTime,
+}
+
+impl WallClock {
+    fn read(self, at: Time) -> SystemTime {
+        (self.showed + at.since(self.at) - self.at.since(at)).max(SystemTime::UNIX_EPOCH)
+    }
+
+    fn utc(self, at: Time) -> String {
+        humantime::format_rfc3339_micros(self.read(at)).to_string()
+    }
+}
+
 /// The state that commands share: the settings, and what `zap` has set aside.
 #[derive(Debug)]
 pub struct Console {
-    settings: Settings,
+    settings: Arc<Settings>,
     placements: Vec<Placement>,
-    watch: Option<Watch>,
-    baseline: Baseline,
+    /// Only jobs lock it, since it reads files.
+    watch: Option<Arc<Mutex<Watch>>>,
+    baseline: Arc<Baseline>,
     rates: Rates,
     started_at: Time,
-    /// A time, and what the wall clock showed then.
-    wall: (Time, SystemTime),
+    wall: WallClock,
     recent: recent::Recent,
 }
 
 impl Console {
     /// A console for a bridge that was started at `now` with `settings`, and has these workers.
     pub fn new(settings: Settings, placements: Vec<Placement>, now: Time) -> Console {
-        let rates = Rates::new(settings.config.lanes, now);
-        let ((baseline, recent), wall) = (Default::default(), (now, SystemTime::UNIX_EPOCH));
         Console {
-            settings,
+            rates: Rates::new(settings.config.lanes, now),
+            settings: Arc::new(settings),
             placements,
             watch: None,
-            baseline,
-            rates,
+            baseline: Arc::default(),
             started_at: now,
-            wall,
-            recent,
+            wall: WallClock { at: now, showed: SystemTime::UNIX_EPOCH },
+            recent: recent::Recent::default(),
         }
     }
 
     /// Has `cores` name suspects. `watch` has the workers' threads, in their order.
     #[must_use]
     pub fn watching(self, watch: Watch) -> Console {
-        Console { watch: Some(watch), ..self }
+        Console { watch: Some(Arc::new(Mutex::new(watch))), ..self }
     }
 
     /// Says what the wall clock shows at `now`, so that times can be given in UTC.
     pub fn set_wall_clock(&mut self, now: Time, wall: SystemTime) {
-        self.wall = (now, wall);
+        self.wall = WallClock { at: now, showed: wall };
     }
 
     /// What the wall clock showed, or will show, `at` some time.
     pub fn wall_clock(&self, at: Time) -> SystemTime {
-        let (then, wall) = self.wall;
-        (wall + at.since(then) - then.since(at)).max(SystemTime::UNIX_EPOCH)
-    }
-
-    fn utc(&self, at: Time) -> String {
-        humantime::format_rfc3339_micros(self.wall_clock(at)).to_string()
+        self.wall.read(at)
     }
 
     /// Keeps a line of the log for `recent`.
     pub fn note(&mut self, now: Time, warning: bool, text: &str) {
-        self.recent.push(self.utc(now), warning, text);
+        self.recent.push(self.wall.utc(now), warning, text);
     }
 
     /// The settings, as commands have left them.
@@ -168,75 +174,74 @@ impl Console {
         now: Time,
         extras: &mut impl Extras,
     ) -> Answer {
-        let outcome = parse(line, extras.commands()).and_then(|command| match command {
-            Some(command) => self.run(command, json, control, now, extras),
-            None => Ok(Answer::silent(json, Effect::None)),
-        });
-        outcome.unwrap_or_else(|error| {
-            let error = format!("{error:#}");
-            let body = if json { serde_json::json!({ "error": error }).to_string() } else { error };
-            Answer { ok: false, body, effect: Effect::None }
-        })
+        self.prepare(line, json, control, now, extras).run()
     }
 
-    fn run<V: Verbs>(
+    /// Does the part of [`execute`](Self::execute) that needs the control plane, and returns the
+    /// rest. Run the jobs of [slow](Command::is_slow) commands in order, on another thread.
+    pub fn prepare<V: Verbs>(
         &mut self,
-        Command { name, parameters }: Command<'_>,
+        line: &str,
         json: bool,
         control: &mut Control<V>,
         now: Time,
         extras: &mut impl Extras,
-    ) -> Result<Answer> {
-        let done = |body| Answer { ok: true, body, effect: Effect::Changed };
-        let changed = |message| render(&Message { message }, json).map(done);
+    ) -> Job {
+        let job = parse(line, extras.commands()).and_then(|command| match command {
+            Some(command) => self.dispatch(command, control, now, extras),
+            None => Ok(Job::silent()),
+        });
+        job.unwrap_or_else(Job::failed).in_json(json)
+    }
+
+    fn dispatch<V: Verbs>(
+        &mut self,
+        command: Command<'_>,
+        control: &mut Control<V>,
+        now: Time,
+        extras: &mut impl Extras,
+    ) -> Result<Job> {
+        let Command { name, parameters } = command;
+        let changed = |message| Job::show(Message { message }).with_effect(Effect::Changed);
         control.collect_history();
-        let body = match name {
-            Name::Quit => return Ok(Answer::silent(json, Effect::Quit)),
+        let snapshot = || Snapshot::take(self, control, now, command.is_slow());
+        Ok(match name {
+            Name::Quit => Job::silent().with_effect(Effect::Quit),
             Name::Health => {
                 let health = duty::health(control, now);
-                return Ok(Answer {
-                    ok: health.healthy,
-                    body: render(&health, json)?,
-                    effect: Effect::None,
-                });
+                let healthy = health.healthy;
+                Job::show(health).with_status(healthy)
             }
-            // The control plane logs a change of duty. Renewals, several a second, are none.
-            Name::Activate => render(&duty::change(control, Some(parameters), now)?, json),
-            Name::Standby => render(&duty::change(control, None, now)?, json),
-            Name::Recent => render(&self.recent, json),
-            Name::Zap => return changed(self.zap(control, now)),
-            Name::Add => return changed(self.add(parameters, control)?),
-            Name::Remove => return changed(self.remove(parameters, control)?),
-            Name::Reload => return render(&self.reload(control)?, json).map(done),
+            // No effect to log: the control plane logs activations, and renewals are too many.
+            Name::Activate => Job::show(duty::change(control, Some(parameters), now)?),
+            Name::Standby => Job::show(duty::change(control, None, now)?),
+            Name::Recent => Job::show(self.recent.clone()),
+            Name::Zap => self.zap(control, now).with_effect(Effect::Changed),
+            Name::Add => changed(self.add(parameters, control)?),
+            Name::Remove => changed(self.remove(parameters, control)?),
+            Name::Reload => Job::show(self.reload(control)?).with_effect(Effect::Changed),
             Name::Enable | Name::Disable if !parameters.is_empty() => {
-                return changed(self.change_feature(parameters, name == Name::Enable, control)?);
+                changed(self.change_feature(parameters, name == Name::Enable, control)?)
             }
-            Name::Extra(name) => return changed(extras.execute(name, parameters)?),
-            Name::Enable | Name::Disable => render(&report::features(&self.settings), json),
-            Name::Help => render(&report::help(self.settings.config.role, extras.commands()), json),
+            Name::Extra(name) => changed(extras.execute(name, parameters)?),
+            Name::Enable | Name::Disable => Job::show(report::features(&self.settings)),
+            Name::Help => Job::show(report::help(self.settings.config.role, extras.commands())),
             Name::Interfaces if !parameters.is_empty() => {
-                let inventory = control.inventory()?;
-                render(&self.scene(control, now).interface(parameters, &inventory)?, json)
+                Job::show(snapshot().interface(parameters, &control.inventory()?)?)
             }
-            Name::Interfaces => render(&self.scene(control, now).interfaces(), json),
-            Name::Cores => render(&self.scene(control, now).cores(), json),
-            Name::Events => render(&self.scene(control, now).events(), json),
-            Name::Channels => render(&self.scene(control, now).channels(), json),
-            Name::Status => render(&self.scene(control, now).status(), json),
-            Name::Buffers => render(&self.scene(control, now).buffers(), json),
-            Name::Multicast => render(&self.scene(control, now).multicast(), json),
-            Name::Tsi => render(&self.scene(control, now).tsi(parameters), json),
-            Name::Endpoints => render(&self.scene(control, now).endpoints(), json),
-            Name::Drops => render(&self.scene(control, now).drops(), json),
-        };
-        Ok(Answer { ok: true, body: body?, effect: Effect::None })
+            Name::Interfaces => Job::show(snapshot().interfaces()),
+            Name::Events => Job::show(snapshot().events(control, self.deadline())),
+            Name::Status => Job::show(snapshot().status(control, self.started_at)),
+            Name::Buffers => Job::show(snapshot().buffers()),
+            Name::Endpoints => Job::show(snapshot().endpoints(control)),
+            Name::Cores => snapshot().into_job(Snapshot::cores),
+            Name::Channels => snapshot().into_job(Snapshot::channels),
+            Name::Multicast => snapshot().into_job(Snapshot::multicast),
+            Name::Drops => snapshot().into_job(Snapshot::drops),
+            Name::Tsi => {
+                let kind = parameters.to_owned();
+                snapshot().into_job(move |snapshot| snapshot.tsi(&kind))
+            }
+        })
     }
-
-    fn scene<'a, V: Verbs>(&'a self, control: &'a Control<V>, now: Time) -> Scene<'a, V> {
-        Scene { console: self, control, now }
-    }
-}
-
-fn render(report: &(impl Serialize + Display), json: bool) -> Result<String> {
-    Ok(if json { serde_json::to_string(report)? } else { report.to_string() })
 }

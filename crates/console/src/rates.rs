@@ -30,7 +30,7 @@ pub(crate) struct ChannelRates {
     pub(crate) sent: Rate,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rates {
     pub(crate) sampled_at: Time,
     pub(crate) lanes: Vec<PerSide<ChannelRates>>,

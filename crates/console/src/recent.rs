@@ -7,13 +7,13 @@ use serde::Serialize;
 
 const KEPT: usize = 200;
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Recent {
     /// The oldest first.
     events: VecDeque<Line>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Line {
     at: String,
     warning: bool,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use ib2roce_console::{Answer, Console, Effect, Extras};
+use ib2roce_console::{Answer, Console, Effect, Extras, Job};
 use ib2roce_core::{Control, Severity, Time};
 use ib2roce_metrics::Exporter;
 use ib2roce_service::{Input, Log, Prompt, Reply, Server};
@@ -15,6 +15,7 @@ use nix::sys::signalfd::SignalFd;
 use tracing::{debug, info, warn};
 
 use super::recorder::Recorder;
+use super::reporter::{Reporter, Requester};
 use super::systemd::Systemd;
 use super::wait::{Bell, Clock, readable};
 use super::{Backend, Extension, Wish, worker};
@@ -37,10 +38,13 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) extension: &'a mut E,
     pub(super) clock: Clock,
     pub(super) signals: SignalFd,
-    /// Rung by workers that have reported.
+    /// Rung by workers that have reported, and by the reporter.
     pub(super) bell: Arc<Bell>,
     pub(super) server: Option<Server>,
     pub(super) prompt: Option<Prompt>,
+    /// A slow command from the prompt, until the reporter is free.
+    pub(super) deferred_line: Option<String>,
+    pub(super) reporter: Reporter,
     pub(super) systemd: Systemd,
     pub(super) metrics: Option<Exporter>,
     pub(super) recorder: Option<Recorder>,
@@ -105,15 +109,19 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             None => None,
         };
         if let Some(mut server) = self.server.take() {
-            server.serve(Instant::now(), |request| {
-                let Answer { ok, body, .. } = self.execute(&request.line, request.json, &mut cause);
-                Reply { ok, body }
+            server.serve_or_defer(Instant::now(), |request| {
+                (!is_slow(&request.line)).then(|| {
+                    let job = self.prepare(&request.line, request.json, &mut cause);
+                    let Answer { ok, body, .. } = job.run();
+                    Reply { ok, body }
+                })
             });
             self.server = Some(server);
         }
         match self.prompt.as_mut().and_then(Prompt::poll) {
+            Some(Input::Line(line)) if is_slow(&line) => self.deferred_line = Some(line),
             Some(Input::Line(line)) => {
-                let answer = self.execute(&line, false, &mut cause);
+                let answer = self.prepare(&line, false, &mut cause).run();
                 self.prompt.iter_mut().for_each(|prompt| prompt.answer(&answer.body));
             }
             Some(Input::End) if self.extension.quits_at_end_of_input() => {
@@ -121,13 +129,36 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             }
             Some(Input::End) | None => {}
         }
+        self.step_reporter(&mut cause);
         Ok(cause)
     }
 
-    fn execute(&mut self, line: &str, json: bool, cause: &mut Option<&'static str>) -> Answer {
+    /// Delivers the report that is ready, and starts the next slow command.
+    fn step_reporter(&mut self, cause: &mut Option<&'static str>) {
+        match (self.reporter.poll(), &mut self.server, &mut self.prompt) {
+            (Some((Requester::Client(client), reply)), Some(server), _) => {
+                server.reply(client, reply, Instant::now());
+            }
+            (Some((Requester::Prompt, reply)), _, Some(prompt)) => prompt.answer(&reply.body),
+            _ => {}
+        }
+        if !self.reporter.is_idle() {
+            return;
+        }
+        if let Some(line) = self.deferred_line.take() {
+            let job = self.prepare(&line, false, cause);
+            self.reporter.submit(Requester::Prompt, job);
+        } else if let Some((client, request)) = self.server.as_mut().and_then(Server::next_deferred)
+        {
+            let job = self.prepare(&request.line, request.json, cause);
+            self.reporter.submit(Requester::Client(client), job);
+        }
+    }
+
+    fn prepare(&mut self, line: &str, json: bool, cause: &mut Option<&'static str>) -> Job {
         let extras = &mut Commands(&mut *self.extension, PhantomData);
-        let answer = self.console.execute(line, json, &mut self.control, self.clock.now(), extras);
-        match answer.effect {
+        let job = self.console.prepare(line, json, &mut self.control, self.clock.now(), extras);
+        match job.effect() {
             Effect::None => {}
             Effect::Quit => *cause = Some("quit"),
             Effect::Changed => {
@@ -135,7 +166,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
                 self.log.level().set(self.console.settings().log_level);
             }
         }
-        answer
+        job
     }
 
     /// Returns when to step again, or `None` once the bridge has stopped.
@@ -181,4 +212,9 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let fds: Vec<_> = always.into_iter().chain(optional.into_iter().flatten()).collect();
         self.clock.wait(&mut fds.iter().map(readable).collect::<Vec<_>>(), Some(until))
     }
+}
+
+fn is_slow(line: &str) -> bool {
+    // An extension's commands come last in the search, so they hide none of these.
+    matches!(ib2roce_console::parse(line, &[]), Ok(Some(command)) if command.is_slow())
 }

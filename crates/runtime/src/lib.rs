@@ -12,6 +12,7 @@ mod memory;
 mod metrics;
 mod quiet;
 mod recorder;
+mod reporter;
 mod systemd;
 mod wait;
 mod worker;
@@ -37,6 +38,7 @@ pub use cpus::nearest as nearest_cpus;
 pub use extension::{Extension, Wish};
 pub use memory::explain;
 use recorder::Recorder;
+use reporter::Reporter;
 use systemd::Systemd;
 use wait::{Bell, Clock};
 
@@ -133,6 +135,7 @@ fn serve<V: Backend>(
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
     let (prompt, console) = (prompt.transpose()?, Console::new(settings, placements, clock.now()));
     let console = console.watching(Watch::new(System::real(), watched));
+    let reporter = Reporter::start(bell.clone())?;
     daemon.into_iter().for_each(Daemon::started);
     ControlThread {
         control,
@@ -143,6 +146,8 @@ fn serve<V: Backend>(
         bell,
         server,
         prompt,
+        deferred_line: None,
+        reporter,
         systemd,
         metrics,
         recorder,

@@ -54,6 +54,28 @@ fn json(desk: &mut Desk, line: &str) -> Value {
 }
 
 #[test]
+fn the_stream_table_is_read_by_the_job_and_not_by_the_control_thread() {
+    let mut desk = Desk::new(TWO_GROUPS);
+    let now = desk.trio.fabric.now();
+    let [before, zap] =
+        ["tsi", "zap"].map(|it| desk.console.prepare(it, true, desk.trio.control(), now, &mut ()));
+    // The stream begins after both were prepared, and the bridge goes on taking commands.
+    let data = [1, 2].map(|sequence| desk.trio.packet(Kind::Odata, &[sequence, 1], b""));
+    desk.trio.send(0, data);
+    assert_eq!(desk.execute("activate 300ms", false).body, "Active for 300 ms");
+    let [before, zap] = std::thread::spawn(|| [before.run(), zap.run()]).join().unwrap();
+    let before: Value = serde_json::from_str(&before.body).unwrap();
+    assert_eq!([&before["total"], &before["counts"]["odata"]], [1, 2]);
+    assert_eq!(zap.body, r#"{"message":"Ok"}"#);
+    let after = json(&mut desk, "tsi");
+    assert_eq!([&after["total"], &after["counts"]["odata"]], [1, 0]);
+
+    let is_slow = |line| ib2roce_console::parse(line, &[]).unwrap().unwrap().is_slow();
+    assert_eq!(["tsi all", "z", "multicast", "drops", "cores", "channels"].map(is_slow), [true; 6]);
+    assert_eq!(["activate 1s", "standby", "health", "status", "quit"].map(is_slow), [false; 5]);
+}
+
+#[test]
 fn every_command_of_the_c_tool_has_its_keys_a_json_form_and_a_row_in_the_manual() {
     let manual = include_str!("../../../docs/from-c.md");
     for (line, keys) in C_COMMANDS {

@@ -3,11 +3,10 @@
 use std::fmt;
 
 use ib2roce_core::stats::DropReason;
-use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{PortView, Side};
 use serde::Serialize;
 
-use super::{Keyed, Scene, SideName};
+use super::{Keyed, SideName, Snapshot};
 use crate::baseline::{Named, Traffic};
 
 #[derive(Serialize)]
@@ -83,10 +82,10 @@ impl fmt::Display for Channels {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn channels(&self) -> Channels {
-        let mut groups = vec![0; self.control.config().lanes];
-        self.control.groups().for_each(|it| groups[it.lane] += 1);
+        let mut groups = vec![0; self.config.lanes];
+        self.groups.iter().for_each(|it| groups[it.lane] += 1);
         let mut channels = Vec::new();
         for (side, port) in self.ports() {
             let lanes = groups.iter().enumerate();
@@ -96,13 +95,14 @@ impl<V: Verbs> Scene<'_, V> {
     }
 
     fn channel(&self, side: Side, port: &PortView, lane: usize, groups: usize) -> Channel {
-        let (stats, baseline) = (self.control.stats(), &self.console.baseline);
+        let Snapshot { stats, baseline, .. } = self;
         let directions = &stats.lanes()[lane].directions;
-        let (ingress, feeder) = (&directions[side], &directions[side.other()]);
-        let (arrived, left) =
-            (baseline.lane(stats, lane, side), baseline.lane(stats, lane, side.other()));
-        let (qpn, rates) =
-            (self.control.queue_number(lane, side), self.console.rates.lanes[lane][side]);
+        let ingress = &directions[side];
+        let egress = &directions[side.other()];
+        let arrived = baseline.lane(stats, lane, side);
+        let left = baseline.lane(stats, lane, side.other());
+        let qpn = self.qpns[lane][side];
+        let rates = self.rates.lanes[lane][side];
         let mut counters = packet_counters(&arrived, &left);
         // Joins belong to the port. Shown once, they add up over its channels.
         if lane == 0 {
@@ -118,10 +118,10 @@ impl<V: Verbs> Scene<'_, V> {
             receives_posted: qpn
                 .map_or(0, |_| u64::from(port.receives).saturating_sub(ingress.unfinished())),
             receives: port.receives,
-            sends_posted: feeder.unfinished().saturating_sub(feeder.held()).min(port.sends.into()),
+            sends_posted: egress.unfinished().saturating_sub(egress.held()).min(port.sends.into()),
             sends: port.sends,
             largest_turn: ingress.largest_turn(),
-            backlog: feeder.held(),
+            backlog: egress.held(),
             backlog_drops: left.outcomes.dropped(DropReason::TooOld),
             rates: Keyed(vec![
                 ("pps_in", rates.received.now),

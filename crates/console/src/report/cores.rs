@@ -1,16 +1,16 @@
 //! `cores`: each worker's stalls, and what they leave of its lanes' tolerance.
 
 use std::fmt;
+use std::sync::PoisonError;
 use std::time::Duration;
 
 use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
-use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{PollMode, Side};
-use ib2roce_host::{Suspects, Tally, Watch};
+use ib2roce_host::{Suspects, Tally};
 use serde::Serialize;
 
 use super::channels::Channel;
-use super::{Scene, SideName, brief};
+use super::{SideName, Snapshot, brief};
 
 #[derive(Serialize)]
 pub(crate) struct Cores {
@@ -210,13 +210,14 @@ impl From<&Reading> for Turns {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn cores(&self) -> Cores {
-        let config = self.control.config();
-        let watch = self.console.watch.as_ref().filter(|_| config.meter);
-        let mut suspects = watch.map(Watch::read).unwrap_or_default().into_iter();
+        let config = &self.config;
+        let watch = self.watch.as_ref().filter(|_| config.meter);
+        let suspects = watch.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner).read());
+        let mut suspects = suspects.unwrap_or_default().into_iter();
         let cores = (0..config.workers).map(|core| {
-            let place = self.console.placements.get(core).copied().unwrap_or_default();
+            let place = self.placements.get(core).copied().unwrap_or_default();
             let meter =
                 config.meter.then(|| self.metered(core, suspects.next().unwrap_or_default()));
             Core { core, cpu: place.cpu, numa_node: place.node, meter, channels: Vec::new() }
@@ -234,9 +235,9 @@ impl<V: Verbs> Scene<'_, V> {
     }
 
     fn metered(&self, core: usize, suspects: Suspects) -> Metered {
-        let (config, stats) = (self.control.config(), self.control.stats());
-        let (reading, worst) =
-            (self.console.baseline.meter(stats, core), self.control.worst_stalls(core));
+        let Snapshot { config, stats, .. } = self;
+        let reading = self.baseline.meter(stats, core);
+        let worst = &self.worst_stalls[core];
         let drain = worst
             .first()
             .filter(|it| it.length == reading.worst_stall)
@@ -249,7 +250,7 @@ impl<V: Verbs> Scene<'_, V> {
             );
         }
         let line = |stall: &Stall| StallLine {
-            at: self.console.utc(stall.at),
+            at: self.wall.utc(stall.at),
             length_ns: nanos(stall.length),
             backlog: stall.backlog,
             drain_ns: stall.drained_after.map(nanos),

@@ -4,10 +4,9 @@ use std::fmt;
 use std::net::Ipv4Addr;
 
 use ib2roce_core::Side;
-use ib2roce_core::verbs::Verbs;
 use serde::Serialize;
 
-use super::{Keyed, Scene, SideName};
+use super::{Keyed, SideName, Snapshot};
 
 #[derive(Serialize)]
 pub(crate) struct Drops {
@@ -54,7 +53,7 @@ impl fmt::Display for Drops {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn drops(&self) -> Drops {
         Drops { sides: self.ports().map(|(side, _)| self.side_drops(side)).collect() }
     }
@@ -67,9 +66,9 @@ impl<V: Verbs> Scene<'_, V> {
             intended: reason.is_intended(),
             meaning: reason.meaning(),
         });
-        let groups = self.control.groups().map(|view| GroupDrops {
+        let groups = self.groups.iter().map(|view| GroupDrops {
             group: view.group.address(),
-            dropped: Keyed::drops(&self.console.baseline.group(&view, side)),
+            dropped: Keyed::drops(&self.baseline.group(view, side)),
         });
         SideDrops {
             side: SideName(side),

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::net::Ipv4Addr;
 
-use ib2roce_core::verbs::{LinkLayer, Verbs};
+use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::{Flow, Grant, GroupView, JoinState, PortView, Side};
 use serde::Serialize;
 
 use super::channels::channel_name;
-use super::{Keyed, Scene, SideName};
+use super::{Keyed, SideName, Snapshot};
 
 #[derive(Serialize)]
 pub(crate) struct Multicast {
@@ -98,10 +98,10 @@ impl fmt::Display for Multicast {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn multicast(&self) -> Multicast {
         let ports: Vec<_> = self.ports().collect();
-        let line = |view: GroupView| GroupLine {
+        let line = |view: &GroupView| GroupLine {
             name: self.typed(view.group.address()),
             address: view.group.address(),
             port: view.group.port,
@@ -114,20 +114,20 @@ impl<V: Verbs> Scene<'_, V> {
                 Flow::From(Side::Roce) => "roce_to_ib",
             },
             lane: view.lane,
-            sides: ports.iter().map(|(side, port)| self.member(&view, *side, port)).collect(),
+            sides: ports.iter().map(|(side, port)| self.member(view, *side, port)).collect(),
         };
-        let groups: Vec<_> = self.control.groups().map(line).collect();
+        let groups: Vec<_> = self.groups.iter().map(line).collect();
         let active =
             groups.iter().filter(|it| it.sides.iter().all(|it| it.state == "Joined")).count();
-        Multicast { active, max: self.control.config().max_groups, groups }
+        Multicast { active, max: self.config.max_groups, groups }
     }
 
     pub(super) fn typed(&self, address: Ipv4Addr) -> String {
-        self.console.settings.typed(address).map_or_else(|| address.to_string(), str::to_owned)
+        self.settings.typed(address).map_or_else(|| address.to_string(), str::to_owned)
     }
 
     fn member(&self, view: &GroupView, side: Side, port: &PortView) -> Member {
-        let outcomes = self.console.baseline.group(view, side);
+        let outcomes = self.baseline.group(view, side);
         let infiniband = port.link_layer == LinkLayer::InfiniBand;
         Member {
             side: SideName(side),

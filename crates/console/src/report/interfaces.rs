@@ -5,11 +5,11 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use ib2roce_core::PortView;
-use ib2roce_core::verbs::{GidEntry, GidKind, Inventory, Verbs};
+use ib2roce_core::verbs::{GidEntry, GidKind, Inventory};
 use serde::Serialize;
 
 use super::channels::packet_counters;
-use super::{Keyed, Scene, SideName, side_name};
+use super::{Keyed, SideName, Snapshot, side_name};
 
 #[derive(Serialize)]
 pub(crate) struct Interfaces {
@@ -91,11 +91,11 @@ impl fmt::Display for Detail {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn interfaces(&self) -> Interfaces {
         let summaries = self.ports().map(|(side, _)| {
             let mut counters = packet_counters(&self.traffic(side), &self.traffic(side.other()));
-            counters.extend(self.console.baseline.joins(self.control.stats(), side));
+            counters.extend(self.baseline.joins(&self.stats, side));
             Summary {
                 side: SideName(side),
                 counters: Keyed(counters),

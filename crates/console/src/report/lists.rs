@@ -3,11 +3,11 @@
 use std::fmt;
 
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Lookup, Role};
+use ib2roce_core::{Control, Lookup, Role, Time};
 use ib2roce_settings::{FeatureValue, Settings};
 use serde::Serialize;
 
-use super::{Keyed, Scene, SideName, age};
+use super::{Keyed, SideName, Snapshot, age};
 use crate::command::COMMANDS;
 
 #[derive(Serialize)]
@@ -109,8 +109,8 @@ impl fmt::Display for Endpoints {
         for SideEndpoints { side, datagrams, endpoints } in &self.sides {
             writeln!(f, "{side}: Endpoints={}{datagrams}", endpoints.len())?;
             for Endpoint { address, state, qpn, sent, waiting, idle_seconds } in endpoints {
-                let (qpn, idle) =
-                    (qpn.map_or(String::new(), |it| format!(" QPN={it}")), age(*idle_seconds));
+                let qpn = qpn.map_or(String::new(), |it| format!(" QPN={it}"));
+                let idle = age(*idle_seconds);
                 writeln!(f, " {address} {state}{qpn} Sent={sent} Waiting={waiting} Idle={idle}")?;
             }
         }
@@ -118,10 +118,10 @@ impl fmt::Display for Endpoints {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
-    pub(crate) fn events(&self) -> Events {
-        let rates = (self.console.deadline(), None, "sample the packet rates");
-        let mut timers: Vec<_> = self.control.timers().chain([rates]).collect();
+impl Snapshot {
+    pub(crate) fn events<V: Verbs>(&self, control: &Control<V>, next_sample: Time) -> Events {
+        let rates = (next_sample, None, "sample the packet rates");
+        let mut timers: Vec<_> = control.timers().chain([rates]).collect();
         timers.sort();
         let timers = timers.into_iter().map(|(at, side, what)| Timer {
             in_seconds: at.since(self.now).as_secs_f64(),
@@ -131,20 +131,21 @@ impl<V: Verbs> Scene<'_, V> {
         Events { events: timers.collect() }
     }
 
-    pub(crate) fn endpoints(&self) -> Endpoints {
+    pub(crate) fn endpoints<V: Verbs>(&self, control: &Control<V>) -> Endpoints {
         let endpoint = |it: &ib2roce_core::Endpoint| {
             let (state, qpn) = match it.lookup {
                 Lookup::Resolved(qpn) => ("resolved", Some(qpn.0)),
                 Lookup::Unreachable => ("unreachable", None),
                 _ => ("resolving", None),
             };
-            let (address, idle_seconds) = (it.address.to_string(), self.seconds_since(it.used_at));
+            let address = it.address.to_string();
+            let idle_seconds = self.seconds_since(it.used_at);
             Endpoint { address, state, qpn, sent: it.sent, waiting: it.waiting(), idle_seconds }
         };
         let sides = self.ports().map(|(side, _)| SideEndpoints {
             side: SideName(side),
-            datagrams: Keyed(self.console.baseline.unicast(self.control.stats(), side)),
-            endpoints: self.control.endpoints(side).map(endpoint).collect(),
+            datagrams: Keyed(self.baseline.unicast(&self.stats, side)),
+            endpoints: control.endpoints(side).map(endpoint).collect(),
         });
         Endpoints { sides: sides.collect() }
     }

@@ -6,47 +6,19 @@ mod drops;
 mod groups;
 mod interfaces;
 mod lists;
+mod snapshot;
 mod status;
 mod streams;
 
 use std::fmt;
 use std::time::Duration;
 
+use ib2roce_core::Side;
 use ib2roce_core::stats::Outcomes;
-use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Control, PortView, Side, Time};
 use serde::{Serialize, Serializer};
 
-use crate::Console;
-use crate::baseline::Traffic;
 pub(crate) use lists::{features, help};
-
-/// All that a report is made from.
-pub(crate) struct Scene<'a, V: Verbs> {
-    pub(crate) console: &'a Console,
-    pub(crate) control: &'a Control<V>,
-    pub(crate) now: Time,
-}
-
-impl<V: Verbs> Scene<'_, V> {
-    /// The sides that are switched on.
-    fn ports(&self) -> impl Iterator<Item = (Side, PortView)> {
-        Side::BOTH.into_iter().filter_map(|side| Some((side, self.control.port(side)?)))
-    }
-
-    /// What has arrived on `side` since the last `zap`.
-    fn traffic(&self, side: Side) -> Traffic {
-        self.console.baseline.side(self.control.stats(), side)
-    }
-
-    fn out_of_buffer(&self, side: Side) -> Option<u64> {
-        self.console.baseline.out_of_buffer(self.control.stats(), side)
-    }
-
-    fn seconds_since(&self, at: Time) -> f64 {
-        self.now.since(at).as_secs_f64()
-    }
-}
+pub(crate) use snapshot::Snapshot;
 
 /// As the C tool spells it.
 pub(crate) fn side_name(side: Side) -> &'static str {

@@ -4,11 +4,11 @@ use std::fmt;
 
 use ib2roce_core::stats::BacklogAge;
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{PortView, Side};
+use ib2roce_core::{Control, PortView, Side, Time};
 use serde::Serialize;
 
 use super::streams::PgmCounts;
-use super::{Keyed, Scene, SideName};
+use super::{Keyed, SideName, Snapshot};
 use crate::duty::Standing;
 
 #[derive(Serialize)]
@@ -69,21 +69,23 @@ impl fmt::Display for Buffers {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
-    pub(crate) fn status(&self) -> Status {
+impl Snapshot {
+    pub(crate) fn status<V: Verbs>(&self, control: &Control<V>, started_at: Time) -> Status {
+        let side = |(side, port)| self.side_status(side, port, control.joined(side));
         Status {
             version: env!("CARGO_PKG_VERSION"),
-            uptime_seconds: self.seconds_since(self.console.started_at),
-            ready: self.control.is_ready(),
-            standing: Standing::of(self.control, self.now),
-            groups: self.control.config().groups.len(),
-            sides: self.ports().map(|(side, port)| self.side_status(side, port)).collect(),
+            uptime_seconds: self.seconds_since(started_at),
+            ready: control.is_ready(),
+            standing: Standing::of(control, self.now),
+            groups: self.config.groups.len(),
+            sides: self.ports().map(side).collect(),
         }
     }
 
-    fn side_status(&self, side: Side, port: PortView) -> SideStatus {
-        let (traffic, (pps_in, pps_out)) = (self.traffic(side), self.console.rates.side(side));
-        let lanes = self.control.stats().lanes().iter();
+    fn side_status(&self, side: Side, port: PortView, joined: usize) -> SideStatus {
+        let traffic = self.traffic(side);
+        let (pps_in, pps_out) = self.rates.side(side);
+        let lanes = self.stats.lanes().iter();
         let ages = lanes.filter_map(|lane| lane.directions[side].backlog_age(self.now));
         let age = ages.map(BacklogAge::span).max();
         SideStatus {
@@ -91,7 +93,7 @@ impl<V: Verbs> Scene<'_, V> {
             up: port.address.is_some(),
             device: port.name.device,
             port: port.name.number,
-            joined: self.control.joined(side),
+            joined,
             received: traffic.received,
             forwarded: traffic.outcomes.forwarded(),
             forwarded_bytes: traffic.outcomes.forwarded_bytes(),
@@ -106,7 +108,7 @@ impl<V: Verbs> Scene<'_, V> {
     }
 
     pub(crate) fn buffers(&self) -> Buffers {
-        let lanes = self.control.stats().lanes();
+        let lanes = self.stats.lanes();
         let rings: u64 = self.ports().map(|(_, port)| u64::from(port.receives)).sum();
         let active = lanes.iter().flat_map(|lane| &lane.directions.0).map(|it| it.unfinished());
         Buffers { active: active.sum(), total: rings * lanes.len() as u64 }

@@ -1,15 +1,15 @@
 //! `tsi`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use ib2roce_core::PerSide;
 use ib2roce_core::pgm::{Counts, State, Stream};
-use ib2roce_core::verbs::Verbs;
 use serde::Serialize;
 
-use super::{Keyed, Scene, SideName, age};
+use super::{Keyed, SideName, Snapshot, age};
 
 /// A stream is active this long after its data last moved it on.
 const ACTIVE: Duration = Duration::from_secs(60);
@@ -182,56 +182,62 @@ fn is_listed(letter: char, stream: &Stream) -> bool {
     }
 }
 
-impl<V: Verbs> Scene<'_, V> {
+impl Snapshot {
     pub(crate) fn tsi(&self, kind: &str) -> Tsis {
         let letter = kind.chars().next().unwrap_or('s').to_ascii_lowercase();
-        let (streams, stats) = (self.streams(), self.control.stats());
-        let count = |which: &dyn Fn(&Stream) -> bool| streams.iter().filter(|it| which(it)).count();
-        let listed: Vec<_> =
-            streams.iter().filter(|it| is_listed(letter, it)).take(MOST_LISTED).collect();
-        let sides = self.ports().map(|(side, _)| SideTsis {
-            side: SideName(side),
-            tsis: count(&|it| it.key.side == side),
-            not_pgm: self.traffic(side).not_pgm,
-            streams: listed
-                .iter()
-                .filter(|it| it.key.side == side)
-                .map(|it| self.line(it))
-                .collect(),
+        let mut tsis = PerSide::<usize>::default();
+        let mut states = State::ALL.map(|state| (state.name(), 0));
+        let mut counts = Counts::default();
+        let mut active = 0;
+        let mut with_data = 0;
+        let mut listed = BTreeMap::new();
+        // One pass, which holds no more streams than are listed.
+        self.for_each_stream(|stream| {
+            tsis[stream.key.side] += 1;
+            states[stream.state as usize].1 += 1;
+            counts = [counts, stream.counts].into_iter().sum();
+            active += usize::from(stream.advanced_at.is_some_and(|at| self.now < at + ACTIVE));
+            with_data += usize::from(stream.last.is_some());
+            if is_listed(letter, &stream) {
+                listed.insert(stream.key, stream);
+            }
+            if listed.len() > MOST_LISTED {
+                listed.pop_last();
+            }
+        });
+        let sides = self.ports().map(|(side, _)| {
+            let streams = listed.values().filter(|it| it.key.side == side);
+            SideTsis {
+                side: SideName(side),
+                tsis: tsis[side],
+                not_pgm: self.traffic(side).not_pgm,
+                streams: streams.map(|it| self.line(it)).collect(),
+            }
         });
         Tsis {
-            total: streams.len(),
-            active: count(&|it| it.advanced_at.is_some_and(|at| self.now < at + ACTIVE)),
-            with_data: count(&|it| it.last.is_some()),
-            evicted: self.console.baseline.evictions(stats),
-            states: Keyed(
-                State::ALL
-                    .map(|state| (state.name(), count(&|it| it.state == state) as u64))
-                    .into(),
-            ),
-            counts: streams.iter().map(|it| it.counts).sum::<Counts>().into(),
+            total: tsis.0.iter().sum(),
+            active,
+            with_data,
+            evicted: self.baseline.evictions(&self.stats),
+            states: Keyed(states.into()),
+            counts: counts.into(),
             sides: sides.collect(),
             summary: letter == 's',
         }
     }
 
     /// The streams of the groups that the lanes have now, as they have been since the last `zap`.
-    fn streams(&self) -> Vec<Stream> {
-        let baseline = &self.console.baseline;
+    fn for_each_stream(&self, mut visit: impl FnMut(Stream)) {
         let groups: HashSet<_> =
-            self.control.groups().map(|it| (it.lane, it.group.address())).collect();
-        let mut streams = Vec::new();
-        for (lane, stats) in self.control.stats().lanes().iter().enumerate() {
-            for mut stream in
-                stats.streams.iter(self.now).filter(|it| groups.contains(&(lane, it.key.group)))
-            {
-                stream.counts = baseline.stream(lane, &stream);
-                stream.error_at = stream.error_at.filter(|&at| Some(at) > baseline.taken_at);
-                streams.push(stream);
+            self.groups.iter().map(|it| (it.lane, it.group.address())).collect();
+        for (lane, stats) in self.stats.lanes().iter().enumerate() {
+            let streams = stats.streams.iter(self.now);
+            for mut stream in streams.filter(|it| groups.contains(&(lane, it.key.group))) {
+                stream.counts = self.baseline.streams.counts(lane, &stream);
+                stream.error_at = stream.error_at.filter(|&at| Some(at) > self.baseline.taken_at);
+                visit(stream);
             }
         }
-        streams.sort_unstable_by_key(|it| it.key);
-        streams
     }
 
     fn line(&self, stream: &Stream) -> Line {
