@@ -123,6 +123,27 @@ fn a_file_without_room_or_truncated_does_not_end_the_bridge() {
 }
 
 #[test]
+fn a_deleted_file_is_replaced_by_one_that_can_be_read_alone() {
+    let site = Site::new();
+    let bridge = start(&site);
+    let old = json(&site, &["a.rec"]);
+    fs::remove_file(site.path("a.rec")).unwrap();
+    let new = until("a new recording", || {
+        Some(json(&site, &["a.rec"])).filter(|report| report["traffic"][0].is_object())
+    });
+    assert_eq!(
+        [&new["state"], &new["config"]["groups"]],
+        [&old["state"], &old["config"]["groups"]]
+    );
+    assert!(new["started"].as_str() > old["started"].as_str());
+    assert!(new["events"].to_string().contains("a.rec was deleted"));
+    until("the warning", || bridge.output().contains("a.rec was deleted").then_some(()));
+    assert!(!bridge.output().contains(OFF));
+    assert_eq!(end(bridge, Signal::SIGTERM), Some(0));
+    assert_eq!(json(&site, &["a.rec"])["state"], "stopped");
+}
+
+#[test]
 fn a_simulated_bridge_records_only_when_asked() {
     let site = Site::new();
     fs::create_dir(site.path("none")).unwrap();

@@ -22,7 +22,7 @@ pub enum Error {
     /// Its header is cut short, or does not match its checksum.
     #[error("its header is damaged")]
     Header,
-    /// A page of the mapping has nothing behind it.
-    #[error("the file was truncated, or its disk is full or has failed")]
+    /// Another program has cut the file short while it was being written.
+    #[error("the file was truncated")]
     Fault,
 }

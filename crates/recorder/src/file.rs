@@ -1,13 +1,14 @@
-//! The file's name, its lock, and the earlier runs that are kept beside it.
+//! The file: its name, its lock, writing to it, and the earlier runs that are kept beside it.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
 use nix::libc;
+use tracing::warn;
 
 use crate::Error;
 use crate::format::MAGIC;
@@ -48,9 +49,82 @@ fn is_ours(file: &File) -> bool {
     file.read_exact_at(&mut start, 0).is_ok() && start == *MAGIC
 }
 
+/// Whether `path` is a recording that has ended.
+fn is_earlier_run(path: &Path) -> bool {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    file.is_ok_and(|file| is_ours(&file) && !is_live(&file))
+}
+
+/// The locked file of the current run.
+///
+/// It is written with `pwrite`. Writing back a mapped page would flush the TLB of every worker.
+pub(crate) struct RunFile {
+    pub(crate) path: PathBuf,
+    file: File,
+    length: u64,
+}
+
+impl RunFile {
+    /// A new file of `length` bytes that starts with `header`.
+    pub(crate) fn create(path: &Path, header: &[u8], length: u64) -> Result<RunFile, Error> {
+        let file = freeing_space(path, || claim(path))?;
+        let allocate = || {
+            file.write_all_at(header, 0)?;
+            posix_fallocate(&file, 0, length as _).map_err(io::Error::from)?;
+            // Or a power cut could leave a file that the next run does not know for a recording.
+            Ok(file.sync_data()?)
+        };
+        freeing_space(path, allocate).inspect_err(|_| _ = fs::remove_file(path))?;
+        Ok(RunFile { path: path.to_owned(), file, length })
+    }
+
+    /// Whether it has been deleted. One that has been truncated is an error.
+    pub(crate) fn is_deleted(&self) -> Result<bool, Error> {
+        match self.file.metadata()? {
+            found if found.nlink() == 0 => Ok(true),
+            found if found.len() < self.length => Err(Error::Fault),
+            _ => Ok(false),
+        }
+    }
+
+    /// Gives the blocks of a deleted file back to the disk.
+    pub(crate) fn release(&self) -> io::Result<()> {
+        self.file.set_len(0)
+    }
+
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        // A copy-on-write file system needs space even for blocks that were allocated.
+        freeing_space(&self.path, || Ok(self.file.write_all_at(bytes, offset as u64)?))
+    }
+}
+
+/// Repeats `attempt` while the disk is full, each time after deleting the oldest earlier run.
+fn freeing_space<T>(
+    path: &Path,
+    mut attempt: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    loop {
+        let error = match attempt() {
+            Err(Error::Io(error))
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                error
+            }
+            outcome => return outcome,
+        };
+        let mut oldest_first = runs(path).into_iter().skip(1).rev();
+        match oldest_first.find(|run| is_earlier_run(run) && fs::remove_file(run).is_ok()) {
+            Some(run) => {
+                warn!("the flight recorder deleted {} to make room: {error}", run.display())
+            }
+            None => return Err(error.into()),
+        }
+    }
+}
+
 /// Returns an empty, locked file at `path`. A recording that was there has become the run before.
-pub(crate) fn claim(path: &Path) -> Result<File, Error> {
-    // A turn is repeated after a rename: ours, or that of another instance.
+fn claim(path: &Path) -> Result<File, Error> {
+    // An attempt is repeated after a rename: ours, or that of another instance.
     for _ in 0..10 {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);
@@ -73,23 +147,48 @@ pub(crate) fn claim(path: &Path) -> Result<File, Error> {
         } else if !is_ours(&file) {
             return Err(Error::Foreign);
         }
-        keep(path)?;
+        rotate(path)?;
     }
     Err(Error::InUse)
 }
 
 /// Makes each run one older.
-fn keep(path: &Path) -> Result<(), Error> {
+fn rotate(path: &Path) -> Result<(), Error> {
     let names = runs(path);
     let present = names.iter().take_while(|name| name.symlink_metadata().is_ok()).count();
-    for name in names.iter().take(present).skip(1) {
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(name);
-        if !file.is_ok_and(|file| is_ours(&file) && !is_live(&file)) {
-            return Err(Error::InTheWay(name.clone()));
-        }
+    if let Some(name) = names.iter().take(present).skip(1).find(|name| !is_earlier_run(name)) {
+        return Err(Error::InTheWay(name.clone()));
     }
     for pair in names.windows(2).take(present).rev() {
         fs::rename(&pair[0], &pair[1])?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_costs_the_oldest_runs_first_and_no_other_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let names = runs(&folder.path().join("a.rec"));
+        for (name, bytes) in names.iter().zip([&MAGIC[..], MAGIC, b"precious", MAGIC]) {
+            fs::write(name, bytes).unwrap();
+        }
+        let present = || names.iter().map(|name| name.exists()).collect::<Vec<_>>();
+        // A disk with room for this many files.
+        let write = |room: usize, errno: Errno| {
+            freeing_space(&names[0], || {
+                let fits = present().iter().filter(|it| **it).count() <= room;
+                if fits { Ok(()) } else { Err(io::Error::from(errno).into()) }
+            })
+        };
+        assert!(write(3, Errno::EIO).is_err());
+        assert_eq!(present(), [true; 4]);
+        assert!(write(3, Errno::ENOSPC).is_ok());
+        assert_eq!(present(), [true, true, true, false]);
+        assert!(write(0, Errno::EDQUOT).unwrap_err().to_string().contains("quota"));
+        assert_eq!(present(), [true, false, true, false]);
+    }
 }

@@ -11,7 +11,6 @@ mod error;
 mod ethtool;
 mod file;
 mod format;
-mod map;
 mod reader;
 mod report;
 mod setup;

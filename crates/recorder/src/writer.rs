@@ -1,19 +1,16 @@
 //! Sorting entries into the file's rings.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use nix::fcntl::posix_fallocate;
+use tracing::warn;
 
-use crate::entry::{Entry, Port, SECOND, Sample, Utc};
+use crate::entry::{Entry, Link, Note, SECOND, Sample, Setup, Utc};
+use crate::file::RunFile;
 use crate::format::{self, Capacity, HEADER_BYTES, Header, RINGS, Ring};
-use crate::map::Map;
-use crate::{Batch, Error, PortCounters, file};
+use crate::{Batch, Error, PortCounters};
 
 /// A frame is closed at this size, so that damage costs little.
 const FRAME_BYTES: usize = 4096;
@@ -33,16 +30,17 @@ struct Cursor {
 
 /// The writing end of a recorder's file. It may wait for the disk, so it wants its own thread.
 pub struct Writer {
-    map: Map,
+    file: RunFile,
+    capacity: Capacity,
     rings: [Cursor; RINGS],
-    ports: [Option<Port>; 2],
+    /// The latest of each, which a new file must start with.
+    setup: Option<Box<Setup>>,
+    links: [Option<Link>; 2],
     counters: PortCounters,
     /// The seconds that are still being summed up, by start, lane and side.
     seconds: BTreeMap<(Utc, u16, Side), Sample>,
     /// The directions whose last sample was behind, and whether nothing moved in it.
     behind: BTreeMap<(u16, Side), bool>,
-    /// Holds the lock.
-    _file: File,
 }
 
 impl Writer {
@@ -54,32 +52,28 @@ impl Writer {
         counters: PortCounters,
         started: Utc,
     ) -> Result<Writer, Error> {
-        let (file, lengths) = (file::claim(path)?, capacity.rings());
-        let mut end = HEADER_BYTES;
-        let rings = lengths.map(|length| {
-            let start = end;
-            end += length as usize;
-            Cursor { start, length: length as usize, ..Cursor::default() }
-        });
-        let release = env!("CARGO_PKG_VERSION").to_owned();
-        let header = Header { rings: lengths, pid: std::process::id(), release };
-        let prepare = || -> io::Result<Map> {
-            file.write_all_at(&header.encode(started), 0)?;
-            posix_fallocate(&file, 0, end as _)?;
-            // Or a power cut could leave a file that the next run does not know for a recording.
-            file.sync_data()?;
-            Map::new(&file, end)
-        };
-        let map = prepare().inspect_err(|_| _ = std::fs::remove_file(path))?;
-        let (ports, seconds, behind) = Default::default();
-        Ok(Writer { map, rings, ports, counters, seconds, behind, _file: file })
+        let (file, rings) = begin_file(path, capacity, started)?;
+        Ok(Writer {
+            file,
+            capacity,
+            rings,
+            setup: None,
+            links: [None, None],
+            counters,
+            seconds: BTreeMap::new(),
+            behind: BTreeMap::new(),
+        })
     }
 
     /// Once this returns, the batch outlives the process. After an error, drop the writer.
+    ///
+    /// A file that has been deleted is replaced. On a full disk, earlier runs are deleted.
     pub fn write(&mut self, batch: Batch) -> Result<(), Error> {
-        let (now, last) = (batch.at, batch.entries.last() == Some(&Entry::Stopped));
-        for entry in &batch.entries {
-            let ring = self.sort(entry);
+        let now = batch.at;
+        let last = batch.entries.last() == Some(&Entry::Stopped);
+        let carried = if self.file.is_deleted()? { self.restart(now)? } else { Vec::new() };
+        for entry in carried.iter().chain(&batch.entries) {
+            let ring = self.classify(entry);
             self.put(ring, entry, now)?;
         }
         // A sleeping worker hands in its last millisecond up to a second late.
@@ -90,28 +84,44 @@ impl Writer {
         for second in ended.into_values() {
             self.put(Ring::Seconds, &Entry::Second(second), now)?;
         }
-        for counters in
-            self.counters.read(&self.ports, now, if last { Duration::ZERO } else { SECOND })
-        {
+        let ports = self.setup.as_ref().map_or(&[None, None], |setup| &setup.ports);
+        for counters in self.counters.read(ports, now, if last { Duration::ZERO } else { SECOND }) {
             self.put(Ring::Seconds, &Entry::Counters(counters), now)?;
         }
-        // The sign of life goes last, so that it vouches for the rest.
+        // The heartbeat goes last, so that a reader who finds it has the rest too.
         for ring in (0..RINGS).rev() {
             if ring == Ring::Milliseconds as usize || !self.rings[ring].body.is_empty() {
-                self.rings[ring].flush(&mut self.map, now)?;
+                self.rings[ring].flush(&self.file, now)?;
             }
         }
         Ok(())
     }
 
-    fn buffers(&self, side: Side) -> u32 {
-        self.ports[side as usize].as_ref().map_or(u32::MAX, |port| port.ring)
+    /// Begins a new file in place of a deleted one. Returns the entries that it must start with.
+    fn restart(&mut self, now: Utc) -> Result<Vec<Entry>, Error> {
+        let path = self.file.path.clone();
+        let text = format!("the flight recorder's file {} was deleted", path.display());
+        warn!("{text}: starting a new one");
+        // The old file goes first, since the new one may need its space.
+        self.file.release()?;
+        (self.file, self.rings) = begin_file(&path, self.capacity, now)?;
+        let setup = self.setup.take().map(Entry::Setup);
+        let links =
+            self.links.iter().flatten().map(|it| Entry::Link(Link { at: now, ..it.clone() }));
+        let note = Entry::Note(Note { at: now, warning: true, text });
+        Ok(setup.into_iter().chain(links).chain([note]).collect())
     }
 
-    fn sort(&mut self, entry: &Entry) -> Ring {
+    fn buffers(&self, side: Side) -> u32 {
+        let port = self.setup.as_ref().and_then(|setup| setup.ports[side as usize].as_ref());
+        port.map_or(u32::MAX, |port| port.ring)
+    }
+
+    fn classify(&mut self, entry: &Entry) -> Ring {
         match entry {
             Entry::Millisecond(sample) => {
-                let (at, direction) = (sample.at.second(), (sample.lane, sample.side));
+                let at = sample.at.second();
+                let direction = (sample.lane, sample.side);
                 self.seconds
                     .entry((at, sample.lane, sample.side))
                     .and_modify(|sum| sum.absorb(sample))
@@ -133,12 +143,16 @@ impl Writer {
             }
             Entry::Stall(stall) => {
                 let buffers = self.buffers(Side::Ib).min(self.buffers(Side::Roce));
-                let grave = stall.length_ns >= LONG_STALL_NS || stall.backlog >= buffers / 4;
-                if grave { Ring::Stalls } else { Ring::Milliseconds }
+                let serious = stall.length_ns >= LONG_STALL_NS || stall.backlog >= buffers / 4;
+                if serious { Ring::Stalls } else { Ring::Milliseconds }
             }
             Entry::Setup(setup) => {
-                self.ports.clone_from(&setup.ports);
+                self.setup = Some(setup.clone());
                 Ring::Setups
+            }
+            Entry::Link(link) => {
+                self.links[link.side as usize] = Some(link.clone());
+                Ring::Events
             }
             Entry::Gap(_) | Entry::Late(_) => Ring::Gaps,
             _ => Ring::Events,
@@ -149,14 +163,30 @@ impl Writer {
         let cursor = &mut self.rings[ring as usize];
         format::append(&mut cursor.body, entry);
         if cursor.body.len() >= FRAME_BYTES.min(cursor.length / 8) {
-            cursor.flush(&mut self.map, now)?;
+            cursor.flush(&self.file, now)?;
         }
         Ok(())
     }
 }
 
+fn begin_file(
+    path: &Path,
+    capacity: Capacity,
+    started: Utc,
+) -> Result<(RunFile, [Cursor; RINGS]), Error> {
+    let mut end = HEADER_BYTES;
+    let rings = capacity.rings().map(|length| {
+        let start = end;
+        end += length as usize;
+        Cursor { start, length: length as usize, ..Cursor::default() }
+    });
+    let release = env!("CARGO_PKG_VERSION").to_owned();
+    let header = Header { rings: capacity.rings(), pid: std::process::id(), release };
+    Ok((RunFile::create(path, &header.encode(started), end as u64)?, rings))
+}
+
 impl Cursor {
-    fn flush(&mut self, map: &mut Map, now: Utc) -> Result<(), Error> {
+    fn flush(&mut self, file: &RunFile, now: Utc) -> Result<(), Error> {
         let frame = format::frame(self.frames, now, &self.body);
         self.body.clear();
         self.frames += 1;
@@ -166,10 +196,10 @@ impl Cursor {
         }
         if self.position + frame.len() > self.length {
             // What is left at the end would outstay newer frames.
-            map.write(self.start + self.position, &vec![0; self.length - self.position])?;
+            file.write(self.start + self.position, &vec![0; self.length - self.position])?;
             self.position = 0;
         }
-        map.write(self.start + self.position, &frame)?;
+        file.write(self.start + self.position, &frame)?;
         self.position += frame.len();
         Ok(())
     }
