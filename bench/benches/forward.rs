@@ -36,7 +36,7 @@ const CASES: [Case; 9] = [
     Case { groups: 200, streams: 200, ..DEEP },
     Case { groups: 16_000, streams: 16_000, ..DEEP },
     Case { streams: 10_000, ..DEEP },
-    // With `pgm` off, no packet has a ticket, as in a feed that is not PGM.
+    // With `pgm` off, the inspect stage is skipped.
     Case { streams: 0, ..CACHED },
     Case { threads: 2, ..CACHED },
 ];

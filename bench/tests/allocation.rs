@@ -34,6 +34,7 @@ fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
         [TestDrop, TooOld, UnknownGroup].into_iter().all(|reason| outcomes.dropped(reason) > 0),
         "{outcomes:?}"
     );
+    assert!(bridge.control.stats().pgm(Side::Ib).odata > 1_000_000, "payloads are inspected");
     assert_eq!((counted.count_total, counted.count_current), (0, 0));
     assert_eq!(
         allocation_counter::measure(|| drop(std::hint::black_box(vec![1]))).count_total,

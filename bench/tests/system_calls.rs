@@ -56,6 +56,7 @@ fn a_busy_worker_forwards_meters_and_records_without_a_system_call() {
     }));
     let stats = bridge.control.stats();
     assert!(stats.direction(Side::Ib).forwarded() > 1_000_000);
+    assert!(stats.pgm(Side::Ib).odata > 1_000_000, "payloads are inspected");
     assert!(stats.workers()[0].meter.read().turns.count() >= 7999);
     bridge.control.collect_history();
     assert!(bridge.control.poll_timeline().is_some());

@@ -10,13 +10,13 @@ use ipnet::Ipv4Net;
 
 #[doc(hidden)]
 pub use crate::compat::Fate;
-use crate::forward::{PortRules, Routes, Rules, Verdict};
+use crate::forward::{Classifier, IngressFilter, PortRules, Routes, Verdict};
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, Lid, LinkLayer, Path, Qpn};
 use crate::wire::{
     Deth, Envelope, Frame, FrameError, Gid, MAX_PAYLOAD, MgidFormat, PREFIX_LEN, Prefix, Source,
 };
-use crate::{Config, ConfigError, Group, PerSide, Side};
+use crate::{Config, ConfigError, Group, Side};
 
 /// The ports of the bridge that is imagined. The IPv4 address is one that is kept for documentation.
 const IB_GID: Gid = Gid(0xfe80_0000_0000_0000_0200_0000_0000_0001_u128.to_be_bytes());
@@ -120,7 +120,7 @@ pub struct Translator {
     config: Config,
     finds_groups: bool,
     options: Options,
-    rules: Rules,
+    filter: IngressFilter,
     routes: Routes,
     source: Source,
 }
@@ -130,20 +130,22 @@ impl Translator {
     /// sender is local.
     pub fn new(config: &Config, options: Options) -> Result<Translator, ConfigError> {
         config.validate()?;
-        let everywhere = [Ipv4Net::default()];
-        let subnets = if config.sources.is_empty() { &everywhere[..] } else { &[] };
-        let mut rules = Rules::new(config);
-        rules.ports = PerSide::from_fn(|side| {
-            PortRules::new(side.usual_link_layer(), own_gid(side), options.mtu, subnets)
-        });
-        rules.marker_check = options.filter_marker;
+        let from = options.to.other();
+        let port = PortRules {
+            link_layer: from.usual_link_layer(),
+            gid: own_gid(from),
+            subnets: config.sources.is_empty().then(Ipv4Net::default).into_iter().collect(),
+            nak_address: None,
+        };
+        let mut filter = IngressFilter::new(config, from, &port);
+        filter.marker_check = options.filter_marker;
         let source = Source { gid: own_gid(options.to), lid: Lid(1), qpn: Qpn(0x100), psn: 0 };
         let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
         Ok(Translator {
             config: config.clone(),
             finds_groups: config.groups.is_empty(),
             options,
-            rules,
+            filter,
             routes,
             source,
         })
@@ -159,17 +161,21 @@ impl Translator {
                 return Err(Outcome::Unsupported);
             }
         }
-        let id = match self.rules.judge_packet(
-            &self.routes,
-            from,
-            false,
-            &prefix,
-            frame.payload(),
-            |_| None,
-        ) {
-            Verdict::Forward(id, _) => id,
-            Verdict::Drop(_, reason) => return Err(Outcome::Dropped(reason)),
-        };
+        let length = u16::try_from(frame.payload().len()).unwrap_or(u16::MAX);
+        let classifier =
+            Classifier { filter: &self.filter, routes: &self.routes, own_qpn: self.source.qpn };
+        // No frame of a capture is this bridge's own.
+        let id =
+            match classifier.packet(from.usual_link_layer(), Qpn::MULTICAST, &prefix, length) {
+                Verdict::Forward { .. } if !self.config.is_bridging() => {
+                    Err(DropReason::BridgingOff)
+                }
+                Verdict::Forward { .. } if length > self.options.mtu => Err(DropReason::TooBig),
+                Verdict::Forward { group, .. } => Ok(group),
+                Verdict::Drop(_, reason) => Err(reason),
+                Verdict::Flushed => Err(DropReason::ReceiveFailed),
+            }
+            .map_err(Outcome::Dropped)?;
         let group = self.config.groups[id.index()];
         // The subnet manager would choose the MLID. This one at least stays with its group.
         let lid = Lid(0xc000 + (group.address().to_bits() % 0x3fff) as u16);

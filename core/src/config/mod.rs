@@ -281,6 +281,11 @@ pub enum ConfigError {
 }
 
 impl Config {
+    /// Whether packets cross, which takes both sides.
+    pub(crate) fn is_bridging(&self) -> bool {
+        self.bridging && self.ports.0.iter().all(Option::is_some)
+    }
+
     /// The most groups that one bridge carries.
     pub const MAX_GROUPS: usize = 16_384;
 

@@ -269,10 +269,13 @@ impl<V: Verbs> Control<V> {
     /// Gives the lanes each group's MTU, if any has changed.
     pub(super) fn publish_group_mtus(&mut self, side: Side) {
         let Some(assumed) = self.assumed_mtu(side) else { return };
-        let told = &self.administrator[side].mtus;
-        let all_told = !told.is_empty() && told.len() >= self.config.groups.len();
-        if self.rules.ports[side].set_group_mtus(told, assumed, all_told) {
-            self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
+        let port = self.port(side).map_or(0, |port| port.mtu);
+        for (id, mtu) in (0..).map(GroupId).zip(&self.limits.mtus[side]) {
+            let told = self.administrator[side].mtu(id);
+            mtu.store(
+                told.map_or(assumed, |told| told.min(port)),
+                std::sync::atomic::Ordering::Relaxed,
+            );
         }
     }
 }

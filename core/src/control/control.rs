@@ -15,7 +15,7 @@ use super::relay::Unicast;
 use super::unlisted::UnlistedSenders;
 use super::view::Pulse;
 use super::{Notice, watch};
-use crate::forward::{Command, Fault, Report, Rules};
+use crate::forward::{Command, EgressLimits, Fault, PortRules, Report};
 use crate::stats::Stats;
 use crate::verbs::{Event, GroupId, PortChange, Verbs};
 use crate::{Config, PerSide, Ring, Side, Time};
@@ -61,7 +61,8 @@ pub struct Control<V: Verbs> {
     pub(super) rival_packets: u64,
     pub(super) received: u64,
     pub(super) timers: Vec<(Time, Option<Side>, &'static str)>,
-    pub(super) rules: Rules,
+    pub(super) port_rules: PerSide<PortRules>,
+    pub(super) limits: Arc<EgressLimits>,
     pub(super) backoff: Backoff,
     pub(super) log: Log,
     pub(super) stats: Arc<Stats>,

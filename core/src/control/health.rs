@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Control;
-use crate::forward::lease::Lease;
+use crate::forward::Lease;
 use crate::verbs::{Pkey, Verbs};
 use crate::{PollMode, Side, Time};
 
@@ -126,7 +126,7 @@ pub(super) struct Outflow {
 impl<V: Verbs> Control<V> {
     /// Whether the bridge sends at `now`.
     pub fn lease_state(&self, now: Time) -> LeaseState {
-        match self.stats.lease.until() {
+        match self.limits.lease.until() {
             Lease::FOR_EVER => LeaseState::Always,
             until if now < until => LeaseState::Leased(until),
             _ => LeaseState::Standby,
@@ -135,7 +135,7 @@ impl<V: Verbs> Control<V> {
 
     /// How often the bridge has gone from standby to active.
     pub fn activations(&self) -> u64 {
-        self.stats.lease.terms()
+        self.limits.lease.terms()
     }
 
     /// Has the bridge send from `now` for `lease`, and no longer unless this is called again.
@@ -144,7 +144,7 @@ impl<V: Verbs> Control<V> {
     /// [woken](Self::poll_wake). Neither sends what was waiting in its rings before.
     pub fn activate(&mut self, now: Time, lease: Duration) {
         self.notice_expiry(now);
-        if self.stats.lease.set(now, now + lease) {
+        if self.limits.lease.set(now, now + lease) {
             self.log.info("active", None, format!("active, on a lease of {lease:?}"));
             self.wake_workers();
         }
@@ -156,7 +156,7 @@ impl<V: Verbs> Control<V> {
         if self.lease_state(now) != LeaseState::Standby {
             self.log.info("standby", None, "on standby".to_owned());
         }
-        self.stats.lease.set(now, Time::ZERO);
+        self.limits.lease.set(now, Time::ZERO);
         self.leased = false;
         self.wake_workers();
     }
@@ -167,7 +167,7 @@ impl<V: Verbs> Control<V> {
             return Some(until);
         } else if std::mem::take(&mut self.leased) {
             // For a worker that was stalled after it had read its clock.
-            self.stats.lease.set(now, Time::ZERO);
+            self.limits.lease.set(now, Time::ZERO);
             self.log.warn("standby", None, "on standby: the lease was not renewed".to_owned());
         }
         None

@@ -2,6 +2,7 @@
 
 use super::groups::deal;
 use super::{ChoiceError, select};
+use crate::forward::Verdict;
 use crate::pgm::Streams;
 use crate::stats::{Dropped, Forwarded, LaneStats};
 use crate::timeline::TimelineEvent;
@@ -64,8 +65,9 @@ impl Plan {
         let of_all_lanes = |parts: &[(_, u64)]| {
             parts.iter().map(|(_, bytes)| bytes).sum::<u64>() * config.lanes as u64
         };
-        // Each group that there is room for has a cell for its drops.
-        let shared = config.max_groups * 2 * size_of::<usize>() + config.groups.len() * GROUP_BYTES;
+        // Each group that there is room for has a cell for its drops, and an MTU on each side.
+        let of_room = 2 * (size_of::<usize>() + size_of::<u16>());
+        let shared = config.max_groups * of_room + config.groups.len() * GROUP_BYTES;
         let table_bytes = of_all_lanes(&tables) + shared as u64;
         let mut loads = vec![0; config.lanes];
         let lanes = config.groups.iter().map(|group| deal(group, &mut loads)).collect();
@@ -100,7 +102,7 @@ fn table_bytes(config: &Config) -> [(&'static str, usize); 5] {
     // In each direction: counters, an address, whether that is there, and whether it is leaving.
     let of_group =
         size_of::<Forwarded>() + ADDRESS_BYTES + size_of::<bool>() + size_of::<GroupId>();
-    let of_batch = size_of::<Received>() + size_of::<GroupId>() + 2 * size_of::<Outgoing>();
+    let of_batch = size_of::<Received>() + size_of::<Verdict>() + 2 * size_of::<Outgoing>();
     let reports = 2 * groups + 9;
     let events = if config.timeline { 8192 } else { 1024 } * config.workers;
     // The lane's own structures are a few pages.

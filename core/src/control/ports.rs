@@ -215,8 +215,12 @@ impl<V: Verbs> Control<V> {
         let Some(Port { state: State::Open { binding, .. }, info, .. }) = &self.ports[side] else {
             return;
         };
-        self.rules.ports[side] =
-            PortRules::new(info.link_layer, binding.gid, binding.mtu, &binding.subnets);
+        self.port_rules[side] = PortRules {
+            link_layer: info.link_layer,
+            gid: binding.gid,
+            subnets: binding.subnets.clone(),
+            nak_address: None,
+        };
         self.publish_group_mtus(side);
         let mtu = |side| Some((self.assumed_mtu(side)?, side));
         if let Some((one, other)) = mtu(side).zip(mtu(side.other()))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::health::Outflow;
 use super::{Control, Severity};
-use crate::forward::{Command, Fault, Mailbox, Report, Returned};
+use crate::forward::{Command, Fault, Mailbox, Report, Returned, Rules};
 use crate::verbs::{
     Feature, NotDestroyed, Path, Qpn, Queue, QueueState, Status, Verbs, VerbsError,
 };
@@ -175,7 +175,7 @@ impl<V: Verbs> Control<V> {
         let lane = &mut self.lanes[lane];
         if lane.rules_outdated && !lane.rules_in_transit {
             (lane.rules_outdated, lane.rules_in_transit) = (false, true);
-            lane.send(Command::Rules(Box::new(self.rules.clone())));
+            lane.send(Command::Rules(Box::new(Rules::new(&self.config, &self.port_rules))));
         }
         !lane.rules_outdated
     }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::Control;
 use super::control::Phase;
-use crate::forward::Rules;
 use crate::verbs::Verbs;
 use crate::{Config, ConfigError, Flow, Group, PgmConfig, Role, Side};
 
@@ -142,9 +141,6 @@ impl<V: Verbs> Control<V> {
         self.config = config;
 
         if !changes.applied.is_empty() {
-            let ports = std::mem::take(&mut self.rules.ports);
-            self.rules = Rules::new(&self.config);
-            self.rules.ports = ports;
             self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
         }
         if [&changes.added, &changes.removed, &changes.changed].iter().any(|it| !it.is_empty()) {

@@ -206,7 +206,7 @@ impl<V: Verbs> Control<V> {
     pub(super) fn advertise(&mut self, side: Side) {
         let address =
             self.ports[side].as_ref().and_then(|port| port.binding()).map(|it| it.address);
-        self.rules.ports[side].nak_address = address.filter(|_| self.unicast[side].open);
+        self.port_rules[side].nak_address = address.filter(|_| self.unicast[side].open);
         self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
     }
 
@@ -244,7 +244,7 @@ impl<V: Verbs> Control<V> {
         let lane = self.groups.find(group).map(|slot| &self.stats.lanes[slot.lane]);
         let path = lane.and_then(|lane| lane.streams.get(key, self.now)?.path);
         // A path that names this bridge would have the NAK go round for ever.
-        match path.filter(|&path| Some(path) != self.rules.ports[key.side].nak_address) {
+        match path.filter(|&path| Some(path) != self.port_rules[key.side].nak_address) {
             Some(path) => self.send_unicast(key.side, path, payload),
             None => self.unicast_stats(side).unknown_stream.add(1),
         }

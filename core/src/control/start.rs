@@ -11,7 +11,7 @@ use super::notice::Log;
 use super::ports::{OpenError, Port};
 use super::queues::LaneLink;
 use super::{ChoiceError, Control, plan, reconfigure, select};
-use crate::forward::{Lane, LaneParts, Rules, Sampler, mailboxes};
+use crate::forward::{EgressLimits, Lane, LaneParts, Sampler, mailboxes};
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
 use crate::{Config, ConfigError, PerSide, Ring, Role, Side, Time, Worker};
@@ -61,7 +61,8 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         ports: PerSide::default(),
         lanes: Vec::new(),
         joins: PerSide::from_fn(|_| Joins::new(config.groups.len())),
-        rules: Rules::new(config),
+        port_rules: PerSide::default(),
+        limits: Arc::new(EgressLimits::new(config)),
         backoff: Backoff::new(config.seed),
         log: Log::default(),
         groups: Groups::new(&config.groups, config.lanes, &stats),
@@ -88,7 +89,8 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     }
     let mut workers = Vec::new();
     for (index, lanes) in shares.into_iter().enumerate() {
-        let (sampler, inbox) = Sampler::new(config, index, control.stats.clone(), now);
+        let (sampler, inbox) =
+            Sampler::new(config, index, control.limits.clone(), control.stats.clone(), now);
         control.history.workers.push((inbox, Vec::new()));
         workers.push(Worker::new(config, lanes, sampler, now));
     }
@@ -182,7 +184,16 @@ impl<V: Verbs> Control<V> {
         let (buffers, stats) = (PerSide([buffers, roce_buffers]), self.stats.clone());
         Ok(Lane::new(
             &self.config,
-            LaneParts { index, pool, buffers, credits, routes, mailbox, stats },
+            LaneParts {
+                index,
+                pool,
+                buffers,
+                credits,
+                routes,
+                mailbox,
+                limits: self.limits.clone(),
+                stats,
+            },
             self.now,
         ))
     }

@@ -147,6 +147,7 @@ impl<V: Verbs> Control<V> {
     /// Has the lanes forget their peaks. Counters never fall, so whoever shows them keeps a baseline.
     pub fn zap(&mut self, now: Time) {
         self.history.forget_stalls(now);
+        self.stats.lanes.iter().for_each(|lane| lane.streams.begin_epoch());
         self.lanes.iter_mut().for_each(|lane| lane.zap());
     }
 

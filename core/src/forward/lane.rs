@@ -1,14 +1,17 @@
-//! A lane: two queues, two directions, and the control plane's orders.
+//! A lane: two QPs, two directions, and the control plane's commands.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::direction::{Direction, Shared, Tally};
+use super::counters::Counters;
+use super::direction::{Direction, Shared};
 use super::lane_qp::LaneQp;
-use super::{Application, Command, Fault, Mailbox, Report, Routes, Rules, Sampler};
-use crate::stats::Stats;
+use super::tools::{self, Sender};
+use super::{Application, Command, EgressLimits, Fault, Mailbox, Report, Routes, Rules, Sampler};
+use crate::protocol::pgm;
+use crate::telemetry::stats::Stats;
 use crate::verbs::{Buffer, Feature, GroupId, Pool, Queue, Withdrawal};
-use crate::{Config, PerSide, Side, Time};
+use crate::{Config, PerSide, Role, Side, Time};
 
 /// Commands obeyed between two turns, so that a storm of joins does not hold packets up.
 const COMMANDS_PER_TURN: usize = 64;
@@ -23,14 +26,23 @@ pub(crate) struct LaneParts<Q: Queue, P> {
     pub(crate) credits: PerSide<usize>,
     pub(crate) routes: Routes,
     pub(crate) mailbox: Mailbox<Command<Q>, Report<Q>>,
+    pub(crate) limits: Arc<EgressLimits>,
     pub(crate) stats: Arc<Stats>,
+}
+
+/// Which loop a direction runs.
+enum Job {
+    Forward,
+    Listen,
+    Send(Sender),
 }
 
 pub(crate) struct Lane<Q: Queue, P> {
     index: usize,
-    ends: PerSide<Option<LaneQp<Q>>>,
+    qps: PerSide<Option<LaneQp<Q>>>,
     /// By ingress.
     directions: PerSide<Direction>,
+    jobs: PerSide<Job>,
     shared: Shared<P>,
     credits: PerSide<usize>,
     /// Groups whose addresses go back as soon as their last send is done.
@@ -50,15 +62,20 @@ pub(crate) struct Lane<Q: Queue, P> {
 
 impl<Q: Queue, P: Pool> Lane<Q, P> {
     pub(crate) fn new(config: &Config, parts: LaneParts<Q, P>, now: Time) -> Self {
-        let LaneParts { index, pool, mut buffers, credits, routes, mailbox, stats } = parts;
+        let LaneParts { index, pool, mut buffers, credits, routes, mailbox, limits, stats } = parts;
         for side in Side::BOTH {
             stats.lanes[index].directions[side].ring.store(buffers[side].len() as u64, Relaxed);
         }
         Lane {
             index,
-            ends: PerSide([None, None]),
+            qps: PerSide([None, None]),
             directions: PerSide::from_fn(|side| {
                 Direction::new(side, config, std::mem::take(&mut buffers[side]), now)
+            }),
+            jobs: PerSide::from_fn(|side| match config.role {
+                Role::Bridge => Job::Forward,
+                Role::Sender if config.ports[side].is_none() => Job::Send(Sender::default()),
+                Role::Sender | Role::Listener => Job::Listen,
             }),
             credits,
             withdrawing: PerSide::from_fn(|_| Vec::with_capacity(config.max_groups)),
@@ -66,11 +83,12 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             old_routes: None,
             shared: Shared {
                 pool,
-                rules: Box::new(Rules::new(config)),
+                rules: Box::new(Rules::new(config, &PerSide::default())),
                 routes: Box::new(routes),
+                limits,
+                pgm: pgm::LaneState::new(index, &stats.lanes[index].streams),
                 received: Vec::with_capacity(config.batch),
-                groups: vec![GroupId(0); config.batch].into(),
-
+                verdicts: Vec::with_capacity(config.batch),
                 sent: Vec::with_capacity(credits[Side::Ib].max(credits[Side::Roce])),
             },
             mailbox,
@@ -94,18 +112,23 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         self.stats.lanes[self.index].turns.add(1);
         let mut worked = !self.mailbox.inbox.is_empty() && self.read_inbox(now);
         for side in Side::BOTH {
-            let (ingress, egress) = self.ends.split(side);
-            let tally = Tally::new(&self.stats, self.index, side);
-            let turn = self.directions[side].turn(
-                now,
-                ingress.as_mut(),
-                egress.as_mut(),
-                &mut self.shared,
-                tally,
-                application,
-            );
+            let (ingress, egress) = self.qps.split(side);
+            let counters = Counters::new(&self.stats, self.index, side);
+            let direction = &mut self.directions[side];
+            let shared = &mut self.shared;
+            let turn = match &mut self.jobs[side] {
+                Job::Forward => {
+                    direction.forward(now, ingress.as_mut(), egress.as_mut(), shared, counters)
+                }
+                Job::Listen => {
+                    tools::listen(direction, now, ingress.as_mut(), shared, counters, application)
+                }
+                Job::Send(sender) => {
+                    sender.send(direction, now, egress.as_mut(), shared, counters, application)
+                }
+            };
             worked |= turn.worked;
-            *moved += turn.moved;
+            *moved += turn.reposted + turn.taken;
             if let Some(status) = egress.as_mut().and_then(LaneQp::take_send_error) {
                 self.report(Report::SendError(side.other(), status));
             }
@@ -134,7 +157,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
 
     #[inline]
     fn fault(&self, side: Side) -> Option<Fault> {
-        self.ends[side].as_ref()?.fault()
+        self.qps[side].as_ref()?.fault()
     }
 
     #[cold]
@@ -151,12 +174,10 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         match command {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
-                self.void_tickets();
                 self.report(Report::Rules(old));
             }
             Command::Routes(routes, shrank) => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
-                self.void_tickets();
                 let directions = &self.stats.lanes[self.index].directions;
                 let drain_mark =
                     |side| directions[side].received() + u64::from(directions[side].ring());
@@ -168,16 +189,16 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                     direction.largest_turn.store(0, Relaxed);
                     direction.peak_rate.store(0, Relaxed);
                 }
-                (self.zapped, self.reported) = (true, true);
+                self.zapped = true;
+                self.reported = true;
             }
             Command::Queue(side, queue, features) => {
-                self.ends[side] = Some(LaneQp::new(queue, self.credits[side]));
-                self.void_tickets();
+                self.qps[side] = Some(LaneQp::new(queue, self.credits[side]));
                 self.directions[side].new_ingress(now, features.has(Feature::Timestamps));
             }
             Command::Address(side, group, address) => {
-                let installed = match &mut self.ends[side] {
-                    Some(end) => end.install(group, address),
+                let installed = match &mut self.qps[side] {
+                    Some(qp) => qp.install(group, address),
                     None => Err(address),
                 };
                 match installed {
@@ -186,21 +207,19 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 }
             }
             Command::Withdraw(side, group) => {
-                let tally = Tally::new(&self.stats, self.index, side.other());
-                self.directions[side.other()].close_route(group, tally);
+                let counters = Counters::new(&self.stats, self.index, side.other());
+                self.directions[side.other()].close_route(group, counters);
                 if !self.return_address(side, group) {
                     self.withdrawing[side].push(group);
                 }
             }
-            Command::Resume(side) => self.ends[side].iter_mut().for_each(LaneQp::resume),
-            Command::Retire(side, fault) => {
-                self.ends[side].iter_mut().for_each(|end| end.fail(fault))
-            }
+            Command::Resume(side) => self.qps[side].iter_mut().for_each(LaneQp::resume),
+            Command::Retire(side, fault) => self.qps[side].iter_mut().for_each(|qp| qp.fail(fault)),
             Command::RetireIfSilent(side, received) => self.suspected[side] = Some(received),
             Command::Buffers(side, mut returned) => {
-                self.directions[side].restock(&mut returned.receives);
-                let tally = Tally::new(&self.stats, self.index, side.other());
-                self.directions[side.other()].finish(&mut returned.sends, tally);
+                self.directions[side].free.append(&mut returned.receives);
+                let counters = Counters::new(&self.stats, self.index, side.other());
+                self.directions[side.other()].finish(&mut returned.sends, counters);
                 self.report(Report::Buffers(returned));
             }
             Command::Sync => self.owes_sync = true,
@@ -208,14 +227,9 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         }
     }
 
-    fn void_tickets(&mut self) {
-        let streams = &self.stats.lanes[self.index].streams;
-        self.directions.0.iter_mut().for_each(|direction| direction.tracker.void_tickets(streams));
-    }
-
     /// Returns `false` if a send still uses the address.
     fn return_address(&mut self, side: Side, group: GroupId) -> bool {
-        match self.ends[side].as_mut().map_or(Withdrawal::Absent, |end| end.withdraw(group)) {
+        match self.qps[side].as_mut().map_or(Withdrawal::Absent, |qp| qp.withdraw(group)) {
             Withdrawal::Done(address) => self.report(Report::Address(side, group, address)),
             Withdrawal::Absent => {}
             Withdrawal::InUse => return false,
@@ -242,25 +256,25 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         }
     }
 
-    /// Only the lane can tell a lapped CQ from a blocked direction or a thread that was stalled.
+    /// Only the lane can tell an overrun CQ from a blocked direction or a worker that was stalled.
     #[cold]
     fn check_cq_overrun(&mut self, side: Side, received: u64, drained: bool) {
         let silent = self.stats.lanes[self.index].directions[side].received() == received;
-        if let Some(end) = self.ends[side].as_mut().filter(|_| silent && drained) {
-            end.fail(Fault::SuspectedOverrun);
+        if let Some(qp) = self.qps[side].as_mut().filter(|_| silent && drained) {
+            qp.fail(Fault::SuspectedOverrun);
         }
     }
 
     /// Hands a failed queue, whose receive CQ has been drained, back to the control plane.
     #[cold]
     fn retire(&mut self, side: Side) {
-        let Some((fault, mut end)) = self.fault(side).zip(self.ends[side].take()) else { return };
-        let tally = Tally::new(&self.stats, self.index, side.other());
+        let Some((fault, mut qp)) = self.fault(side).zip(self.qps[side].take()) else { return };
+        let counters = Counters::new(&self.stats, self.index, side.other());
         let feeder = &mut self.directions[side.other()];
-        feeder.reap(&mut end, &mut self.shared.sent, tally);
-        feeder.close_routes(tally);
+        feeder.reap(&mut qp, &mut self.shared.sent, counters);
+        feeder.close_routes(counters);
         self.withdrawing[side].clear();
-        self.report(Report::Retired(side, end.into_queue(), fault));
+        self.report(Report::Retired(side, qp.into_queue(), fault));
     }
 
     #[cold]
@@ -288,7 +302,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     }
 
     pub(super) fn report_gaps(&mut self, sampler: &mut Sampler) {
-        self.directions.0.iter_mut().for_each(|it| sampler.take_gaps(self.index, &mut it.tracker));
+        sampler.report_gaps(self.shared.pgm.take_gaps());
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -297,22 +311,23 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
 
     /// Arms what a sleep depends on. Returns whether the lane must run again first.
     pub(super) fn arm(&mut self) -> bool {
-        let (stats, mut again) = (&self.stats.lanes[self.index].polling, false);
+        let stats = &self.stats.lanes[self.index].polling;
+        let mut again = false;
         for side in Side::BOTH {
-            if let Some(end) = &mut self.ends[side] {
-                again |= end.arm(self.directions[side].can_receive(), stats);
+            if let Some(qp) = &mut self.qps[side] {
+                again |= qp.arm(self.directions[side].can_receive(), stats);
             }
         }
         again
     }
 
     pub(super) fn queues(&self) -> impl Iterator<Item = &Q> {
-        self.ends.0.iter().flatten().map(LaneQp::queue)
+        self.qps.0.iter().flatten().map(LaneQp::queue)
     }
 
     pub(super) fn take_events(&mut self, mut raised: impl FnMut(&Q) -> bool) {
-        for end in self.ends.0.iter_mut().flatten().filter(|end| raised(end.queue())) {
-            end.take_events(&self.stats.lanes[self.index].polling);
+        for qp in self.qps.0.iter_mut().flatten().filter(|qp| raised(qp.queue())) {
+            qp.take_events(&self.stats.lanes[self.index].polling);
         }
     }
 
@@ -324,7 +339,11 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     pub(super) fn deadline(&self) -> Option<Time> {
         Side::BOTH
             .into_iter()
-            .filter_map(|side| self.directions[side].deadline(self.ends[side].is_some()))
+            .flat_map(|side| {
+                let offer = if let Job::Send(it) = &self.jobs[side] { it.next_offer } else { None };
+                [self.directions[side].deadline(self.qps[side].is_some()), offer]
+            })
+            .flatten()
             .min()
     }
 }

@@ -89,7 +89,7 @@ impl fmt::Display for Fault {
             Fault::Call(what, error) => write!(f, "{what} failed: {error}"),
             Fault::UnsignaledTail => f.write_str("sends were left without a completion to come"),
             Fault::Detach => f.write_str("a group could not be detached"),
-            Fault::SuspectedOverrun => f.write_str("its CQ looks lapped"),
+            Fault::SuspectedOverrun => f.write_str("suspected CQ overrun"),
         }
     }
 }

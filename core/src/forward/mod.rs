@@ -1,28 +1,43 @@
 //! The data plane. Nothing here locks, allocates, logs or enters the kernel while packets flow.
 //!
-//! A [`Worker`] runs some lanes. A lane has a set of groups, a queue on each side (an `LaneQp`) and
-//! its own buffers, and forwards in two directions.
+//! A [`Worker`] runs some lanes. A lane has a set of groups, a QP on each side and its own buffers,
+//! and forwards in two directions. Each `direction` takes a batch through these stages:
+//!
+//! | Stage | Reads | Gives |
+//! |---|---|---|
+//! | poll | the CQ | completions |
+//! | `classify` | headers only | the group, or a reason to drop |
+//! | `inspect` | the payload, by the group's protocol | counts, perhaps an edit or a reason to drop |
+//! | `admit` | the egress: MTU, address handle, lease | a send, or a reason to drop |
+//! | post | the lease again, and the backlog's age | one chain of sends |
 
+mod admit;
 mod application;
 mod arming;
 mod backlog;
+mod classify;
+mod counters;
 mod direction;
+mod inspect;
 mod lane;
 mod lane_qp;
-pub(crate) mod lease;
+mod limits;
 mod mailbox;
 mod routes;
 mod rules;
 mod sampler;
+mod tools;
 mod worker;
 
 #[cfg(test)]
 mod tests;
 
 pub use application::{Application, Offer};
+pub(crate) use classify::{Classifier, IngressFilter, Verdict};
 pub(crate) use lane::{Lane, LaneParts};
+pub(crate) use limits::{EgressLimits, Lease};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};
 pub(crate) use routes::Routes;
-pub(crate) use rules::{PortRules, Rules, Verdict};
+pub(crate) use rules::{PortRules, Rules};
 pub(crate) use sampler::Sampler;
 pub use worker::{Next, Worker};

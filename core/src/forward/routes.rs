@@ -1,7 +1,8 @@
 //! A lane's groups, by address.
 
+use crate::protocol::Protocol;
 use crate::verbs::{GroupId, LinkLayer};
-use crate::wire::{MgidFormat, MgidSignature};
+use crate::wire::MgidSignature;
 use crate::{Flow, Group};
 
 #[derive(Clone, Copy, Debug)]
@@ -12,8 +13,7 @@ pub(crate) struct Route {
     pub(super) signature: MgidSignature,
     pub(super) id: GroupId,
     pub(super) flow: Flow,
-    /// Whether PGM is looked for.
-    pub(super) pgm: bool,
+    pub(super) protocol: Protocol,
 }
 
 /// An open-addressed table that is at most half full. The operator chooses the keys, so the wire
@@ -29,7 +29,7 @@ impl Routes {
             signature: MgidSignature::of(group.gid(LinkLayer::InfiniBand)),
             id,
             flow: group.flow,
-            pgm: group.format == MgidFormat::Port,
+            protocol: Protocol::of(group),
         };
         let all: Vec<_> = groups.map(route).collect();
         let Some(&first) = all.first() else { return Routes(Box::default()) };

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use super::EgressLimits;
 use crate::meter::{Meter, Pace, Stall};
-use crate::pgm::Tracker;
 use crate::stats::{BacklogAge, DirectionStats, DropReason, Outcomes, Stats};
 use crate::timeline::{Gap, Sample, TimelineEvent};
 use crate::{Config, PerSide, Side, Time};
@@ -45,6 +45,7 @@ pub(crate) struct Sampler {
     /// Each of its lanes' numbers, with its marks.
     marks: Vec<(usize, PerSide<Mark>)>,
     outbox: Producer<TimelineEvent>,
+    limits: Arc<EgressLimits>,
     stats: Arc<Stats>,
 }
 
@@ -52,6 +53,7 @@ impl Sampler {
     pub(crate) fn new(
         config: &Config,
         worker: usize,
+        limits: Arc<EgressLimits>,
         stats: Arc<Stats>,
         now: Time,
     ) -> (Sampler, Consumer<TimelineEvent>) {
@@ -72,6 +74,7 @@ impl Sampler {
             open: None,
             marks: lanes.map(|lane| (lane, PerSide([mark; 2]))).collect(),
             outbox,
+            limits,
             stats,
         };
         (sampler, inbox)
@@ -162,7 +165,7 @@ impl Sampler {
         let began = Time::from_nanos(self.next_tick.as_nanos() - TICK.as_nanos() as u64);
         (self.next_tick, self.metering) = (now + TICK, metering);
         self.meter.publish();
-        let active = self.stats.lease.term(began).is_some();
+        let active = self.limits.lease.term(began).is_some();
         for (at, side) in (0..self.marks.len()).flat_map(|at| Side::BOTH.map(|side| (at, side))) {
             let (lane, marks) = &mut self.marks[at];
             let (direction, mark) = (&self.stats.lanes[*lane].directions[side], &mut marks[side]);
@@ -185,12 +188,10 @@ impl Sampler {
         }
     }
 
-    /// Passes on the gaps that `tracker`, of `lane`, has found in this millisecond.
-    pub(super) fn take_gaps(&mut self, lane: usize, tracker: &mut Tracker) {
-        for gap in tracker.take_gaps() {
-            if self.sampling {
-                self.report(TimelineEvent::Gap(Gap { lane: lane as u16, ..gap }), false);
-            }
+    /// Passes on the gaps that a lane has found in this millisecond.
+    pub(super) fn report_gaps(&mut self, gaps: impl Iterator<Item = Gap>) {
+        if self.sampling {
+            gaps.for_each(|gap| self.report(TimelineEvent::Gap(gap), false));
         }
     }
 

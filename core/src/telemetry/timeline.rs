@@ -5,7 +5,7 @@ use std::time::Duration;
 #[doc(hidden)]
 pub use crate::compat::Happening;
 use crate::meter::Stall;
-pub use crate::pgm::tracker::Gap;
+pub use crate::pgm::inspector::Gap;
 use crate::stats::DropReason;
 use crate::{Side, Time};
 

@@ -18,6 +18,7 @@ mod lrh;
 mod mgid;
 mod parse;
 mod prefix;
+mod subnets;
 mod udp;
 
 #[cfg(test)]
@@ -34,8 +35,8 @@ pub use ipv4::Ipv4;
 pub use lrh::Lrh;
 pub(crate) use mgid::MgidSignature;
 pub use mgid::{MgidFormat, UnknownFormat};
-pub(crate) use prefix::Glance;
 pub use prefix::{Prefix, PrefixError};
+pub(crate) use subnets::Subnets;
 pub use udp::Udp;
 
 /// The bytes that an adapter puts before every UD payload.

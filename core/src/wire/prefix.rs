@@ -54,7 +54,7 @@ pub enum PrefixError {
 
 impl Prefix {
     /// Reads the prefix of a packet that arrived on `link_layer`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(link_layer: LinkLayer, bytes: &[u8; PREFIX_LEN]) -> Result<Prefix, PrefixError> {
         // Both layouts end in the group's low bits.
         let tail = Ipv4Addr::from(field::<4>(bytes, ipv4::DESTINATION));
@@ -77,40 +77,6 @@ impl Prefix {
                 hop_limit: bytes[ipv4::TTL],
             }),
         }
-    }
-}
-
-/// A [`Prefix`] in a few integers, which stay in registers where its byte arrays do not. Two that
-/// are equal and have one group come from one port and go to one MGID.
-pub(crate) struct Glance {
-    pub(crate) source: u64,
-    /// The hop limit and the [`MgidSignature`](super::MgidSignature), in 40 bits, on InfiniBand.
-    pub(crate) rest: u64,
-}
-
-impl Glance {
-    /// The group as in [`Prefix`], whatever else the bytes say.
-    #[inline(always)]
-    pub(crate) fn group(infiniband: bool, bytes: &[u8; PREFIX_LEN]) -> u32 {
-        u32::from_be_bytes(field(bytes, ipv4::DESTINATION))
-            | if infiniband { 0xe000_0000 } else { 0 }
-    }
-
-    #[inline(always)]
-    pub(crate) fn infiniband(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
-        let word = |at| u64::from(u16::from_ne_bytes(field(bytes, grh::DESTINATION + at)));
-        (bytes[grh::DESTINATION] == 0xff).then(|| Glance {
-            source: u64::from_ne_bytes(field(bytes, grh::SOURCE + 8)),
-            rest: u64::from(bytes[grh::HOP_LIMIT]) << 32 | word(2) << 16 | word(10),
-        })
-    }
-
-    #[inline(always)]
-    pub(crate) fn roce(bytes: &[u8; PREFIX_LEN]) -> Option<Glance> {
-        (bytes[ipv4::VERSION] >> 4 == 4).then(|| Glance {
-            source: u32::from_ne_bytes(field(bytes, ipv4::SOURCE)).into(),
-            rest: 0,
-        })
     }
 }
 

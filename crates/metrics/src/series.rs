@@ -60,7 +60,7 @@ const PORTS: [Family<PortStats>; 11] = [
 const PGM: [Family<Counts>; 5] = [
     ("pgm_gaps", "Jumps in the sequence of original data.", |it| it.gaps),
     ("pgm_skipped_packets", "The sequence numbers that those jumps passed over.", |it| it.skipped),
-    ("pgm_reordered_packets", "Original data that filled a gap.", |it| it.reordered),
+    ("pgm_reordered_packets", "Of those, the ones that were not lost.", |it| it.reordered + it.retracted),
     ("pgm_duplicate_packets", "Original data that had come before.", |it| it.duplicates),
     ("pgm_spm_errors", "SPMs that were stale, or not for IPv4.", |it| it.spm_errors),
 ];

@@ -251,7 +251,8 @@ impl Collector {
             let count = total.saturating_sub(std::mem::replace(last, total));
             (count > 0).then_some(Tally { from, to, side, count })
         };
-        self.entries.extend(tally(&mut seen.late, stats.pgm(side).reordered).map(Entry::Late));
+        let pgm = stats.pgm(side);
+        self.entries.extend(tally(&mut seen.late, pgm.reordered + pgm.retracted).map(Entry::Late));
         let failed = tally(&mut seen.queue_failures, stats.port(side).queue_failures.get());
         self.entries.extend(failed.map(Entry::QueueFailed));
 

@@ -55,7 +55,10 @@ pub fn streams(input: &[u8]) {
     }
     let is_data = |packet: &&Vec<u8>| Packet::parse(packet).is_ok_and(|it| it.kind == Kind::Odata);
     let counts = stats.pgm(Side::Ib);
-    assert_eq!(counts.odata + counts.duplicates, sent.iter().filter(is_data).count() as u64);
+    assert_eq!(
+        counts.odata + counts.duplicates + counts.parity,
+        sent.iter().filter(is_data).count() as u64
+    );
     assert_eq!(sent.len(), heard.len());
     for (mut sent, heard) in sent.into_iter().zip(heard).filter(|(sent, heard)| sent != heard) {
         assert!(config.pgm.relay_naks && sent[4] == Kind::Spm as u8 && checksum_is_right(&sent));

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::Flow;
-use crate::forward::direction::ticket;
-use crate::forward::rules::Verdict;
+use crate::forward::admit::{Admission, Egress};
+use crate::forward::{Classifier, Verdict};
 use crate::stats::DropReason::{self, *};
 use crate::wire::MgidFormat;
 
@@ -26,25 +26,31 @@ fn config() -> Config {
     }
 }
 
+/// The classify and admit stages, towards an egress that has every address handle.
 fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Verdict {
-    let nets = |nets: [&str; 2]| nets.map(|net| net.parse().unwrap());
-    let mut rules = Rules::new(config);
-    rules.ports = PerSide([
-        PortRules::new(
-            LinkLayer::InfiniBand,
-            OUR_GID.parse().unwrap(),
-            4096,
-            &nets(["192.0.2.1/24", "172.16.0.1/16"]),
-        ),
-        PortRules::new(
+    let ports = PerSide([
+        port(LinkLayer::InfiniBand, OUR_GID.parse().unwrap(), &["192.0.2.1/24", "172.16.0.1/16"]),
+        port(
             LinkLayer::Ethernet,
             "198.51.100.1".parse().unwrap(),
-            1024,
-            &nets(["198.51.100.1/24", "172.16.9.1/24"]),
+            &["198.51.100.1/24", "172.16.9.1/24"],
         ),
     ]);
+    let rules = Rules::new(config, &ports);
     let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
-    rules.judge(&routes, side, OWN, packet, slot, |_| None)
+    let classifier = Classifier { filter: &rules.filters[side], routes: &routes, own_qpn: OWN };
+    let mut verdicts = Vec::new();
+    classifier.batch(&OneSlot(slot), std::slice::from_ref(packet), &mut verdicts);
+    let Verdict::Forward { group, length, .. } = verdicts[0] else { return verdicts[0] };
+
+    let mtus = [PerSide([4096, 1024])[side.other()]; 3].map(Into::into);
+    let egress = Egress { bridging: rules.bridging, has_qp: true, mtus: &mtus, drop_one_in: None };
+    let mut admission = Admission::new(config);
+    admission.reachable.fill(true);
+    match admission.egress_check(egress, group, length, true) {
+        Ok(()) => verdicts[0],
+        Err(reason) => Verdict::Drop(Some(group), reason),
+    }
 }
 
 fn packet(source: Qpn, length: u32) -> Received {
@@ -60,7 +66,7 @@ fn judge(
 ) -> Option<DropReason> {
     let slot = [prefix, payload].concat();
     match judge_raw(config, side, &packet(source, slot.len() as u32), &slot) {
-        Verdict::Forward(group, length) => {
+        Verdict::Forward { group, length, .. } => {
             assert_eq!((group.0, usize::from(length)), (prefix[39].into(), payload.len()));
             None
         }
@@ -68,16 +74,13 @@ fn judge(
             assert_eq!(group.is_none(), matches!(reason, Malformed | UnknownGroup));
             Some(reason)
         }
+        Verdict::Flushed => panic!("it was received"),
     }
 }
 
 fn grh(hop_limit: u8, source: &str, mgid: &str) -> Vec<u8> {
     let [source, mgid] = [source, mgid].map(|gid| gid.parse::<Gid>().unwrap().0);
     [&[0x60, 0, 0, 0, 0, 0, 0x1b, hop_limit][..], &source, &mgid].concat()
-}
-
-fn pgm(kind: u8, origin: [u8; 4]) -> Vec<u8> {
-    [&[0xaa, 0xaa, 0x12, 0x67, kind, 0, 0, 0][..], &origin, &[0; 12]].concat()
 }
 
 #[test]
@@ -152,26 +155,6 @@ fn nothing_is_forwarded_with_bridging_or_a_side_off() {
 }
 
 proptest! {
-    #[test]
-    fn packets_of_one_stream_with_one_ticket_have_one_verdict(
-        roce: bool,
-        qpns in [16..18_u32, 16..18_u32],
-        changes in prop::collection::vec((0..36_usize, prop::sample::select(&[0, 1, 2, 9, 100, 198, 255][..])), 0..3),
-    ) {
-        let (side, prefix) = match roce {
-            true => (Side::Roce, roce_prefix(SENDER, [239, 1, 0, 0])),
-            false => (Side::Ib, grh(0, "fe80::9", "ff15:a01b::1267:ef01:0")),
-        };
-        let mut slots = [[prefix.clone(), pgm(4, [1, 2, 3, 4])].concat(), [prefix, pgm(4, [1, 2, 3, 4])].concat()];
-        changes.into_iter().for_each(|(at, byte)| slots[1][at] = byte);
-        let [one, other] = [0, 1].map(|at| {
-            let packet = packet(Qpn(qpns[at]), 64);
-            let ticket = ticket(!roce, packet.source, slots[at].first_chunk().unwrap());
-            (ticket, judge_raw(&config(), side, &packet, &slots[at]))
-        });
-        prop_assert!(one.0 != other.0 || one.1 == other.1, "{one:?} and {other:?}");
-    }
-
     #[test]
     fn an_impossible_completion_is_malformed(length in prop_oneof![0..40_u32, 41..=u32::MAX], has_prefix: bool) {
         let packet = Received { has_prefix, ..packet(OWN, if has_prefix { length } else { 40 }) };

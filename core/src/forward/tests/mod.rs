@@ -6,9 +6,11 @@ mod filters;
 mod origin;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Command, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Sampler, Worker, mailboxes,
+    Command, EgressLimits, Lane, LaneParts, Mailbox, PortRules, Report, Routes, Rules, Sampler,
+    Worker, mailboxes,
 };
 use crate::stats::Stats;
 use crate::verbs::{Buffer, Features, GroupId, LinkLayer, Pool, Qpn, Queue, Received, Status};
@@ -33,6 +35,25 @@ impl Pool for SamePacket {
 
 fn roce_prefix(source: [u8; 4], group: [u8; 4]) -> Vec<u8> {
     [&[0; 20][..], &[0x45, 0, 0, 0, 0, 0, 0, 0, 64, 17, 0, 0], &source, &group].concat()
+}
+
+/// A pool whose every buffer holds these bytes.
+#[derive(Clone)]
+struct OneSlot<'a>(&'a [u8]);
+
+impl Pool for OneSlot<'_> {
+    fn read<R>(&self, _: &Buffer, reader: impl FnOnce(&[u8]) -> R) -> R {
+        reader(self.0)
+    }
+
+    fn write<R>(&self, _: &mut Buffer, _: impl FnOnce(&mut [u8]) -> R) -> R {
+        unreachable!("no packet is edited")
+    }
+}
+
+fn port(link_layer: LinkLayer, gid: Gid, subnets: &[&str]) -> PortRules {
+    let subnets = subnets.iter().map(|net| net.parse().unwrap()).collect();
+    PortRules { link_layer, gid, subnets, nak_address: None }
 }
 
 fn arrival(buffer: Buffer) -> Received {
@@ -60,6 +81,8 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
         let (mut control, mailbox) = mailboxes(config.groups.len());
         let stats = Arc::new(Stats::new(&config));
         [0, 1].into_iter().for_each(|id| stats.make_room(GroupId(id)));
+        let limits = Arc::new(EgressLimits::new(&config));
+        limits.mtus.0.iter().flatten().for_each(|mtu| mtu.store(4096, Relaxed));
         let parts = LaneParts {
             index: 0,
             pool: SamePacket,
@@ -67,13 +90,12 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
             credits: PerSide([credits; 2]),
             routes: Routes::new((0..).map(GroupId).zip(&config.groups)),
             mailbox,
+            limits: limits.clone(),
             stats: stats.clone(),
         };
-        let mut rules = Box::new(Rules::new(&config));
-        let subnet = ["192.0.2.0/24".parse().unwrap()];
-        rules.ports = PerSide::from_fn(|_| {
-            PortRules::new(LinkLayer::Ethernet, Gid::default(), 4096, &subnet)
-        });
+        let ports =
+            PerSide::from_fn(|_| port(LinkLayer::Ethernet, Gid::default(), &["192.0.2.0/24"]));
+        let rules = Box::new(Rules::new(&config, &ports));
         let mut commands = vec![Command::Rules(rules)];
         for (side, queue) in Side::BOTH.into_iter().zip(queues) {
             commands.extend([
@@ -83,7 +105,7 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
         }
         assert!(commands.into_iter().all(|command| control.outbox.push(command).is_ok()));
         let lane = Lane::new(&config, parts, Time::ZERO);
-        let (sampler, _) = Sampler::new(&config, 0, stats.clone(), Time::ZERO);
+        let (sampler, _) = Sampler::new(&config, 0, limits, stats.clone(), Time::ZERO);
         Rig { worker: Worker::new(&config, vec![lane], sampler, Time::ZERO), control, stats }
     }
 

@@ -6,8 +6,8 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng};
 
 use super::*;
-use crate::forward::rules::{Arrival, PgmRules, Verdict};
-use crate::pgm::{self, Kind, Streams, Ticket, Tracker};
+use crate::forward::{Classifier, Verdict, inspect};
+use crate::pgm::{self, Inspector, Kind, LaneState, Streams};
 use crate::stats::{DropReason, PgmStats};
 use crate::wire::MgidFormat;
 
@@ -21,7 +21,7 @@ struct Filter {
     rules: Rules,
     routes: Routes,
     streams: Streams,
-    trackers: PerSide<Tracker>,
+    state: LaneState,
     now: Time,
 }
 
@@ -30,49 +30,51 @@ impl Filter {
         let groups = vec![Group::new([239, 1, 0, 0].into()).unwrap()];
         let mut config = Config { groups, ..Config::default() };
         change(&mut config);
-        let mut rules = Rules::new(&config);
-        rules.ports = PerSide::from_fn(|side| {
-            let subnet = ["172.16.0.1/12", "10.20.0.1/8"][side as usize].parse().unwrap();
-            PortRules::new(side.usual_link_layer(), Gid::default(), 4096, &[subnet])
+        let ports = PerSide::from_fn(|side| {
+            let subnet = ["172.16.0.1/12", "10.20.0.1/8"][side as usize];
+            port(side.usual_link_layer(), Gid::default(), &[subnet])
         });
+        let streams = Streams::new(1024, 1);
         Filter {
             group: config.groups[0],
-            rules,
+            rules: Rules::new(&config, &ports),
             routes: Routes::new((0..).map(GroupId).zip(&config.groups)),
-            streams: Streams::new(1024, 1),
-            trackers: PerSide::from_fn(Tracker::new),
+            state: LaneState::new(0, &streams),
+            streams,
             now: Time::from_nanos(1),
         }
     }
 
-    /// Whether `payload` crosses from `side`. As in a lane, a stream may earn a ticket.
+    /// Whether `payload` from `side` passes the classify and inspect stages.
     fn passes(&mut self, side: Side, payload: &[u8]) -> bool {
-        let (tracker, ticket) = (&mut self.trackers[side], Ticket([1, 1]));
-        let group = self.group.address().to_bits();
-        if tracker
-            .expecting(&self.streams, self.now)
-            .take(group, payload, || Some(ticket))
-            .is_some()
-        {
-            return true;
-        }
         let mgid = self.group.gid(LinkLayer::InfiniBand).0;
         let prefix = match side {
             Side::Ib => [&[0x60, 0, 0, 0, 0, 0, 0x1b, 0][..], &[0xfe; 16], &mgid].concat(),
             Side::Roce => roce_prefix(HOST[side], self.group.address().octets()),
         };
-        let inspect = |Arrival { group, payload, pgm, .. }: Arrival<'_>| {
-            let (books, policy) =
-                ((&self.streams, &PgmStats::default()), PgmRules(&self.rules, side));
-            pgm.then(|| tracker.observe(self.now, group, payload, books, &policy)).flatten()
-        };
-        let prefix = prefix.first_chunk().unwrap();
-        match self.rules.judge_packet(&self.routes, side, false, prefix, payload, inspect) {
-            Verdict::Forward(group, _) => _ = tracker.grant(&self.streams, ticket, group),
-            Verdict::Drop(_, DropReason::BridgedOrigin) => return false,
-            Verdict::Drop(_, reason) => panic!("{reason}"),
+        let slot = [&prefix, payload].concat();
+        let buffer = Buffer::mint(1).1.remove(0);
+        let mut packets = [Received { length: slot.len() as u32, ..arrival(buffer) }];
+        let mut verdicts = Vec::new();
+        let filter = &self.rules.filters[side];
+        let classifier = Classifier { filter, routes: &self.routes, own_qpn: Qpn(1) };
+        classifier.batch(&OneSlot(&slot), &packets, &mut verdicts);
+        if let Some(policy) = &self.rules.pgm[side] {
+            let inspector = Inspector {
+                now: self.now,
+                side,
+                policy,
+                streams: &self.streams,
+                totals: &PgmStats::default(),
+                state: &mut self.state,
+            };
+            inspect::batch(inspector, &OneSlot(&slot), &mut packets, &mut verdicts);
         }
-        true
+        match verdicts[0] {
+            Verdict::Forward { .. } => true,
+            Verdict::Drop(_, DropReason::BridgedOrigin) => false,
+            other => panic!("{other:?}"),
+        }
     }
 }
 

@@ -3,25 +3,27 @@
 use crate::counter::Counter;
 
 macro_rules! counts {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($($(#[$doc:meta])* $visibility:vis $name:ident,)*) => {
         /// What a stream, or all of a direction, has carried.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Counts {
             /// Original data, duplicates aside.
             pub odata: u64,
-            $($(#[$doc])* pub $name: u64,)*
+            $($(#[$doc])* $visibility $name: u64,)*
+            /// Of `reordered` and `retracted`, those whose gaps are not among `skipped`.
+            unmatched: u64,
         }
 
-        /// All but ODATA, which is counted where its packets look anyway.
+        /// All but ODATA, which a stream's position counts.
         #[derive(Debug, Default)]
-        pub(crate) struct Counters {
+        pub(super) struct Counters {
             $(pub(super) $name: Counter,)*
         }
 
         impl Counters {
-            pub(crate) fn read(&self, odata: &Counter) -> Counts {
-                Counts { odata: odata.get(), $($name: self.$name.get(),)* }
+            pub(super) fn read(&self, odata: u64) -> Counts {
+                Counts { odata, $($name: self.$name.get(),)* unmatched: 0 }
             }
 
             pub(super) fn clear(&self) {
@@ -30,12 +32,14 @@ macro_rules! counts {
         }
 
         impl Counts {
-            /// What has been counted since `earlier` was read.
+            /// What has been counted since `earlier` was read. If that was at a
+            /// [`zap`](crate::Control::zap), what then was missing does not lower [`missed`](Self::missed).
             #[must_use]
             pub fn since(&self, earlier: &Counts) -> Counts {
                 Counts {
                     odata: self.odata.saturating_sub(earlier.odata),
                     $($name: self.$name.saturating_sub(earlier.$name),)*
+                    unmatched: self.from_before_zap.saturating_sub(earlier.from_before_zap),
                 }
             }
         }
@@ -45,6 +49,7 @@ macro_rules! counts {
                 parts.fold(Counts::default(), |sum, part| Counts {
                     odata: sum.odata.wrapping_add(part.odata),
                     $($name: sum.$name.wrapping_add(part.$name),)*
+                    unmatched: sum.unmatched.wrapping_add(part.unmatched),
                 })
             }
         }
@@ -53,31 +58,37 @@ macro_rules! counts {
 
 counts! {
     /// Repair data.
-    rdata,
+    pub rdata,
+    /// Proactive FEC parity: ODATA that has the number of its transmission group.
+    pub parity,
     /// SPMs that were accepted.
-    spm,
+    pub spm,
     /// Sequence numbers that NCFs confirmed.
-    ncf,
+    pub ncf,
     /// Acknowledgements.
-    ack,
-    /// Original data that had come before, or came more than 64 packets late.
-    duplicates,
+    pub ack,
+    /// Original data that had come before, or came more than 63 packets late.
+    pub duplicates,
     /// Original data that filled a gap.
-    reordered,
+    pub reordered,
     /// Jumps in the sequence of original data.
-    gaps,
+    pub gaps,
     /// The sequence numbers that those jumps passed over.
-    skipped,
+    pub skipped,
+    /// Of those, the ones of jumps that proved to be one stray packet.
+    pub retracted,
     /// SPMs that were stale, or not for IPv4.
-    spm_errors,
+    pub spm_errors,
     /// Packets that strict filtering dropped, duplicates aside.
-    dropped,
+    pub dropped,
+    /// Of `reordered` and `retracted`, those that were skipped before the `zap` that preceded them.
+    from_before_zap,
 }
 
 impl Counts {
     /// Original data that never came.
     pub fn missed(&self) -> u64 {
-        self.skipped.saturating_sub(self.reordered)
+        (self.skipped + self.unmatched).saturating_sub(self.reordered + self.retracted)
     }
 }
 
@@ -85,8 +96,8 @@ impl Counts {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct PgmStats {
-    pub(crate) odata: Counter,
-    pub(crate) counters: Counters,
+    pub(super) odata: Counter,
+    pub(super) counters: Counters,
     /// Packets of the types that belong to no stream here, such as polls and multicast NAKs.
     pub other: Counter,
     /// Packets that are not PGM, or whose options do not add up.
@@ -96,6 +107,6 @@ pub struct PgmStats {
 impl PgmStats {
     /// What all its streams have carried, the forgotten ones too.
     pub fn counts(&self) -> Counts {
-        self.counters.read(&self.odata)
+        self.counters.read(self.odata.get())
     }
 }

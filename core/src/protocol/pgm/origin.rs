@@ -14,16 +14,18 @@ use crate::Time;
 /// A stream is live for this long after its last packet. An idle one sends an SPM every 30 s.
 const LIVE_FOR: Duration = Duration::from_secs(60);
 
-/// Whether to drop a `packet` of the stream `key`, whose GSI is an address of the other side.
-#[cold]
+/// Whether to drop a `packet` of the stream `key`.
 pub(super) fn is_returning(
     packet: &Packet<'_>,
     key: StreamKey,
     streams: &Streams,
-    policy: &impl Policy,
+    policy: &Policy,
     now: Time,
 ) -> bool {
-    let entry = |key: StreamKey| streams.find(key.words()).map(|(index, _)| streams.entry(index));
+    if !policy.is_far(packet.tsi.origin()) {
+        return false;
+    }
+    let entry = |key: StreamKey| streams.find(key).map(|(index, _)| streams.entry(index));
     let began_here = match packet.body {
         Body::Spm { path, .. } => !path.is_some_and(|path| policy.is_far(path)),
         _ => entry(key).is_some_and(|it| it.spm_at().is_some() && !policy.is_far(last_path(it))),
@@ -33,8 +35,8 @@ pub(super) fn is_returning(
     let original_is_there = || {
         entry(StreamKey { side: key.side.other(), ..key }).is_some_and(|there| {
             // Receivers send ACKs and local repairs, so only what the source sends counts.
-            let heard_at = there.spm_at().max(there.advanced_at());
-            heard_at.is_some_and(|at| now < at + LIVE_FOR) && !policy.is_near(last_path(there))
+            let heard_at = there.spm_at().max(there.hot.position.last().map(|(_, at)| at));
+            heard_at.is_some_and(|at| now < at + LIVE_FOR) && !policy.near.contain(last_path(there))
         })
     };
     packet.kind.is_downstream() && (!began_here || original_is_there()) && packet.is_certain()

@@ -2,11 +2,11 @@
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use super::counts::Counters;
-use super::{Counts, Tsi};
-use crate::counter::Counter;
+use super::{Counts, Packet, Tsi};
+use crate::protocol::sequence::{Position, is_after};
 use crate::{Side, Time};
 
 /// The bytes of a label that are kept.
@@ -24,14 +24,9 @@ pub struct StreamKey {
 }
 
 impl StreamKey {
-    #[inline]
-    pub(super) fn words(self) -> [u64; 2] {
-        [self.tsi.word(), StreamKey::place(self.side, self.group.to_bits())]
-    }
-
     #[inline(always)]
-    pub(super) fn place(side: Side, group: u32) -> u64 {
-        u64::from(group) << 1 | side as u64
+    pub(super) fn words(self) -> [u64; 2] {
+        [self.tsi.word(), u64::from(self.group.to_bits()) << 1 | self.side as u64]
     }
 
     fn from_words([tsi, place]: [u64; 2]) -> StreamKey {
@@ -97,22 +92,15 @@ pub struct Stream {
     pub ignored_options: u128,
 }
 
-/// All that expected data touches, in one cache line.
+/// All that in-order data touches, in one cache line.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(super) struct Hot {
-    pub(super) key: [AtomicU64; 2],
-    /// The [`Ticket`](super::Ticket) under which its next data needs no look.
-    pub(super) ticket: [AtomicU64; 2],
-    pub(super) odata: Counter,
-    pub(super) advanced_at: AtomicU64,
-    pub(super) last: AtomicU32,
+    key: [AtomicU64; 2],
+    pub(super) position: Position,
     pub(super) trail: AtomicU32,
     /// The next entry with the same hash.
     pub(super) next: AtomicU32,
-    /// The edition in which the ticket was granted, or 0, and its group's number then.
-    pub(super) edition: AtomicU16,
-    pub(super) group: AtomicU16,
 }
 
 const _: () = assert!(size_of::<Hot>() == 64);
@@ -123,10 +111,6 @@ pub(super) struct Cold {
     /// Zero while the entry is unused or changing hands, which is how readers see that.
     serial: AtomicU64,
     pub(super) counters: Counters,
-    /// Bit `n` is set if `last - n` is missing.
-    pub(super) missing: AtomicU64,
-    /// Whether `last` says what to expect. Not at first, or after the stream's end.
-    pub(super) running: AtomicBool,
     state: AtomicU8,
     pub(super) seen_at: AtomicU64,
     pub(super) error_at: AtomicU64,
@@ -175,14 +159,13 @@ impl Entry<'_> {
         cold.serial.store(0, Relaxed);
         fence(Release);
         hot.key.iter().zip(key.words()).for_each(|(word, value)| word.store(value, Relaxed));
-        hot.odata.clear();
-        cold.running.store(false, Relaxed);
+        hot.position.reset();
         cold.set_state(State::Init);
         cold.counters.clear();
         cold.seen_at.store(now.as_nanos(), Relaxed);
-        let longs = [&hot.advanced_at, &cold.missing, &cold.error_at, &cold.spm_at];
+        let longs = [&cold.error_at, &cold.spm_at];
         longs.into_iter().chain(&cold.ignored_options).for_each(|it| it.store(0, Relaxed));
-        let shorts = [&hot.last, &hot.trail, &cold.spm_sequence, &cold.lead, &cold.path];
+        let shorts = [&hot.trail, &cold.spm_sequence, &cold.lead, &cold.path];
         shorts.into_iter().chain(&cold.last_gap).for_each(|it| it.store(0, Relaxed));
         cold.label.iter().for_each(|byte| byte.store(0, Relaxed));
         cold.serial.store(serial, Release);
@@ -190,7 +173,8 @@ impl Entry<'_> {
 
     /// When any packet of the stream last came.
     pub(super) fn seen_at(self) -> Time {
-        Time::from_nanos(self.hot.advanced_at.load(Relaxed).max(self.cold.seen_at.load(Relaxed)))
+        let seen_at = Time::from_nanos(self.cold.seen_at.load(Relaxed));
+        self.hot.position.last().map_or(seen_at, |(_, at)| at.max(seen_at))
     }
 
     /// When an SPM with a right checksum last came, whatever the family of its path.
@@ -198,21 +182,19 @@ impl Entry<'_> {
         Some(Time::from_nanos(self.cold.spm_at.load(Relaxed))).filter(|&at| at != Time::ZERO)
     }
 
-    /// When original data last moved the stream on.
-    pub(super) fn advanced_at(self) -> Option<Time> {
-        (self.hot.odata.get() > 0).then(|| Time::from_nanos(self.hot.advanced_at.load(Relaxed)))
-    }
-
-    /// Keeps the first label that the stream shows.
-    pub(super) fn name(self, label: &[u8]) {
-        if self.cold.label[0].load(Relaxed) == 0 {
-            self.cold.label.iter().zip(label).for_each(|(byte, &value)| byte.store(value, Relaxed));
+    /// Keeps what any packet tells of its stream. Of its labels, that is the first.
+    pub(super) fn note(self, packet: &Packet<'_>, now: Time) {
+        let cold = self.cold;
+        cold.seen_at.store(now.as_nanos(), Relaxed);
+        if cold.label[0].load(Relaxed) == 0 {
+            cold.label.iter().zip(packet.label()).for_each(|(byte, &it)| byte.store(it, Relaxed));
         }
-    }
-
-    pub(super) fn ignore_options(self, types: u128) {
-        for (word, new) in self.cold.ignored_options.iter().zip([types, types >> 64]) {
+        let unknown = packet.options.unknown;
+        for (word, new) in cold.ignored_options.iter().zip([unknown, unknown >> 64]) {
             word.store(word.load(Relaxed) | new as u64, Relaxed);
+        }
+        if cold.state() == State::Ignore {
+            cold.set_state(State::Init);
         }
     }
 
@@ -220,9 +202,9 @@ impl Entry<'_> {
     pub(super) fn read(self) -> Option<Stream> {
         let Entry { hot, cold } = self;
         let serial = cold.serial.load(Acquire);
-        let counts = cold.counters.read(&hot.odata);
+        let counts = cold.counters.read(hot.position.count());
         let time = |at: &AtomicU64| Time::from_nanos(at.load(Relaxed));
-        let last = (counts.odata > 0).then(|| hot.last.load(Relaxed));
+        let (last, advanced_at) = hot.position.last().unzip();
         let lead = cold.lead.load(Relaxed);
         let [low, high] = cold.ignored_options.each_ref().map(|it| u128::from(it.load(Relaxed)));
         let label = cold.label.iter().map(|byte| byte.load(Relaxed));
@@ -236,7 +218,7 @@ impl Entry<'_> {
             trail: hot.trail.load(Relaxed),
             path: Some(cold.path.load(Relaxed)).filter(|&bits| bits != 0).map(Ipv4Addr::from),
             counts,
-            advanced_at: last.map(|_| time(&hot.advanced_at)),
+            advanced_at,
             error_at: Some(time(&cold.error_at)).filter(|&at| at != Time::ZERO),
             last_gap: cold.last_gap.each_ref().map(|it| it.load(Relaxed)).into(),
             ignored_options: high << 64 | low,
@@ -244,10 +226,4 @@ impl Entry<'_> {
         fence(Acquire);
         (serial != 0 && cold.serial.load(Relaxed) == serial).then_some(stream)
     }
-}
-
-/// Sequence numbers compare modulo 2³².
-#[inline]
-pub(super) fn is_after(one: u32, other: u32) -> bool {
-    one.wrapping_sub(other).cast_signed() > 0
 }

@@ -7,6 +7,7 @@ use super::stream::{Cold, Entry, Hot};
 use super::{Stream, StreamKey};
 use crate::Time;
 use crate::counter::Counter;
+use crate::protocol::sequence::History;
 
 /// The end of a chain, and an index that no table has.
 const NONE: u32 = u32::MAX;
@@ -17,8 +18,10 @@ const LONGEST_CHAIN: usize = 32;
 /// The entries among which a full table looks for one to give up.
 const CANDIDATES: usize = 8;
 
+const ENTRY_BYTES: usize = size_of::<Hot>() + size_of::<Cold>() + size_of::<History>();
+
 // The manual states what a stream takes.
-const _: () = assert!(size_of::<Hot>() + size_of::<Cold>() + 2 * size_of::<u32>() <= 270);
+const _: () = assert!(ENTRY_BYTES + 2 * size_of::<u32>() <= 400);
 
 /// The streams of one lane. Reading them neither stops nor slows it.
 #[derive(Debug, Default)]
@@ -32,6 +35,8 @@ pub struct Streams {
     begun: Counter,
     serials: Counter,
     evicted: Counter,
+    /// Written by the control plane alone.
+    epoch: Counter,
 }
 
 impl Streams {
@@ -51,7 +56,7 @@ impl Streams {
 
     /// The memory of a table with this `room`.
     pub(crate) fn bytes(room: usize) -> usize {
-        room * (size_of::<Hot>() + size_of::<Cold>()) + chains(room) * size_of::<AtomicU32>()
+        room * ENTRY_BYTES + chains(room) * size_of::<AtomicU32>()
     }
 
     /// The most streams that it holds.
@@ -64,6 +69,15 @@ impl Streams {
         self.evicted.get()
     }
 
+    /// Notes that the operator counts from now on. See [`Counts::since`](super::Counts::since).
+    pub(crate) fn begin_epoch(&self) {
+        self.epoch.add(1);
+    }
+
+    pub(super) fn epoch(&self) -> u32 {
+        self.epoch.get() as u32
+    }
+
     /// The streams that have not expired at `now`.
     pub fn iter(&self, now: Time) -> impl Iterator<Item = Stream> {
         let used = self.begun.get().min(self.room() as u64) as u32;
@@ -72,7 +86,7 @@ impl Streams {
 
     /// One stream. While the lane is changing the table, it may rarely be overlooked.
     pub(crate) fn get(&self, key: StreamKey, now: Time) -> Option<Stream> {
-        self.read(self.find(key.words())?.0, now).filter(|stream| stream.key == key)
+        self.read(self.find(key)?.0, now).filter(|stream| stream.key == key)
     }
 
     fn read(&self, index: u32, now: Time) -> Option<Stream> {
@@ -81,7 +95,7 @@ impl Streams {
     }
 
     #[inline]
-    pub(super) fn hot(&self, index: u32) -> Option<&Hot> {
+    fn hot(&self, index: u32) -> Option<&Hot> {
         self.hot.get(index as usize)
     }
 
@@ -103,7 +117,8 @@ impl Streams {
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, words: [u64; 2]) -> Option<(u32, &Hot)> {
+    pub(super) fn find(&self, key: StreamKey) -> Option<(u32, &Hot)> {
+        let words = key.words();
         let mut index = self.chain(words).load(Relaxed);
         for _ in 0..LONGEST_CHAIN {
             let hot = self.hot(index)?;
@@ -117,7 +132,7 @@ impl Streams {
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.
     pub(super) fn claim(&self, key: StreamKey, now: Time) -> u32 {
-        let found = self.find(key.words()).map(|(index, _)| index);
+        let found = self.find(key).map(|(index, _)| index);
         if let Some(index) = found.filter(|&index| !has_expired(self.entry(index), now)) {
             return index;
         }
@@ -143,7 +158,7 @@ impl Streams {
         let candidates = (first..).take(CANDIDATES).map(|index| (index % room) as u32);
         let worth = |&index: &u32| {
             let entry = self.entry(index);
-            (!has_expired(entry, now), entry.hot.odata.get() > 1, entry.seen_at())
+            (!has_expired(entry, now), entry.hot.position.count() > 1, entry.seen_at())
         };
         let index = candidates.min_by_key(worth).unwrap_or_default();
         let entry = self.entry(index);

@@ -4,9 +4,10 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
+use crate::protocol::Inspection;
 use crate::stats::DropReason::{self, PgmDuplicate, PgmOptions, PgmOrigin, PgmType};
 use crate::stats::PgmStats;
-use crate::verbs::GroupId;
+use crate::wire::Subnets;
 use crate::{Side, Time};
 
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
@@ -45,59 +46,38 @@ struct Switches {
     relay: bool,
 }
 
-impl Policy for Switches {
-    fn is_strict(&self) -> bool {
-        self.strict
-    }
-
-    fn is_local(&self, origin: Ipv4Addr) -> bool {
-        origin.octets()[..3] == SOURCE[..3]
-    }
-
-    fn is_near(&self, address: Ipv4Addr) -> bool {
-        self.is_local(address)
-    }
-
-    fn is_far(&self, _: Ipv4Addr) -> bool {
-        false
-    }
-
-    fn path(&self) -> Option<Ipv4Addr> {
-        self.relay.then_some(BRIDGE)
-    }
-}
-
 struct Rig {
-    tracker: Tracker,
+    policy: Policy,
     streams: Streams,
+    state: LaneState,
     totals: PgmStats,
-    switches: Switches,
     now: Time,
 }
 
 impl Rig {
-    fn new(room: usize, switches: Switches) -> Rig {
-        let (tracker, streams) = (Tracker::new(Side::Ib), Streams::new(room, 7));
-        Rig { tracker, streams, totals: PgmStats::default(), switches, now: Time::from_nanos(1) }
+    fn new(room: usize, Switches { strict, relay }: Switches) -> Rig {
+        let near = Subnets::new(&["192.0.2.0/24".parse().unwrap()]);
+        let path = relay.then_some(BRIDGE);
+        let streams = Streams::new(room, 7);
+        Rig {
+            policy: Policy { strict, local: near.clone(), near, far: Subnets::new([]), path },
+            state: LaneState::new(0, &streams),
+            streams,
+            totals: PgmStats::default(),
+            now: Time::from_nanos(1),
+        }
     }
 
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
-        let books = (&self.streams, &self.totals);
-        let (ticket, mut expecting) =
-            (Ticket([1, 1]), self.tracker.expecting(&self.streams, self.now));
-        let mut objection = None;
-        if expecting.take(GROUP.to_bits(), &packet, || Some(ticket)).is_some() {
-            self.tracker.took(1);
-        } else {
-            objection = self.tracker.observe(self.now, GROUP, &packet, books, &self.switches);
-            if objection.is_none() {
-                self.tracker.grant(&self.streams, ticket, GroupId(0));
-            }
+        let Rig { policy, streams, state, totals, now } = self;
+        let mut inspector = Inspector { now: *now, side: Side::Ib, policy, streams, totals, state };
+        match inspector.inspect(GROUP, &packet) {
+            Inspection::Pass => {}
+            Inspection::Edit(edit) => edit.apply(&mut packet),
+            Inspection::Drop(reason) => return Err(reason),
         }
-        self.tracker.settle(&self.totals);
-        self.tracker.take_edit().into_iter().for_each(|edit| edit.apply(&mut packet));
-        objection.map_or(Ok(packet), Err)
+        Ok(packet)
     }
 
     fn feed(&mut self, packets: impl IntoIterator<Item = Vec<u8>>) -> Stream {
@@ -252,6 +232,53 @@ fn a_sender_that_restarts_without_a_syn_is_followed_after_a_second() {
 }
 
 #[test]
+fn a_sender_that_restarts_from_above_half_the_numbers_has_lost_nothing() {
+    let mut rig = observing();
+    rig.feed((3_000_000_000..3_000_000_100).map(data));
+    rig.now = rig.now + Duration::from_millis(1500);
+    let counts = rig.feed((1..100).map(data)).counts;
+    assert_eq!((counts.odata, counts.missed(), counts.duplicates), (199, 0, 0));
+}
+
+#[test]
+fn a_late_copy_of_the_syn_is_a_duplicate_and_no_restart() {
+    let mut rig = Rig::new(16, Switches { strict: true, relay: false });
+    let syn = packet(Kind::Odata, &[1, 1], SYN);
+    rig.feed([syn.clone()].into_iter().chain((2..12).map(data)));
+    assert_eq!(rig.pass(syn), Err(PgmDuplicate));
+    let counts = rig.feed([data(12)]).counts;
+    assert_eq!((counts.odata, counts.missed(), counts.duplicates), (12, 0, 1));
+}
+
+#[test]
+fn fec_parity_is_no_duplicate() {
+    let with_parity = |first: u32| {
+        let mut parity = data(first);
+        parity[5] = 0x80;
+        (first..first + 8).map(data).chain([parity])
+    };
+    let mut rig = Rig::new(16, Switches { strict: true, relay: false });
+    let counts = rig.feed([0, 8, 16].into_iter().flat_map(with_parity)).counts;
+    assert_eq!((counts.odata, counts.parity, counts.duplicates, counts.missed()), (24, 3, 0, 0));
+}
+
+#[test]
+fn one_stray_number_costs_no_packet_under_strict_filtering() {
+    let mut rig = Rig::new(16, Switches { strict: true, relay: false });
+    let counts = rig.feed([1, 2, 5000].into_iter().chain(3..1003).map(data)).counts;
+    assert_eq!((counts.odata, counts.missed(), counts.duplicates), (1003, 0, 0));
+}
+
+#[test]
+fn a_packet_that_was_missing_before_a_zap_does_not_cancel_a_later_loss() {
+    let mut rig = observing();
+    let baseline = rig.feed([1, 3].map(data)).counts;
+    rig.streams.begin_epoch();
+    let counts = rig.feed([2, 5].map(data)).counts;
+    assert_eq!((counts.missed(), counts.since(&baseline).missed()), (1, 1));
+}
+
+#[test]
 fn spms_name_the_bridge_unless_they_are_stale_or_damaged() {
     let mut rig = Rig::new(16, Switches { strict: false, relay: true });
     let mut damaged = spm(3, b"");
@@ -317,21 +344,5 @@ proptest! {
             (counts.odata, counts.missed(), counts.duplicates),
             (came, highest as u64 + 1 - came, steps.len() as u64 + 1 - came)
         );
-    }
-}
-
-#[test]
-fn a_ticket_holds_for_one_sender_until_it_is_voided_however_often_that_happens() {
-    let mut rig = observing();
-    let takes = |rig: &Rig, ticket, sequence| {
-        let mut expecting = rig.tracker.expecting(&rig.streams, rig.now);
-        expecting.take(GROUP.to_bits(), &data(sequence), || Some(Ticket(ticket))).is_some()
-    };
-    rig.feed([data(1)]);
-    assert!(!takes(&rig, [1, 2], 2) && !takes(&rig, [2, 1], 2) && !takes(&rig, [1, 1], 3));
-    assert!(takes(&rig, [1, 1], 2));
-    for _ in 0..70_000 {
-        rig.tracker.void_tickets(&rig.streams);
-        assert!(!takes(&rig, [1, 1], 3));
     }
 }

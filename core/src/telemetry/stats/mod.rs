@@ -16,7 +16,6 @@ pub use port::{PortStats, UnicastStats};
 pub use crate::compat::Fates;
 pub use crate::counter::Counter;
 pub use crate::drop_reason::DropReason;
-use crate::forward::lease::Lease;
 use crate::meter::{Headroom, MeterStats};
 pub use crate::pgm::counts::PgmStats;
 use crate::pgm::{self, Streams};
@@ -177,7 +176,6 @@ pub struct Stats {
     group_drops: Box<[OnceLock<Box<PerSide<Dropped>>>]>,
     pub(crate) ports: PerSide<PortStats>,
     pub(crate) workers: Box<[WorkerStats]>,
-    pub(crate) lease: Lease,
 }
 
 impl Stats {
@@ -198,7 +196,6 @@ impl Stats {
             group_drops: (0..groups).map(|_| OnceLock::new()).collect(),
             ports: PerSide::default(),
             workers: (0..config.workers).map(|_| WorkerStats::default()).collect(),
-            lease: Lease::new(config.standby),
         }
     }
 

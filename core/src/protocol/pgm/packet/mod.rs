@@ -52,6 +52,8 @@ pub mod option {
     pub const PRESENT: u8 = 0x01;
 }
 
+/// Set in the header's flags of FEC parity (RFC 3208, appendix A).
+const PARITY: u8 = 0x80;
 const HEADER: usize = 16;
 /// The common header and the shortest body of any downstream packet.
 const SHORTEST_DOWNSTREAM: usize = 24;
@@ -236,14 +238,9 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
     array(bytes, at).map(u32::from_be_bytes)
 }
 
-#[inline(always)]
-fn word<const N: usize>(header: &[u8; N], at: usize) -> u32 {
-    u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
-}
-
 /// The GSI of `header` and the port at `port`, as [`Tsi::word`] has them.
 #[inline(always)]
-fn tsi<const N: usize>(header: &[u8; N], port: usize) -> u64 {
+fn tsi(header: &[u8; HEADER], port: usize) -> u64 {
     let gsi = u64::from_le_bytes(std::array::from_fn(|at| header[field::GSI + at]));
     gsi & (u64::MAX >> 16) | u64::from(u16::from_le_bytes([header[port], header[port + 1]])) << 48
 }
@@ -259,7 +256,7 @@ fn address(bytes: &[u8], at: usize) -> Result<(Option<Ipv4Addr>, usize), Malform
 }
 
 /// The body of a packet of `kind`, and where its options would start.
-#[inline]
+#[inline(always)]
 fn body(kind: Kind, bytes: &[u8]) -> Result<(Body, usize), Malformed> {
     let (sequence, trail) = (number(bytes, field::SEQUENCE), number(bytes, field::TRAIL));
     Ok(match kind {
@@ -317,20 +314,59 @@ fn extensibility(bytes: &[u8], extent: &Range<usize>) -> u8 {
     bytes[extent.start + 2] & 3
 }
 
+/// A packet up to its options.
+pub(super) struct Header<'a> {
+    kind: Kind,
+    flags: u8,
+    pub(super) tsi: Tsi,
+    body: Body,
+    /// Where the body ends.
+    end: usize,
+    bytes: &'a [u8],
+}
+
+impl<'a> Header<'a> {
+    #[inline(always)]
+    pub(super) fn parse(bytes: &'a [u8]) -> Result<Header<'a>, Malformed> {
+        let header = bytes.first_chunk::<HEADER>().ok_or(Malformed::Short)?;
+        let kind = Kind::of(header[field::KIND]).ok_or(Malformed::Kind)?;
+        let (body, end) = body(kind, bytes)?;
+        // What travels upstream has the two ports swapped.
+        let tsi = Tsi(tsi(header, if kind.is_downstream() { 0 } else { 2 }).to_le_bytes());
+        Ok(Header { kind, flags: header[field::FLAGS], tsi, body, end, bytes })
+    }
+
+    /// The sequence number and the trail, if it is ODATA that is no parity and has no option but
+    /// `OPT_LENGTH`.
+    #[inline(always)]
+    pub(super) fn plain_data(&self) -> Option<(u32, u32)> {
+        const LENGTH_ALONE: [u8; 4] = [option::LENGTH | option::END, 4, 0, 4];
+        let (Kind::Odata, Body::Data { sequence, trail }) = (self.kind, self.body) else {
+            return None;
+        };
+        let plain = match self.flags & (PARITY | option::PRESENT) {
+            0 => true,
+            option::PRESENT => array(self.bytes, self.end) == Ok(LENGTH_ALONE),
+            _ => false,
+        };
+        plain.then_some((sequence, trail))
+    }
+}
+
 impl<'a> Packet<'a> {
     /// Reads the packet at the start of `bytes`, of which there are at most 64 KiB.
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Packet<'a>, Malformed> {
-        let header = array::<HEADER>(bytes, 0)?;
-        let kind = Kind::of(header[field::KIND]).ok_or(Malformed::Kind)?;
-        let (body, mut end) = body(kind, bytes)?;
+        let Header { kind, flags, tsi, body, mut end, .. } = Header::parse(bytes)?;
         let mut options = Options::default();
-        if header[field::FLAGS] & option::PRESENT != 0 && body != Body::Other {
+        if flags & option::PRESENT != 0 && body != Body::Other {
             end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
         }
-        // What travels upstream has the two ports swapped.
-        let tsi = Tsi(tsi(&header, if kind.is_downstream() { 0 } else { 2 }).to_le_bytes());
         Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
+    }
+
+    pub(super) fn is_parity(&self) -> bool {
+        self.bytes[field::FLAGS] & PARITY != 0
     }
 
     /// The bytes of its label, up to any NUL. They come from the wire: escape them for display.
@@ -345,37 +381,6 @@ impl<'a> Packet<'a> {
 
     fn part(&self, range: &Range<u16>) -> &'a [u8] {
         self.bytes.get(range.start.into()..range.end.into()).unwrap_or_default()
-    }
-}
-
-/// The header of original data whose options, if any, say nothing: nearly every packet of a feed,
-/// so it is spared the rest of [`Packet::parse`].
-pub(super) struct PlainData<'a>(&'a [u8; SHORTEST_DOWNSTREAM]);
-
-impl<'a> PlainData<'a> {
-    #[inline(always)]
-    pub(super) fn new(bytes: &'a [u8]) -> Option<Self> {
-        const LENGTH_ALONE: u32 = u32::from_be_bytes([option::LENGTH | option::END, 4, 0, 4]);
-        let (header, rest) = bytes.split_first_chunk()?;
-        let says_nothing = || rest.first_chunk::<4>().is_some_and(|it| word(it, 0) == LENGTH_ALONE);
-        let plain = header[field::KIND] == Kind::Odata as u8
-            && (header[field::FLAGS] & option::PRESENT == 0 || says_nothing());
-        plain.then_some(PlainData(header))
-    }
-
-    #[inline(always)]
-    pub(super) fn tsi(&self) -> u64 {
-        tsi(self.0, 0)
-    }
-
-    #[inline(always)]
-    pub(super) fn sequence(&self) -> u32 {
-        word(self.0, field::SEQUENCE)
-    }
-
-    #[inline(always)]
-    pub(super) fn trail(&self) -> u32 {
-        word(self.0, field::TRAIL)
     }
 }
 

@@ -1,13 +1,29 @@
-//! The right to send, which a bridge of a failover pair holds only for a time.
-//!
-//! The control plane writes it, and each worker compares it with its own clock. So it ends on time
-//! even if the control plane hangs, and begins without any command.
+//! What the control plane allows the lanes to send. It writes, and they read without a command.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
-use crate::Time;
+use crate::{Config, PerSide, Time};
 
+#[derive(Debug)]
+pub(crate) struct EgressLimits {
+    pub(crate) lease: Lease,
+    /// By egress and group: the longest payload. 0 until the port has been open.
+    pub(crate) mtus: PerSide<Box<[AtomicU16]>>,
+}
+
+impl EgressLimits {
+    pub(crate) fn new(config: &Config) -> EgressLimits {
+        EgressLimits {
+            lease: Lease::new(config.standby),
+            mtus: PerSide::from_fn(|_| (0..config.max_groups).map(|_| 0.into()).collect()),
+        }
+    }
+}
+
+/// The right to send, which a bridge of a failover pair holds only for a time. Each worker
+/// compares it with its own clock, so it ends on time even if the control plane hangs.
+///
 /// Aligned so that no counter shares the cache line that every worker reads.
 #[derive(Debug)]
 #[repr(align(128))]
@@ -20,7 +36,7 @@ pub(crate) struct Lease {
 impl Lease {
     pub(crate) const FOR_EVER: Time = Time::from_nanos(u64::MAX);
 
-    pub(crate) fn new(standby: bool) -> Lease {
+    fn new(standby: bool) -> Lease {
         let until = if standby { Time::ZERO } else { Lease::FOR_EVER };
         Lease { until: until.as_nanos().into(), terms: 0.into() }
     }

@@ -1,0 +1,58 @@
+//! Where one direction of one lane counts its packets.
+
+use crate::Side;
+use crate::drop_reason::DropReason;
+use crate::telemetry::stats::{DirectionStats, LaneStats, Stats};
+use crate::verbs::{GroupId, Sent, Status};
+
+#[derive(Clone, Copy)]
+pub(super) struct Counters<'a> {
+    stats: &'a Stats,
+    side: Side,
+    pub(super) lane: &'a LaneStats,
+    pub(super) direction: &'a DirectionStats,
+}
+
+impl<'a> Counters<'a> {
+    /// Those of the packets that arrive on `side`.
+    #[inline]
+    pub(super) fn new(stats: &'a Stats, lane: usize, side: Side) -> Self {
+        let lane = &stats.lanes[lane];
+        Counters { stats, side, lane, direction: &lane.directions[side] }
+    }
+
+    #[inline]
+    pub(super) fn dropped(self, group: Option<GroupId>, reason: DropReason) {
+        self.direction.dropped.add(reason);
+        if let Some(drops) = group.and_then(|group| self.stats.group_drops(group, self.side)) {
+            drops.add(reason);
+        }
+    }
+
+    /// Counts each of `sent` as forwarded or failed. Returns the first failure.
+    #[inline]
+    pub(super) fn finished(self, sent: &[Sent]) -> Option<Status> {
+        let groups = &*self.direction.groups;
+        let mut bytes = 0;
+        let mut failures = 0;
+        for &Sent { length, group, status, .. } in sent {
+            match groups.get(group.index()) {
+                Some(counts) if status == Status::SUCCESS => {
+                    counts.add(1, length.into());
+                    bytes += u64::from(length);
+                }
+                _ => failures += 1,
+            }
+        }
+        self.direction.forwarded.add(sent.len() as u64 - failures, bytes);
+        if failures > 0 { self.failed(sent) } else { None }
+    }
+
+    #[cold]
+    fn failed(self, sent: &[Sent]) -> Option<Status> {
+        let mut failed = sent.iter().filter(|sent| sent.status != Status::SUCCESS).peekable();
+        let first = failed.peek().map(|sent| sent.status);
+        failed.for_each(|sent| self.dropped(Some(sent.group), DropReason::SendFailed));
+        first
+    }
+}

@@ -1,0 +1,33 @@
+//! What is done with the PGM that arrives on one side, besides counting it.
+
+use std::net::Ipv4Addr;
+
+use crate::wire::Subnets;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Policy {
+    /// Whether what the C tool drops is dropped.
+    pub(crate) strict: bool,
+    /// The origins that strict filtering lets pass.
+    pub(crate) local: Subnets,
+    /// The subnets of this side.
+    pub(crate) near: Subnets,
+    /// Those of the other side. None while the origin check is off.
+    pub(crate) far: Subnets,
+    /// What SPMs are to name as their path, if NAKs are relayed.
+    pub(crate) path: Option<Ipv4Addr>,
+}
+
+impl Policy {
+    /// Whether the origin check takes `address` to be on the other side.
+    #[inline(always)]
+    pub(super) fn is_far(&self, address: Ipv4Addr) -> bool {
+        self.far.contain(address) && !self.near.contain(address)
+    }
+
+    /// Whether strict filtering drops the streams of `origin`.
+    #[inline(always)]
+    pub(super) fn is_foreign(&self, origin: Ipv4Addr) -> bool {
+        self.strict && !self.local.contain(origin)
+    }
+}
