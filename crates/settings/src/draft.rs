@@ -149,7 +149,7 @@ impl Draft {
 
     pub(crate) fn feature(&mut self, text: &str, enable: bool) -> Result<()> {
         let (feature, value) = features::read(text, enable)?;
-        (feature.set)(&mut self.settings, value);
+        feature.set(&mut self.settings, value);
         match feature.name {
             "mcqp" => {
                 self.warn("mcqp has no effect: all groups of a lane share one QP");

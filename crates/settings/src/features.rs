@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::{Ring, Role};
 use serde::Serialize;
 
+use self::Change::{Live, Restart};
+use self::Kind::{Number, Switch};
 use crate::units::number;
 use crate::{Settings, nearest};
 
@@ -25,10 +27,35 @@ enum Kind {
 pub(crate) struct Feature {
     pub(crate) name: &'static str,
     kind: Kind,
-    run_time: bool,
+    change: Change,
     help: &'static str,
-    get: fn(&Settings) -> u32,
-    pub(crate) set: fn(&mut Settings, u32),
+    access: (Get, Set),
+}
+
+type Get = fn(&Settings) -> u32;
+type Set = fn(&mut Settings, u32);
+
+/// When a new value takes effect. A test compares this with what a reload does.
+#[derive(PartialEq)]
+enum Change {
+    Live,
+    Restart,
+}
+
+macro_rules! features {
+    ($($name:literal, $change:expr, $kind:expr, $access:expr, $help:literal;)*) => {
+        &[$(Feature { name: $name, change: $change, kind: $kind, access: $access, help: $help }),*]
+    };
+}
+
+/// The access to a `bool` field.
+macro_rules! switch {
+    ($($field:ident).+) => { (|it| it.$($field).+.into(), |it, on| it.$($field).+ = on != 0) };
+}
+
+/// The access to an integer field, which every allowed value fits.
+macro_rules! number {
+    ($($field:ident).+) => { (|it| it.$($field).+ as _, |it, value| it.$($field).+ = value as _) };
 }
 
 /// How many of [`FEATURES`] the C tool has.
@@ -36,176 +63,60 @@ const C_FEATURES: usize = 15;
 
 /// A name stands for the first feature that it is a prefix of. The C tool's come first, in an order
 /// that keeps each of its abbreviations; new ones go at the end.
-static FEATURES: &[Feature] = &[
-    Feature {
-        name: "bridging",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "forward; when off, only join and count, in the foreground",
-        get: |it| it.config.bridging.into(),
-        set: |it, on| it.config.bridging = on != 0,
-    },
-    Feature {
-        name: "drop",
-        kind: Kind::Number { on: 100, off: 0, allowed: 0..=u32::MAX },
-        run_time: true,
-        help: "drop one packet in this many, to test the receivers",
-        get: |it| it.config.drop_one_in.map_or(0, u32::from),
-        set: |it, period| it.config.drop_one_in = NonZeroU32::new(period),
-    },
-    Feature {
-        name: "hwrate",
-        kind: Kind::Number { on: 6, off: 0, allowed: 0..=255 },
-        run_time: true,
-        help: "limit the sends of later joins to this ibv_rate; 0 is the fabric's",
-        get: |it| it.config.static_rate.into(),
-        set: |it, rate| it.config.static_rate = rate as u8,
-    },
-    Feature {
-        name: "loopbackprev",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "ask the adapter not to echo our sends",
-        get: |it| it.config.block_loopback.into(),
-        set: |it, on| it.config.block_loopback = on != 0,
-    },
-    Feature {
-        name: "ppsdisplay",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "log the packet rates every statint",
-        get: |it| it.pps_display.into(),
-        set: |it, on| it.pps_display = on != 0,
-    },
-    Feature {
-        name: "statint",
-        kind: Kind::Number { on: 60, off: 1, allowed: 1..=u32::MAX },
-        run_time: true,
-        help: "the seconds over which rates are sampled",
-        get: |it| it.stat_interval.as_secs() as u32,
-        set: |it, seconds| it.stat_interval = Duration::from_secs(seconds.into()),
-    },
-    Feature {
-        name: "latency",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "measure how long the threads stall",
-        get: |it| it.config.meter.into(),
-        set: |it, on| it.config.meter = on != 0,
-    },
-    Feature {
-        name: "loglevel",
-        kind: Kind::Number { on: 5, off: 3, allowed: 0..=7 },
-        run_time: true,
-        help: "the syslog level up to which lines are logged",
-        get: |it| it.log_level.into(),
-        set: |it, level| it.log_level = level as u8,
-    },
-    Feature {
-        name: "buffers",
-        kind: Kind::Number { on: 1_000_000, off: 10_000, allowed: 1..=u32::MAX },
-        run_time: false,
-        help: "buffers for all rings together",
-        get: |it| it.config.buffers.unwrap_or(2 * Ring::DEFAULT.buffers() * it.config.lanes as u32),
-        set: |it, count| it.config.buffers = Some(count),
-    },
-    Feature {
-        name: "huge",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "put the buffers in reserved huge pages, not transparent ones",
-        get: |it| it.config.huge_pages.into(),
-        set: |it, on| it.config.huge_pages = on != 0,
-    },
-    Feature {
-        name: "mcqp",
-        kind: Kind::Number { on: 0, off: 10, allowed: 0..=u32::MAX },
-        run_time: true,
-        help: "accepted, and has no effect",
-        get: |it| it.groups_per_qp,
-        set: |it, count| it.groups_per_qp = count,
-    },
-    Feature {
-        name: "pgm",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "track PGM streams, which the other PGM features and origin_check need",
-        get: |it| it.config.pgm.track.into(),
-        set: |it, on| it.set_pgm(on != 0, it.origin_check),
-    },
-    Feature {
-        name: "pgm_nak",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "name the bridge in SPMs, and relay the NAKs that it is sent",
-        get: |it| it.config.pgm.relay_naks.into(),
-        set: |it, on| it.config.pgm.relay_naks = on != 0,
-    },
-    Feature {
-        name: "sendrate",
-        kind: Kind::Number { on: 2, off: 0, allowed: 0..=u32::MAX },
-        run_time: true,
-        help: "mcsender's packets a second for each group",
-        get: |it| it.send_rate,
-        set: |it, rate| it.send_rate = rate,
-    },
-    Feature {
-        name: "sendlen",
-        kind: Kind::Number { on: 2, off: 0, allowed: 0..=4096 },
-        run_time: true,
-        help: "the size to which mcsender pads its packets",
-        get: |it| it.send_length.into(),
-        set: |it, bytes| it.send_length = bytes as u16,
-    },
-    Feature {
-        name: "origin_check",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "drop PGM whose GSI says that it began on the other side",
-        get: |it| it.origin_check.into(),
-        set: |it, on| it.set_pgm(it.config.pgm.track, on != 0),
-    },
-    Feature {
-        name: "ignore_overrun",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "create CQs that stay usable after an overrun",
-        get: |it| it.config.ignore_overrun.into(),
-        set: |it, on| it.config.ignore_overrun = on != 0,
-    },
-    Feature {
-        name: "pgm_strict",
-        kind: Kind::Switch,
-        run_time: true,
-        help: "drop all but the valid, fresh PGM of a side's own senders, as the C tool does",
-        get: |it| it.config.pgm.strict.into(),
-        set: |it, on| it.config.pgm.strict = on != 0,
-    },
-    Feature {
-        name: "inline",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "copy small packets into their work requests",
-        get: |it| it.config.inline.into(),
-        set: |it, on| it.config.inline = on != 0,
-    },
-    Feature {
-        name: "thread_domain",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "create queue pairs without locks",
-        get: |it| it.config.thread_domains.into(),
-        set: |it, on| it.config.thread_domains = on != 0,
-    },
-    Feature {
-        name: "relaxed_order",
-        kind: Kind::Switch,
-        run_time: false,
-        help: "let the adapter reorder its writes to the buffers",
-        get: |it| it.config.relaxed_ordering.into(),
-        set: |it, on| it.config.relaxed_ordering = on != 0,
-    },
-];
+static FEATURES: &[Feature] = features! {
+    "bridging", Restart, Switch, switch!(config.bridging),
+        "forward; when off, only join and count, in the foreground";
+    "drop", Live, Number { on: 100, off: 0, allowed: 0..=u32::MAX },
+        (|it| it.config.drop_one_in.map_or(0, u32::from),
+            |it, period| it.config.drop_one_in = NonZeroU32::new(period)),
+        "drop one packet in this many, to test the receivers";
+    "hwrate", Live, Number { on: 6, off: 0, allowed: 0..=255 }, number!(config.static_rate),
+        "limit the sends of later joins to this ibv_rate; 0 is the fabric's";
+    "loopbackprev", Restart, Switch, switch!(config.block_loopback),
+        "ask the adapter not to echo our sends";
+    "ppsdisplay", Live, Switch, switch!(pps_display),
+        "log the packet rates every statint";
+    "statint", Live, Number { on: 60, off: 1, allowed: 1..=u32::MAX },
+        (|it| it.stat_interval.as_secs() as u32,
+            |it, seconds| it.stat_interval = Duration::from_secs(seconds.into())),
+        "the seconds over which rates are sampled";
+    "latency", Live, Switch, switch!(config.meter),
+        "measure how long the threads stall";
+    "loglevel", Live, Number { on: 5, off: 3, allowed: 0..=7 }, number!(log_level),
+        "the syslog level up to which lines are logged";
+    "buffers", Restart, Number { on: 1_000_000, off: 10_000, allowed: 1..=u32::MAX },
+        (|it| it.config.buffers.unwrap_or(2 * Ring::DEFAULT.buffers() * it.config.lanes as u32),
+            |it, count| it.config.buffers = Some(count)),
+        "buffers for all rings together";
+    "huge", Restart, Switch, switch!(config.huge_pages),
+        "put the buffers in reserved huge pages, not transparent ones";
+    "mcqp", Live, Number { on: 0, off: 10, allowed: 0..=u32::MAX }, number!(groups_per_qp),
+        "accepted, and has no effect";
+    "pgm", Live, Switch,
+        (|it| it.config.pgm.track.into(),
+            |it, on| it.set_pgm(on != 0, it.origin_check)),
+        "track PGM streams, which the other PGM features and origin_check need";
+    "pgm_nak", Live, Switch, switch!(config.pgm.relay_naks),
+        "name the bridge in SPMs, and relay the NAKs that it is sent";
+    "sendrate", Live, Number { on: 2, off: 0, allowed: 0..=u32::MAX }, number!(send_rate),
+        "mcsender's packets a second for each group";
+    "sendlen", Live, Number { on: 2, off: 0, allowed: 0..=4096 }, number!(send_length),
+        "the size to which mcsender pads its packets";
+    "origin_check", Live, Switch,
+        (|it| it.origin_check.into(),
+            |it, on| it.set_pgm(it.config.pgm.track, on != 0)),
+        "drop PGM whose GSI says that it began on the other side";
+    "ignore_overrun", Restart, Switch, switch!(config.ignore_overrun),
+        "create CQs that stay usable after an overrun";
+    "pgm_strict", Live, Switch, switch!(config.pgm.strict),
+        "drop all but the valid, fresh PGM of a side's own senders, as the C tool does";
+    "inline", Restart, Switch, switch!(config.inline),
+        "copy small packets into their work requests";
+    "thread_domain", Restart, Switch, switch!(config.thread_domains),
+        "create queue pairs without locks";
+    "relaxed_order", Restart, Switch, switch!(config.relaxed_ordering),
+        "let the adapter reorder its writes to the buffers";
+};
 
 /// What a feature is set to. In JSON it is a plain boolean or number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -243,16 +154,26 @@ pub struct FeatureValue {
 }
 
 impl Feature {
+    pub(crate) fn set(&self, settings: &mut Settings, value: u32) {
+        (self.access.1)(settings, value);
+    }
+
     pub(crate) fn is_new(&self) -> bool {
         FEATURES[C_FEATURES..].iter().any(|it| it.name == self.name)
     }
 
     fn now(&self, settings: &Settings) -> FeatureValue {
-        let (kind, value) = match (&self.kind, (self.get)(settings)) {
-            (Kind::Switch, on) => ("bool", Value::Switch(on != 0)),
-            (Kind::Number { .. }, number) => ("int", Value::Number(number)),
+        let (kind, value) = match (&self.kind, (self.access.0)(settings)) {
+            (Switch, on) => ("bool", Value::Switch(on != 0)),
+            (Number { .. }, number) => ("int", Value::Number(number)),
         };
-        FeatureValue { name: self.name, kind, value, run_time: self.run_time, help: self.help }
+        FeatureValue {
+            name: self.name,
+            kind,
+            value,
+            run_time: self.change == Live,
+            help: self.help,
+        }
     }
 }
 
@@ -267,8 +188,8 @@ impl Settings {
     pub fn change_feature(&mut self, text: &str, enable: bool) -> Result<String> {
         let (feature, value) = read(text, enable)?;
         let name = feature.name;
-        ensure!(feature.run_time, "{name} cannot change at run time: set it and restart");
-        (feature.set)(self, value);
+        ensure!(feature.change == Live, "{name} cannot change at run time: set it and restart");
+        feature.set(self, value);
         let remark = match name {
             "mcqp" => ", which has no effect",
             "hwrate" => ", for later joins",
@@ -309,7 +230,7 @@ fn switch(word: &str) -> Option<bool> {
 /// Whether the `word` after a name in a config file is its value. To the C tool all of the line's
 /// `rest` is a remark, and `disable pgm on this host` must stay one.
 pub(crate) fn starts_with_value(name: &str, (word, rest): (&str, &str)) -> bool {
-    let is_number = find(name).is_some_and(|it| matches!(it.kind, Kind::Number { .. }));
+    let is_number = find(name).is_some_and(|it| matches!(it.kind, Number { .. }));
     (is_number && word.trim_start_matches(['-', '+']).starts_with(|it: char| it.is_ascii_digit()))
         || (rest.is_empty() && switch(word).is_some())
 }
@@ -326,13 +247,13 @@ pub(crate) fn read(text: &str, enable: bool) -> Result<(&'static Feature, u32)> 
     };
     let name = feature.name;
     let value = match (&feature.kind, word) {
-        (Kind::Switch, None) => enable.into(),
-        (Kind::Switch, Some(word)) => {
+        (Switch, None) => enable.into(),
+        (Switch, Some(word)) => {
             switch(word).with_context(|| format!("{name} is on or off, not '{word}'"))?.into()
         }
-        (Kind::Number { on, off, .. }, None) => *if enable { on } else { off },
+        (Number { on, off, .. }, None) => *if enable { on } else { off },
         // `drop=off` works in the C tool, since it reads any word as 0.
-        (Kind::Number { allowed, .. }, Some(word)) => {
+        (Number { allowed, .. }, Some(word)) => {
             let digits = if switch(word) == Some(false) { "0" } else { word };
             number(digits, allowed.clone()).context(name)?
         }
