@@ -115,16 +115,7 @@ impl Console {
     pub(crate) fn reload<V: Verbs>(&mut self, control: &mut Control<V>) -> Result<Reloaded> {
         let old = self.regroupable()?;
         let mut new = old.reload().context("nothing was changed")?;
-        let fixed = [
-            ("cpus", keep(&mut new.cpus, &old.cpus)),
-            ("debug or systemd", keep(&mut new.mode, &old.mode)),
-            ("socket", keep(&mut new.socket, &old.socket)),
-            ("state-dir", keep(&mut new.state_dir, &old.state_dir)),
-            ("realtime", keep(&mut new.realtime, &old.realtime)),
-            ("metrics", keep(&mut new.metrics, &old.metrics)),
-            ("recorder", keep(&mut new.recorder, &old.recorder)),
-        ];
-        new.port = old.port;
+        let fixed = new.keep_until_restart(&old);
         let warnings = new.warnings.clone();
         let changes = self.adopt(new, control).context("nothing was changed")?;
         let features = old.features().into_iter().zip(self.settings.features());
@@ -133,7 +124,6 @@ impl Console {
             applied.extend((!applied.contains(&new.name)).then_some(new.name));
         }
         let names = |groups: Vec<Group>| groups.iter().map(Group::to_string).collect();
-        let fixed = fixed.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name);
         Ok(Reloaded {
             added: names(changes.added),
             removed: names(changes.removed),
@@ -162,11 +152,6 @@ impl Console {
         self.settings = Arc::new(settings);
         Ok(changes)
     }
-}
-
-/// Puts `old` back. Returns whether that made a difference.
-fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
-    std::mem::replace(new, old.clone()) != *old
 }
 
 /// The direction that `word` names, as a config line or a flag would.

@@ -12,6 +12,7 @@ mod groups;
 mod host;
 mod line;
 mod names;
+mod reload;
 mod spelling;
 pub mod units;
 mod values;

@@ -2,6 +2,7 @@
 
 use ib2roce_core::Side;
 use ib2roce_core::pgm::Kind;
+use ib2roce_settings::{Settings, Value as FeatureValue};
 use ib2roce_tests::desk::Desk;
 use serde_json::Value;
 
@@ -206,4 +207,30 @@ fn reload_applies_the_difference_and_a_bad_file_changes_nothing() {
         1,
         "one group alone was left"
     );
+}
+
+#[test]
+fn a_reload_applies_just_the_features_that_say_that_they_change_at_run_time() {
+    for feature in Settings::default().features() {
+        let mut desk = Desk::new(TWO_GROUPS);
+        let value = match feature.value {
+            FeatureValue::Switch(on) => u32::from(!on),
+            FeatureValue::Number(number) => number + 1,
+        };
+        desk.edit(&format!("{TWO_GROUPS}enable {}={value}\n", feature.name));
+        let answer = json(&mut desk, "reload");
+        let lists = |key: &str| answer[key].as_array().unwrap().contains(&feature.name.into());
+        assert_eq!(lists("applied"), feature.run_time, "{}: {answer}", feature.name);
+        assert_eq!(lists("needs_restart"), !feature.run_time, "{}: {answer}", feature.name);
+    }
+}
+
+#[test]
+fn a_reload_keeps_and_names_the_settings_of_the_process() {
+    let mut desk = Desk::new(TWO_GROUPS);
+    desk.edit(&format!("{TWO_GROUPS}cpus 1\nrecorder off\nport 5000\nmetrics-groups 3\n"));
+    assert!(desk.text("reload").contains("Unchanged until a restart: port, cpus, recorder"));
+    let settings = desk.console.settings();
+    assert!(settings.cpus.is_empty() && settings.port.is_none());
+    assert_eq!(settings.metrics_groups, 3);
 }
