@@ -4,15 +4,24 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use ib2roce_console::json::{Cores, Health, Multicast, Recent, Status};
 use serde::de::DeserializeOwned;
-
-use super::reply::Sample;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait that each group adds between two lists of them: 32 s for 16,000.
 const LIST_WAIT: Duration = Duration::from_millis(2);
 /// Likewise for `cores`, which only counts them.
 const CORES_WAIT: Duration = Duration::from_micros(250);
+
+/// One round of answers. The costly ones are not asked for every time.
+#[cfg_attr(test, derive(serde::Deserialize))]
+pub(super) struct Sample {
+    pub(super) status: Status,
+    pub(super) health: Health,
+    pub(super) recent: Recent,
+    pub(super) cores: Option<Cores>,
+    pub(super) multicast: Option<Multicast>,
+}
 
 pub(super) struct Fetcher {
     socket: PathBuf,
@@ -33,7 +42,7 @@ impl Fetcher {
     }
 
     pub(super) fn fetch(&mut self) -> Result<Sample> {
-        let status: super::reply::Status = self.ask("status")?;
+        let status: Status = self.ask("status")?;
         if status.uptime_seconds < std::mem::replace(&mut self.uptime, status.uptime_seconds) {
             self.forget();
         }

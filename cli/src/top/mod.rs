@@ -2,7 +2,6 @@
 
 mod fetch;
 mod model;
-mod reply;
 mod screen;
 mod sections;
 mod terminal;

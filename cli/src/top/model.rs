@@ -3,7 +3,12 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
-use super::reply::{self, Core, Event, Health, Sample, Status};
+use ib2roce_console::json::{
+    Core, GroupLine, Health, Keyed, LogLine, SideName, SideStatus, Status,
+};
+use ib2roce_core::stats::DropReason;
+
+use super::fetch::Sample;
 
 /// The rates that are kept for a side's trend. No terminal shows more.
 const HISTORY: usize = 400;
@@ -46,15 +51,14 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
-    fn update(&mut self, side: &reply::Side, seconds: Option<f64>) {
+    fn update(&mut self, side: &SideStatus, seconds: Option<f64>) {
         let ring_full = side.out_of_buffer.unwrap_or(0);
         self.received.update(side.received, seconds);
         self.forwarded.update(side.forwarded, seconds);
         self.bytes.update(side.forwarded_bytes, seconds);
-        self.lost.update(side.dropped.lost().saturating_add(ring_full), seconds);
+        self.lost.update(unintended(&side.dropped).saturating_add(ring_full), seconds);
         let unseen = [(OUT_OF_BUFFER, ring_full), (PGM_MISSED, side.pgm.missed)];
-        let drops =
-            side.dropped.0.iter().map(|(name, count)| (name.as_str(), *count)).chain(unseen);
+        let drops = side.dropped.iter().map(|(name, count)| (name, *count)).chain(unseen);
         let drops = drops.filter(|(_, total)| *total > 0).map(|(name, total)| {
             let mut count = self.drops.get(name).copied().unwrap_or_default();
             count.update(total, seconds);
@@ -70,7 +74,7 @@ pub(super) struct Group {
     pub(super) name: String,
     pub(super) address: Ipv4Addr,
     /// The first side on which it is not joined, and its state there.
-    pub(super) trouble: Option<(String, String)>,
+    pub(super) trouble: Option<(SideName, String)>,
     /// In the order of the sides.
     pub(super) received: Vec<Count>,
     pub(super) lost: Count,
@@ -96,7 +100,7 @@ pub(super) struct Model {
     pub(super) groups: Vec<Group>,
     /// The bridge's uptime when it listed them.
     pub(super) listed_at: f64,
-    pub(super) events: Vec<Event>,
+    pub(super) events: VecDeque<LogLine>,
     /// Why the last round failed. All else is then as it was before.
     pub(super) failure: Option<String>,
 }
@@ -124,9 +128,9 @@ impl Model {
         (self.status, self.health, self.events) = (status, health, recent.events);
     }
 
-    fn update_groups(&mut self, groups: Vec<reply::Group>, seconds: Option<f64>) {
+    fn update_groups(&mut self, groups: Vec<GroupLine>, seconds: Option<f64>) {
         let mut known: HashMap<_, _> = self.groups.drain(..).map(|it| (it.address, it)).collect();
-        for reply::Group { name, address, sides } in groups {
+        for GroupLine { name, address, sides, .. } in groups {
             let before = known.remove(&address).map(|it| (it.received, it.lost));
             let seconds = seconds.filter(|_| before.is_some());
             let (mut received, mut lost) = before.unwrap_or_default();
@@ -134,11 +138,25 @@ impl Model {
             for (count, member) in received.iter_mut().zip(&sides) {
                 count.update(member.received, seconds);
             }
-            let total = sides.iter().fold(0, |sum, it| it.dropped.lost().saturating_add(sum));
+            let total = sides.iter().fold(0, |sum, it| unintended(&it.dropped).saturating_add(sum));
             lost.update(total, seconds);
             let trouble = sides.into_iter().find(|it| it.state != "Joined");
-            let trouble = trouble.map(|it| (it.side, it.state));
+            let trouble = trouble.map(|it| (it.side, it.state.into_owned()));
             self.groups.push(Group { name, address, trouble, received, lost });
         }
     }
+}
+
+/// A newer bridge may have reasons that this program does not know.
+pub(super) fn reason(name: &str) -> Option<DropReason> {
+    DropReason::ALL.iter().copied().find(|reason| reason.name() == name)
+}
+
+pub(super) fn is_intended(name: &str) -> bool {
+    reason(name).is_some_and(DropReason::is_intended)
+}
+
+fn unintended(drops: &Keyed<u64>) -> u64 {
+    let lost = drops.iter().filter(|(name, _)| !is_intended(name));
+    lost.fold(0, |sum, (_, count)| sum.saturating_add(*count))
 }

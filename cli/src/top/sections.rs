@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use ib2roce_console::json::{Core, SideName};
+use ib2roce_core::Side;
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 
-use super::model::{Count, Group, Model, OUT_OF_BUFFER, PGM_MISSED};
-use super::reply::{self, Core};
+use super::model::{Count, Group, Model, OUT_OF_BUFFER, PGM_MISSED, is_intended, reason};
 use crate::units;
 
 pub(super) const BAD: Style = Style::new().red().bold();
@@ -73,12 +74,8 @@ pub(super) fn escape(text: &str) -> String {
     text.chars().map(|c| if keep(c) { c.into() } else { c.escape_debug().to_string() }).collect()
 }
 
-fn side_name(side: &str) -> String {
-    match side {
-        "ib" => "IB".to_owned(),
-        "roce" => "RoCE".to_owned(),
-        other => escape(other),
-    }
+fn side_name(side: SideName) -> &'static str {
+    if side.0 == Side::Ib { "IB" } else { "RoCE" }
 }
 
 fn when(condition: bool, style: Style) -> Style {
@@ -111,7 +108,7 @@ pub(super) fn headline(model: &Model) -> Vec<Line<'static>> {
             vec![name, Span::styled("NO ANSWER", BAD), "  trying again; below is the last".into()];
         return vec![title.into(), Line::styled(escape(failure), BAD)];
     }
-    let duty = match (status.active, status.lease_seconds) {
+    let duty = match (status.standing.active, status.standing.lease_seconds) {
         (false, _) => Span::styled("STANDBY", DOUBTFUL.bold()),
         (true, None) => Span::styled("active", GOOD),
         (true, Some(left)) => Span::styled(format!("active for {}", seconds(left)), GOOD),
@@ -134,7 +131,7 @@ pub(super) fn headline(model: &Model) -> Vec<Line<'static>> {
 pub(super) fn traffic(model: &Model, width: u16) -> Section {
     let names = model.status.sides.iter().map(|it| {
         let down = if it.up { "" } else { "DOWN " };
-        let text = format!("{:4} {down}{}:{}", side_name(&it.side), escape(&it.device), it.port);
+        let text = format!("{:4} {down}{}:{}", side_name(it.side), escape(&it.device), it.port);
         Span::styled(text, when(!it.up, BAD))
     });
     let names: Vec<_> = names.collect();
@@ -211,15 +208,15 @@ pub(super) fn drops(model: &Model) -> Section {
         model.traffic.iter().map(|it| it.drops.get(name).copied().unwrap_or_default()).collect()
     };
     let mut names: Vec<_> = names.into_iter().collect();
-    names.sort_by_key(|it| (reply::is_intended(it), !counts(it).into_iter().any(Count::is_rising)));
+    names.sort_by_key(|it| (is_intended(it), !counts(it).into_iter().any(Count::is_rising)));
     let rows = names.into_iter().map(|name| {
-        let (counts, lost) = (counts(name), !reply::is_intended(name));
+        let (counts, lost) = (counts(name), !is_intended(name));
         let rates = counts.iter().filter_map(|count| count.rate);
         let now = Count { total: 0, rate: rates.reduce(|sum, rate| sum + rate) };
         let meaning = match name.as_str() {
             OUT_OF_BUFFER => "the adapter found a ring full",
             PGM_MISSED => "lost upstream, or in a full ring",
-            name => reply::reason(name).map_or("", |reason| reason.meaning()),
+            name => reason(name).map_or("", |reason| reason.meaning()),
         };
         let style = when(lost, if now.is_rising() { BAD } else { DOUBTFUL });
         let cells = [escape(name).into(), rate(now)].into_iter();
@@ -228,7 +225,7 @@ pub(super) fn drops(model: &Model) -> Section {
     });
     let first = [("DROPS".to_owned(), Text(16)), ("NOW/s".to_owned(), Number(7))];
     let sides = model.status.sides.iter();
-    let sides = sides.map(|it| (format!("FROM {}", side_name(&it.side)), Number(9)));
+    let sides = sides.map(|it| (format!("FROM {}", side_name(it.side)), Number(9)));
     let columns = columns(first.into_iter().chain(sides).chain([("WHY".to_owned(), Rest)]));
     Section { columns, rows: rows.collect(), empty: "none" }
 }
@@ -256,7 +253,7 @@ pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> S
     let old = age >= 1.0 && !model.groups.is_empty();
     let name = if old { format!("GROUPS {age:.0}s ago") } else { "GROUPS".to_owned() };
     let sides =
-        model.status.sides.iter().map(|it| (format!("{}/s", side_name(&it.side)), Number(7)));
+        model.status.sides.iter().map(|it| (format!("{}/s", side_name(it.side)), Number(7)));
     let last = [("PACKETS", Number(10)), ("DROPPED", Number(9)), ("STATE", Rest)];
     let all = [(name, Text(24))].into_iter().chain(sides).chain(last.map(|it| (it.0.into(), it.1)));
     let empty = if model.status.groups == 0 { "none" } else { "not known yet" };
@@ -266,7 +263,7 @@ pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> S
 fn state(group: &Group) -> Span<'static> {
     match &group.trouble {
         Some((side, state)) => {
-            Span::styled(format!("{} on {}", escape(state), side_name(side)), BAD)
+            Span::styled(format!("{} on {}", escape(state), side_name(*side)), BAD)
         }
         None if group.packets() == 0 => Span::styled("joined, silent", DOUBTFUL),
         None => "joined".into(),

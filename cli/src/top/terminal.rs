@@ -9,9 +9,8 @@ use nix::sys::signal::{SigSet, Signal};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use super::fetch::Fetcher;
+use super::fetch::{Fetcher, Sample};
 use super::model::Model;
-use super::reply::Sample;
 use super::screen::View;
 
 enum Input {

@@ -19,34 +19,49 @@ fn answers(uptime: u64, seconds: u64, groups: u64) -> Value {
             "received": rate * seconds, "forwarded": (rate - 10) * seconds,
             "forwarded_bytes": 1000 * (rate - 10) * seconds, "dropped": dropped,
             "out_of_buffer": 0, "backlog_age_seconds": 0.0025, "pgm": { "missed": 0 },
+            "sent": 0, "pps_in": 0, "pps_out": 0,
         })
     };
     let group = |n: u64| {
         let address = format!("239.1.{}.{}", n / 256, n % 256);
-        let sides = ["ib", "roce"].map(
-            |it| json!({ "side": it, "state": "Joined", "received": n * seconds, "dropped": {} }),
-        );
-        json!({ "name": address, "address": address, "sides": sides })
+        let sides = ["ib", "roce"].map(|it| {
+            json!({
+                "side": it, "state": "Joined", "send_only": false, "received": n * seconds,
+                "forwarded": 0, "forwarded_bytes": 0, "dropped": {},
+            })
+        });
+        json!({
+            "name": address, "address": address, "port": 4711, "format": "PORT", "tos": 0,
+            "priority": 0, "direction": "both", "lane": 0, "sides": sides,
+        })
     };
+    let lane = |tolerance_ns: Option<u64>| json!({ "lane": 0, "side": "ib", "buffers": 64, "peak_pps": 0, "tolerance_ns": tolerance_ns });
     json!({
         "status": {
             "version": "1.2.3", "uptime_seconds": uptime, "active": true, "groups": groups,
+            "ready": true, "activations": 0,
             "sides": [
                 side("ib", "mlx5_0", 2000, json!({ "too_big": 10 * seconds })),
                 side("roce", "mlx5_1", 500, json!({ "own_echo": 10 * seconds })),
             ],
         },
-        "health": { "healthy": true, "ailments": [] },
+        "health": {
+            "healthy": true, "ready": true, "active": true, "activations": 0, "ailments": [],
+            "stamp": "0",
+        },
         "recent": { "events": [
             { "at": "2030-01-02T09:30:00.120456Z", "warning": false, "text": "earlier" },
             { "at": "2030-01-02T09:30:01.000000Z", "warning": true, "text": "later" },
         ] },
-        "cores": { "cores": [{ "core": 0, "cpu": 2 }, {
+        "cores": { "poll": "busy", "cores": [{ "core": 0, "cpu": 2 }, {
             "core": 1, "cpu": 3, "headroom": 0.999, "worst_stall_ns": 11_000_000,
             "stalls_per_second": 2.5, "stolen_share": 0.001, "working_share": 0.4,
-            "lanes": [{ "tolerance_ns": null }, { "tolerance_ns": 10_900_000 }],
+            "stall_threshold_ns": 5000, "stalls": 1, "awake_seconds": 1,
+            "lanes": [lane(None), lane(Some(10_900_000))],
         }] },
-        "multicast": { "groups": (0..groups).map(group).collect::<Vec<_>>() },
+        "multicast": {
+            "active": groups, "max": groups, "groups": (0..groups).map(group).collect::<Vec<_>>(),
+        },
     })
 }
 
@@ -134,7 +149,9 @@ fn trouble_is_spelled_out_and_text_is_escaped() {
     let mut ill = answers(10, 10, 50);
     ill["status"]["active"] = false.into();
     ill["status"]["sides"][0]["up"] = false.into();
-    ill["health"] = json!({ "healthy": false, "ailments": [{ "text": "a port is not usable" }] });
+    ill["health"]["healthy"] = false.into();
+    ill["health"]["ailments"] =
+        json!([{ "name": "port_down", "local": true, "text": "a port is not usable" }]);
     ill["multicast"]["groups"][0]["sides"][1]["state"] = "Error".into();
     ill["multicast"]["groups"][0]["name"] = "a\x1b[2J\u{202e}b".into();
     ill["recent"]["events"][1]["text"] = "it's\x07\u{9b}\n".into();

@@ -7,18 +7,19 @@ use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, LeaseState, Role, Time};
 use ib2roce_settings::units::{duration, span};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(1);
 /// Long enough for a weekend with keepalived switched off.
 const LONGEST_LEASE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Whether a bridge sends.
-#[derive(Serialize)]
-pub(crate) struct Standing {
-    active: bool,
+#[derive(Default, Serialize, Deserialize)]
+pub struct Standing {
+    /// It is not on standby.
+    pub active: bool,
     /// What is left of its lease, if it has one.
-    lease_seconds: Option<f64>,
+    pub lease_seconds: Option<f64>,
     activations: u64,
 }
 
@@ -34,10 +35,6 @@ impl Standing {
             activations: control.activations(),
         }
     }
-
-    pub(crate) fn is_active(&self) -> bool {
-        self.active
-    }
 }
 
 impl fmt::Display for Standing {
@@ -50,24 +47,28 @@ impl fmt::Display for Standing {
     }
 }
 
-#[derive(Serialize)]
-pub(crate) struct Health {
-    /// No ailment lies with this host.
-    pub(crate) healthy: bool,
+/// The answer to `health`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Health {
+    /// No issue lies with this host.
+    pub healthy: bool,
     /// Every group is joined on every side.
     ready: bool,
     #[serde(flatten)]
     standing: Standing,
-    ailments: Vec<HealthIssue>,
+    /// What is wrong, here or elsewhere.
+    pub ailments: Vec<HealthIssue>,
     /// This moment, for `activate DURATION since STAMP`. Text, as it does not fit a double.
     stamp: String,
 }
 
-#[derive(Serialize)]
-struct HealthIssue {
-    name: &'static str,
+/// Something that stops or harms the forwarding.
+#[derive(Serialize, Deserialize)]
+pub struct HealthIssue {
+    name: String,
     local: bool,
-    text: String,
+    /// What it is, for the operator.
+    pub text: String,
 }
 
 impl fmt::Display for Health {
@@ -80,7 +81,11 @@ impl fmt::Display for Health {
 pub(crate) fn health<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
     let ailments = control.health_issues(now).into_iter();
     let ailments: Vec<_> = ailments
-        .map(|it| HealthIssue { name: it.name(), local: it.is_local(), text: it.to_string() })
+        .map(|it| HealthIssue {
+            name: it.name().into(),
+            local: it.is_local(),
+            text: it.to_string(),
+        })
         .collect();
     let (healthy, standing) = (!ailments.iter().any(|it| it.local), Standing::of(control, now));
     let stamp = control.config().seed.wrapping_add(now.as_nanos()).to_string();

@@ -32,6 +32,18 @@ pub use job::Job;
 use rates::Rates;
 use report::{Message, Snapshot};
 
+/// The JSON answers that a client can read back. A key that is added needs `#[serde(default)]`,
+/// since the client may be newer than the bridge.
+pub mod json {
+    pub use crate::duty::{Health, HealthIssue, Standing};
+    pub use crate::recent::{LogLine, Recent};
+    pub use crate::report::cores::{Core, Cores, LaneHeadroom, Metered};
+    pub use crate::report::groups::{GroupLine, Member, Multicast};
+    pub use crate::report::status::{SideStatus, Status};
+    pub use crate::report::streams::PgmCounts;
+    pub use crate::report::{Keyed, SideName};
+}
+
 /// What a command came to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -3,21 +3,28 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 const KEPT: usize = 200;
 
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Recent {
+/// The answer to `recent`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Recent {
     /// The oldest first.
-    events: VecDeque<Line>,
+    pub events: VecDeque<LogLine>,
 }
 
-#[derive(Clone, Debug, Serialize)]
-struct Line {
-    at: String,
-    warning: bool,
-    text: String,
+/// A line of the log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LogLine {
+    /// In RFC 3339.
+    pub at: String,
+    /// Whether it is a warning.
+    pub warning: bool,
+    /// What it says.
+    pub text: String,
 }
 
 impl Recent {
@@ -25,13 +32,13 @@ impl Recent {
         if self.events.len() == KEPT {
             self.events.pop_front();
         }
-        self.events.push_back(Line { at, warning, text: text.replace(char::is_control, " ") });
+        self.events.push_back(LogLine { at, warning, text: text.replace(char::is_control, " ") });
     }
 }
 
 impl fmt::Display for Recent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.events.iter().try_for_each(|Line { at, warning, text }| {
+        self.events.iter().try_for_each(|LogLine { at, warning, text }| {
             writeln!(f, "{at} {}{text}", if *warning { "warning: " } else { "" })
         })
     }

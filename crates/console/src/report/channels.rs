@@ -123,13 +123,13 @@ impl Snapshot {
             largest_turn: ingress.largest_turn(),
             backlog: egress.held(),
             backlog_drops: left.outcomes.dropped(DropReason::TooOld),
-            rates: Keyed(vec![
+            rates: Keyed::new([
                 ("pps_in", rates.received.now),
                 ("pps_out", rates.sent.now),
                 ("max_pps_in", rates.received.most),
                 ("max_pps_out", rates.sent.most),
             ]),
-            counters: Keyed(counters),
+            counters: Keyed::new(counters),
             dropped: Keyed::drops(&arrived.outcomes),
         }
     }

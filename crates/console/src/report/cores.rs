@@ -7,46 +7,61 @@ use std::time::Duration;
 use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
 use ib2roce_core::{PollMode, Side};
 use ib2roce_host::{Suspects, Tally};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::channels::Channel;
 use super::{SideName, Snapshot, brief};
 
-#[derive(Serialize)]
-pub(crate) struct Cores {
-    poll: &'static str,
-    cores: Vec<Core>,
+/// The answer to `cores`.
+#[derive(Serialize, Deserialize)]
+pub struct Cores {
+    poll: String,
+    /// Each worker.
+    pub cores: Vec<Core>,
 }
 
-#[derive(Serialize)]
-struct Core {
-    core: usize,
-    cpu: Option<usize>,
+/// One worker.
+#[derive(Serialize, Deserialize)]
+pub struct Core {
+    /// Its number.
+    pub core: usize,
+    /// The CPU that it is pinned to.
+    pub cpu: Option<usize>,
     numa_node: Option<usize>,
     /// Left out while the feature `latency` is off.
     #[serde(flatten)]
-    meter: Option<Metered>,
+    pub meter: Option<Metered>,
+    #[serde(skip_deserializing)]
     channels: Vec<Channel>,
 }
 
-#[derive(Serialize)]
-struct Metered {
+/// A worker's stalls.
+#[derive(Serialize, Deserialize)]
+pub struct Metered {
     /// The least of its lanes'.
-    headroom: Option<f64>,
-    worst_stall_ns: u64,
+    pub headroom: Option<f64>,
+    /// The longest.
+    pub worst_stall_ns: u64,
     stall_threshold_ns: u64,
     stalls: u64,
-    stalls_per_second: f64,
-    stolen_share: f64,
-    working_share: f64,
+    /// Their rate.
+    pub stalls_per_second: f64,
+    /// The share of the time that they took.
+    pub stolen_share: f64,
+    /// The share that was spent on packets.
+    pub working_share: f64,
     awake_seconds: f64,
+    #[serde(skip_deserializing)]
     turns: Turns,
+    #[serde(skip_deserializing)]
     worst_stalls: Vec<StallLine>,
-    lanes: Vec<LaneHeadroom>,
+    /// Each direction of its lanes.
+    pub lanes: Vec<LaneHeadroom>,
+    #[serde(skip_deserializing)]
     suspects: Suspects,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Turns {
     count: u64,
     min_ns: u64,
@@ -67,14 +82,15 @@ struct StallLine {
 }
 
 /// One direction of one lane, named after the side on which its packets arrive.
-#[derive(Serialize)]
-struct LaneHeadroom {
+#[derive(Serialize, Deserialize)]
+pub struct LaneHeadroom {
     lane: usize,
     side: SideName,
     headroom: Option<f64>,
     buffers: u32,
     peak_pps: u64,
-    tolerance_ns: Option<u64>,
+    /// The longest stall that its ring holds at the peak rate.
+    pub tolerance_ns: Option<u64>,
     highest_pps: Option<u64>,
     /// After the worst stall.
     drain_ns: Option<u64>,
@@ -200,7 +216,7 @@ impl From<&Reading> for Turns {
             max_ns: nanos(reading.longest_turn),
             over_5us: reading.long_turns,
             over_5us_mean_ns: nanos(reading.long_turn_time) / reading.long_turns.max(1),
-            quantiles_ns: super::Keyed(quantiles.into()),
+            quantiles_ns: super::Keyed::new(quantiles),
             histogram_ns: reading
                 .turns
                 .buckets()
@@ -231,7 +247,7 @@ impl Snapshot {
             PollMode::Adaptive => "adaptive",
             _ => "busy",
         };
-        Cores { poll, cores }
+        Cores { poll: poll.to_owned(), cores }
     }
 
     fn metered(&self, core: usize, suspects: Suspects) -> Metered {

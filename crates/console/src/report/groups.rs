@@ -1,54 +1,65 @@
 //! `multicast`.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::Ipv4Addr;
 
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::{Flow, Grant, GroupView, JoinState, PortView, Side};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::channels::channel_name;
 use super::{Keyed, SideName, Snapshot};
 
-#[derive(Serialize)]
-pub(crate) struct Multicast {
+/// The answer to `multicast`.
+#[derive(Serialize, Deserialize)]
+pub struct Multicast {
     /// The groups that are joined on every side.
     active: usize,
     max: usize,
-    groups: Vec<GroupLine>,
+    /// Each group.
+    pub groups: Vec<GroupLine>,
 }
 
-#[derive(Serialize)]
-struct GroupLine {
+/// One group.
+#[derive(Serialize, Deserialize)]
+pub struct GroupLine {
     /// As it was typed.
-    name: String,
-    address: Ipv4Addr,
+    pub name: String,
+    /// Its IPv4 address.
+    pub address: Ipv4Addr,
     port: u16,
     format: String,
     tos: u8,
     priority: u8,
-    direction: &'static str,
+    direction: Cow<'static, str>,
     lane: usize,
-    sides: Vec<Member>,
+    /// Its membership on each side.
+    pub sides: Vec<Member>,
 }
 
-#[derive(Serialize)]
-struct Member {
-    side: SideName,
-    state: &'static str,
+/// One group on one side.
+#[derive(Serialize, Deserialize)]
+pub struct Member {
+    /// Which side.
+    pub side: SideName,
+    /// `Joined`, `Joining` or `Error`.
+    pub state: Cow<'static, str>,
     send_only: bool,
     /// On InfiniBand only.
     mgid: Option<String>,
     #[serde(flatten)]
     granted: Granted,
-    received: u64,
+    /// Its packets that arrived there.
+    pub received: u64,
     forwarded: u64,
     forwarded_bytes: u64,
-    dropped: Keyed<u64>,
+    /// Those that were not forwarded, by reason.
+    pub dropped: Keyed<u64>,
 }
 
 /// What the subnet manager granted. Only a joined InfiniBand side has any of it.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Granted {
     mlid: Option<u16>,
     rate_gbps: Option<f64>,
@@ -109,9 +120,9 @@ impl Snapshot {
             tos: view.group.traffic_class,
             priority: view.group.priority,
             direction: match view.group.flow {
-                Flow::Both => "both",
-                Flow::From(Side::Ib) => "ib_to_roce",
-                Flow::From(Side::Roce) => "roce_to_ib",
+                Flow::Both => "both".into(),
+                Flow::From(Side::Ib) => "ib_to_roce".into(),
+                Flow::From(Side::Roce) => "roce_to_ib".into(),
             },
             lane: view.lane,
             sides: ports.iter().map(|(side, port)| self.member(view, *side, port)).collect(),
@@ -132,9 +143,9 @@ impl Snapshot {
         Member {
             side: SideName(side),
             state: match view.joins[side] {
-                Some(JoinState::Joined) => "Joined",
-                Some(JoinState::Failed) => "Error",
-                _ => "Joining",
+                Some(JoinState::Joined) => "Joined".into(),
+                Some(JoinState::Failed) => "Error".into(),
+                _ => "Joining".into(),
             },
             send_only: !view.group.flow.accepts(side),
             mgid: infiniband.then(|| view.group.gid(port.link_layer).to_string()),

@@ -26,7 +26,7 @@ struct Summary {
 impl fmt::Display for Interfaces {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.interfaces.iter().try_for_each(|Summary { side, counters, out_of_buffer }| {
-            let lost = Keyed(vec![("OutOfBuffer", out_of_buffer.unwrap_or(0))]);
+            let lost = Keyed::new([("OutOfBuffer", out_of_buffer.unwrap_or(0))]);
             let idle = if counters.is_zero() && lost.is_zero() { " No Traffic" } else { "" };
             writeln!(f, "Interface {side}:{counters}{lost}{idle}")
         })
@@ -98,7 +98,7 @@ impl Snapshot {
             counters.extend(self.baseline.joins(&self.stats, side));
             Summary {
                 side: SideName(side),
-                counters: Keyed(counters),
+                counters: Keyed::new(counters),
                 out_of_buffer: self.out_of_buffer(side),
             }
         });
@@ -151,7 +151,7 @@ fn detail(side: SideName, port: PortView, inventory: &Inventory) -> Detail {
         gid: port.gid.map(|(gid, _)| gid.to_string()),
         gid_index: port.gid.map(|(_, index)| index),
         gids: info.gids.iter().map(line).collect(),
-        device_attributes: Keyed(info.device_attributes),
-        port_attributes: Keyed(info.port_attributes),
+        device_attributes: Keyed::new(info.device_attributes),
+        port_attributes: Keyed::new(info.port_attributes),
     }
 }

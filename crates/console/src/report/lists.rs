@@ -144,7 +144,7 @@ impl Snapshot {
         };
         let sides = self.ports().map(|(side, _)| SideEndpoints {
             side: SideName(side),
-            datagrams: Keyed(self.baseline.unicast(&self.stats, side)),
+            datagrams: Keyed::new(self.baseline.unicast(&self.stats, side)),
             endpoints: control.endpoints(side).map(endpoint).collect(),
         });
         Endpoints { sides: sides.collect() }

@@ -1,21 +1,23 @@
 //! The commands that report. Each makes one value, which is both its JSON and, displayed, its text.
 
 mod channels;
-mod cores;
+pub(crate) mod cores;
 mod drops;
-mod groups;
+pub(crate) mod groups;
 mod interfaces;
 mod lists;
 mod snapshot;
-mod status;
-mod streams;
+pub(crate) mod status;
+pub(crate) mod streams;
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use ib2roce_core::Side;
 use ib2roce_core::stats::Outcomes;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub(crate) use lists::{features, help};
 pub(crate) use snapshot::Snapshot;
@@ -26,8 +28,8 @@ pub(crate) fn side_name(side: Side) -> &'static str {
 }
 
 /// A side: the C tool's name in text, `ib` or `roce` in JSON.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct SideName(Side);
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SideName(#[serde(with = "SideKey")] pub Side);
 
 impl fmt::Display for SideName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -35,19 +37,31 @@ impl fmt::Display for SideName {
     }
 }
 
-impl Serialize for SideName {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(if self.0 == Side::Ib { "ib" } else { "roce" })
-    }
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Side", rename_all = "snake_case")]
+enum SideKey {
+    Ib,
+    Roce,
 }
 
 /// Values by name: an object in JSON, and ` key=value` for each in text, where zeros are left out.
 #[derive(Clone, Default)]
-struct Keyed<T>(Vec<(&'static str, T)>);
+pub struct Keyed<T>(Vec<(Cow<'static, str>, T)>);
+
+impl<T> Keyed<T> {
+    fn new(values: impl IntoIterator<Item = (impl Into<Cow<'static, str>>, T)>) -> Self {
+        Keyed(values.into_iter().map(|(key, value)| (key.into(), value)).collect())
+    }
+
+    /// Each name with its value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
+        self.0.iter().map(|(key, value)| (&**key, value))
+    }
+}
 
 impl Keyed<u64> {
     fn drops(outcomes: &Outcomes) -> Self {
-        Keyed(outcomes.drops().map(|(reason, count)| (reason.name(), count)).collect())
+        Keyed::new(outcomes.drops().map(|(reason, count)| (reason.name(), count)))
     }
 
     fn is_zero(&self) -> bool {
@@ -57,10 +71,8 @@ impl Keyed<u64> {
 
 impl fmt::Display for Keyed<u64> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0
-            .iter()
-            .filter(|(_, count)| *count > 0)
-            .try_for_each(|(key, count)| write!(f, " {key}={count}"))
+        let mut counted = self.iter().filter(|(_, count)| **count > 0);
+        counted.try_for_each(|(key, count)| write!(f, " {key}={count}"))
     }
 }
 
@@ -72,7 +84,13 @@ impl fmt::Display for Keyed<String> {
 
 impl<T: Serialize> Serialize for Keyed<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Keyed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        BTreeMap::<String, T>::deserialize(deserializer).map(Keyed::new)
     }
 }
 

@@ -5,42 +5,60 @@ use std::fmt;
 use ib2roce_core::stats::BacklogAge;
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, PortView, Side, Time};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::streams::PgmCounts;
 use super::{Keyed, SideName, Snapshot};
 use crate::duty::Standing;
 
-#[derive(Serialize)]
-pub(crate) struct Status {
-    version: &'static str,
-    uptime_seconds: f64,
+/// The answer to `status`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Status {
+    /// The bridge's release.
+    pub version: String,
+    /// The time since it started.
+    pub uptime_seconds: f64,
     /// Whether every group is joined on every side.
     ready: bool,
+    /// Whether it sends.
     #[serde(flatten)]
-    standing: Standing,
-    groups: usize,
-    sides: Vec<SideStatus>,
+    pub standing: Standing,
+    /// How many groups it has.
+    pub groups: usize,
+    /// The sides that are switched on.
+    pub sides: Vec<SideStatus>,
 }
 
 /// What arrived on a side and what became of it, and what was sent there.
-#[derive(Serialize)]
-struct SideStatus {
-    side: SideName,
-    device: String,
-    port: u8,
-    up: bool,
-    joined: usize,
-    received: u64,
-    forwarded: u64,
-    forwarded_bytes: u64,
-    dropped: Keyed<u64>,
-    out_of_buffer: Option<u64>,
-    backlog_age_seconds: f64,
+#[derive(Serialize, Deserialize)]
+pub struct SideStatus {
+    /// Which side.
+    pub side: SideName,
+    /// Its RDMA device.
+    pub device: String,
+    /// That device's port number.
+    pub port: u8,
+    /// Whether the port is usable.
+    pub up: bool,
+    /// The groups that are joined there.
+    pub joined: usize,
+    /// Packets that arrived.
+    pub received: u64,
+    /// Those that were sent on the other side.
+    pub forwarded: u64,
+    /// Their bytes.
+    pub forwarded_bytes: u64,
+    /// The rest, by reason.
+    pub dropped: Keyed<u64>,
+    /// The adapter's own drops, if it counts them.
+    pub out_of_buffer: Option<u64>,
+    /// The age of the oldest backlog.
+    pub backlog_age_seconds: f64,
     sent: u64,
     pps_in: u64,
     pps_out: u64,
-    pgm: PgmCounts,
+    /// The PGM among the packets.
+    pub pgm: PgmCounts,
 }
 
 impl fmt::Display for Status {
@@ -52,7 +70,7 @@ impl fmt::Display for Status {
             }
             f.write_str(")")?;
         }
-        if self.standing.is_active() { Ok(()) } else { f.write_str(" Standby") }
+        if self.standing.active { Ok(()) } else { f.write_str(" Standby") }
     }
 }
 
@@ -73,7 +91,7 @@ impl Snapshot {
     pub(crate) fn status<V: Verbs>(&self, control: &Control<V>, started_at: Time) -> Status {
         let side = |(side, port)| self.side_status(side, port, control.joined(side));
         Status {
-            version: env!("CARGO_PKG_VERSION"),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_seconds: self.seconds_since(started_at),
             ready: control.is_ready(),
             standing: Standing::of(control, self.now),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ib2roce_core::PerSide;
 use ib2roce_core::pgm::{Counts, State, Stream};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Keyed, SideName, Snapshot, age};
 
@@ -17,15 +17,18 @@ const ACTIVE: Duration = Duration::from_secs(60);
 /// The most streams in one answer, which is then a few megabytes. The totals cover all.
 const MOST_LISTED: usize = 20_000;
 
-#[derive(Clone, Copy, Serialize)]
-pub(super) struct PgmCounts {
+/// PGM packets by type, and sequence errors.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PgmCounts {
     pub(super) odata: u64,
     pub(super) rdata: u64,
     pub(super) spm: u64,
     pub(super) ncf: u64,
     ack: u64,
     gaps: u64,
-    missed: u64,
+    /// Sequence numbers that never came.
+    pub missed: u64,
     reordered: u64,
     duplicates: u64,
     spm_errors: u64,
@@ -34,32 +37,18 @@ pub(super) struct PgmCounts {
 
 impl From<Counts> for PgmCounts {
     fn from(counts: Counts) -> PgmCounts {
-        let Counts {
-            odata,
-            rdata,
-            spm,
-            ncf,
-            ack,
-            gaps,
-            reordered,
-            duplicates,
-            spm_errors,
-            dropped,
-            ..
-        } = counts;
-        let missed = counts.missed();
         PgmCounts {
-            odata,
-            rdata,
-            spm,
-            ncf,
-            ack,
-            gaps,
-            missed,
-            reordered,
-            duplicates,
-            spm_errors,
-            dropped,
+            odata: counts.odata,
+            rdata: counts.rdata,
+            spm: counts.spm,
+            ncf: counts.ncf,
+            ack: counts.ack,
+            gaps: counts.gaps,
+            missed: counts.missed(),
+            reordered: counts.reordered,
+            duplicates: counts.duplicates,
+            spm_errors: counts.spm_errors,
+            dropped: counts.dropped,
         }
     }
 }
@@ -133,7 +122,7 @@ impl fmt::Display for Line {
             ("spmerrs", spm_errors),
             ("ack", ack),
         ];
-        Keyed(odd.to_vec()).fmt(f)?;
+        Keyed::new(odd).fmt(f)?;
         if gaps > 0 {
             let (first, count) = (self.last_missed_sqn, self.last_missed_sqns);
             write!(
@@ -150,7 +139,7 @@ impl fmt::Display for Line {
 impl fmt::Display for Tsis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for SideTsis { side, tsis, not_pgm, streams } in &self.sides {
-            writeln!(f, "{side}: TSIs={tsis}{}", Keyed(vec![("NotPGM", *not_pgm)]))?;
+            writeln!(f, "{side}: TSIs={tsis}{}", Keyed::new([("NotPGM", *not_pgm)]))?;
             streams.iter().try_for_each(|line| writeln!(f, "{line}"))?;
         }
         let Tsis { total, active, with_data, evicted, counts, .. } = self;
@@ -219,7 +208,7 @@ impl Snapshot {
             active,
             with_data,
             evicted: self.baseline.evictions(&self.stats),
-            states: Keyed(states.into()),
+            states: Keyed::new(states),
             counts: counts.into(),
             sides: sides.collect(),
             summary: letter == 's',
