@@ -32,8 +32,6 @@ unsafe extern "C" {
 const ETHERNET: u8 = 2;
 /// The kernel takes the size of the array in 16 bits. Only entries in use need room.
 const MAX_GIDS: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
-/// The largest `NR_CPUS` of Linux.
-const MAX_CPUS: usize = 8192;
 
 /// Interface names by index.
 type Names = HashMap<u32, String>;
@@ -120,7 +118,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
     template.limits.completions = device.max_cqe.try_into().unwrap_or(0);
     template.limits.groups = device.max_mcast_grp.try_into().unwrap_or(0);
     let cpus = fs::read_to_string(directory.join("device/local_cpulist"));
-    template.local_cpus = cpus.ok().and_then(|list| parse_cpus(&list)).unwrap_or_default();
+    template.local_cpus = ib2roce_host::parse_cpus(&cpus.unwrap_or_default());
 
     let (mut ports, mut gid_room) = (Vec::new(), 0);
     for number in 1..=device.phys_port_cnt {
@@ -213,25 +211,9 @@ pub(crate) unsafe fn device_directory(context: *mut ibv_context) -> PathBuf {
     Path::new("/sys/class/infiniband").join(unsafe { device_name(context) })
 }
 
-/// Reads a list such as `0-3,8`.
-fn parse_cpus(list: &str) -> Option<Vec<usize>> {
-    let mut cpus = Vec::new();
-    for range in list.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(first.parse().ok()?..=last.parse::<usize>().ok()?.min(MAX_CPUS));
-    }
-    Some(cpus)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn cpu_lists() {
-        assert_eq!(parse_cpus("0-2,8,10-11\n"), Some(vec![0, 1, 2, 8, 10, 11]));
-        assert_eq!(parse_cpus("\n"), None);
-    }
 
     #[test]
     fn interfaces_are_listed_with_or_without_rdma() {

@@ -11,18 +11,13 @@ use ib2roce_backend_sim::Rate;
 use ib2roce_core::verbs::{LinkLayer, MTUS, Pkey};
 use ib2roce_core::wire::{Deth, Gid, MgidFormat};
 use ib2roce_core::{Config, Group, Side};
+use ib2roce_settings::units::IB_RATES;
 use serde::Serialize;
 
 const DEFAULT_PARTITION: Pkey = Pkey(0xffff);
 
 /// That of OpenSM's IPoIB broadcast group, which every user of rdma_cm has joined already.
 const DEFAULT_MTU: u16 = 2048;
-
-/// InfiniBand's rates in Gb/s, in the order of their codes, which start at 2.
-const RATES: [f64; 23] = [
-    2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28.,
-    50., 400., 600., 800., 1200.,
-];
 
 /// OpenSM creates groups of the formats IPv4 and IPv6 only if this one exists, with their MTU and
 /// rate.
@@ -59,9 +54,9 @@ pub(super) enum Use {
 
 fn rate_code(text: &str) -> Result<u8, String> {
     let gigabits = text.parse::<Rate>().ok().map(|rate| rate.bits() as f64 / 1e9);
-    let found = (2..).zip(RATES).find(|&(_, rate)| Some(rate) == gigabits);
+    let found = (2..).zip(IB_RATES).find(|&(_, rate)| Some(rate) == gigabits);
     found.map(|(code, _)| code).ok_or_else(|| {
-        let mut rates = RATES;
+        let mut rates = IB_RATES;
         rates.sort_by(f64::total_cmp);
         format!("InfiniBand's rates are {}", rates.map(|it| format!("{it}G")).join(", "))
     })
@@ -123,7 +118,7 @@ impl Report {
             pkey: partition.0,
             qkey: Deth::UDP_QKEY,
             mtu: config.ib_mtu.unwrap_or(DEFAULT_MTU),
-            rate_bits_per_second: (RATES[usize::from(arguments.ib_rate - 2)] * 1e9) as u64,
+            rate_bits_per_second: (IB_RATES[usize::from(arguments.ib_rate - 2)] * 1e9) as u64,
             service_level: arguments.ib_sl,
             groups: groups.iter().map(predefined).collect(),
             warnings: foreign.iter().map(left_out).collect(),

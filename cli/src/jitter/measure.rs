@@ -17,8 +17,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
 
+use super::Load;
 use super::run::{Cpu, FORMAT, QUANTILES, Run, Stall, Turns, VERSION};
-use super::{Load, nanos};
+use crate::units::nanos;
 
 /// The stalls that are kept of one CPU, and of all together.
 const MOST_STALLS: (usize, usize) = (20_000, 200_000);

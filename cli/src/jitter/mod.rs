@@ -131,7 +131,3 @@ fn duration(text: &str) -> Result<Duration> {
     ensure!(!span.is_zero() && span.as_secs() <= 86_400, "it must be over 0, and at most 24h");
     Ok(span)
 }
-
-fn nanos(span: Duration) -> u64 {
-    span.as_nanos().try_into().unwrap_or(u64::MAX)
-}

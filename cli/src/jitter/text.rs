@@ -7,9 +7,9 @@ use ib2roce_host::Tally;
 
 use super::run::{Cpu, QUANTILES, Run};
 use super::verdict::{Cause, Load};
-use crate::units::{count, metric, span};
+use crate::units::{self, count, metric, span};
 
-const WIDTH: usize = 80;
+const WIDTH: usize = 79;
 const BAR: f64 = 48.0;
 /// With more CPUs than this, only the best and the worst are shown in full.
 const MOST_IN_FULL: usize = 4;
@@ -26,26 +26,8 @@ pub(crate) fn plural(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
-/// Writes `text` after `head`, and goes on below its own start where a line is full.
 pub(crate) fn wrap(out: &mut dyn Write, head: &str, text: &str) -> io::Result<()> {
-    let indent = head.chars().count();
-    let mut column = indent;
-    write!(out, "{head}")?;
-    // A figure stays with its unit.
-    let text = ["ns", "µs", "ms"].iter().fold(text.to_owned(), |text, unit| {
-        text.replace(&format!(" {unit}"), &format!("\u{a0}{unit}"))
-    });
-    for word in text.split(' ').map(|word| word.replace('\u{a0}', " ")) {
-        let length = word.chars().count();
-        if column > indent && column + 1 + length >= WIDTH {
-            write!(out, "\n{:indent$}", "")?;
-            column = indent;
-        }
-        let gap = usize::from(column > indent);
-        write!(out, "{:gap$}{word}", "")?;
-        column += gap + length;
-    }
-    writeln!(out)
+    out.write_all(units::wrap(head, text, WIDTH).as_bytes())
 }
 
 impl Load {

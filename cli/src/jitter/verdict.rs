@@ -133,7 +133,7 @@ impl Verdict {
             cause,
             headroom: headroom.ratio(),
             buffers,
-            tolerance_ns: headroom.tolerance().map_or(u64::MAX, super::nanos),
+            tolerance_ns: headroom.tolerance().map_or(u64::MAX, crate::units::nanos),
             highest_pps: headroom.highest_rate().map(|rate| rate as u64),
             drain_ns: (flow.spare() > 0.0).then(|| (piled.min(ring) / flow.spare() * 1e9) as u64),
             peak_backlog: peak as u64,

@@ -1,7 +1,6 @@
 //! The figures of one run. This is the JSON report, and what the text report is made from.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use ib2roce_backend_sim::{DirectionOutcome, Outcome, Scenario};
 use ib2roce_core::Side;
@@ -9,6 +8,7 @@ use ib2roce_core::stats::DropReason;
 use serde::Serialize;
 
 use super::{Described, Workload};
+use crate::units::nanos;
 
 /// Losses that the bridge never sees, with what they mean.
 pub(super) const ADAPTER_REASONS: [(&str, &str); 3] = [
@@ -97,10 +97,6 @@ pub(super) fn losses(it: &DirectionOutcome) -> impl Iterator<Item = (&'static st
     unseen
         .filter(|&(_, count)| count > 0)
         .chain(it.fates.drops().map(|(reason, count)| (reason.name(), count)))
-}
-
-fn nanos(span: Duration) -> u64 {
-    span.as_nanos() as u64
 }
 
 impl Report {

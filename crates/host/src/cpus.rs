@@ -14,15 +14,16 @@ pub(crate) fn parse(text: &str, last: Option<usize>) -> Vec<usize> {
     let mut listed = [false; MOST_CPUS];
     let words = text.split(|c: char| c == ',' || c.is_ascii_whitespace());
     for region in words.filter(|word| !word.is_empty()).take(MOST_CPUS) {
-        for cpu in region_cpus(region, last).into_iter().flatten() {
+        for cpu in cpu_range(region, last).into_iter().flatten() {
             listed[cpu] = true;
         }
     }
     (0..MOST_CPUS).filter(|&cpu| listed[cpu]).collect()
 }
 
-/// `FIRST[-END[:USED/GROUP]]`, which takes the first `USED` of every `GROUP` CPUs in the range.
-fn region_cpus(region: &str, last: Option<usize>) -> Option<impl Iterator<Item = usize>> {
+/// One item of a list: `FIRST[-END[:USED/GROUP]]`, which takes the first `USED` of every `GROUP`
+/// CPUs in the range. `N` and `all` need the `last` possible CPU. `None` if it is malformed.
+pub fn cpu_range(region: &str, last: Option<usize>) -> Option<impl Iterator<Item = usize>> {
     let number = |text: &str| if text == "N" { last } else { text.parse().ok() };
     let (range, pattern) = region.split_once(':').unwrap_or((region, "1/1"));
     let range = if range.eq_ignore_ascii_case("all") { "0-N" } else { range };
@@ -32,7 +33,7 @@ fn region_cpus(region: &str, last: Option<usize>) -> Option<impl Iterator<Item =
     else {
         return None;
     };
-    let is_valid = end < MOST_CPUS && group > 0 && used <= group;
+    let is_valid = first <= end && end < MOST_CPUS && group > 0 && used <= group;
     is_valid.then(|| (first..=end).filter(move |cpu| (cpu - first) % group < used))
 }
 
@@ -55,7 +56,9 @@ mod tests {
     #[test]
     fn cpu_lists_are_read_leniently_and_written_as_the_kernel_does() {
         assert_eq!(cpu_list(&parse_cpus("managed_irq,domain,7,2-4 5,9")), "2-5,7,9");
-        for nothing in ["", "(null)", "4-2", "0-99999999999", "1-18446744073709551615", "all"] {
+        assert_eq!(parse_cpus("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
+        for nothing in ["", "\n", "(null)", "4-2", "0-99999999999", "1-18446744073709551615", "all"]
+        {
             assert_eq!(parse_cpus(nothing), [], "{nothing}");
         }
     }

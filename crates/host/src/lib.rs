@@ -11,7 +11,7 @@ pub mod thread;
 mod watch;
 
 pub use clock::Clock;
-pub use cpus::{cpu_list, parse_cpus};
+pub use cpus::{cpu_list, cpu_range, parse_cpus};
 pub use suspects::{Suspect, Suspects, Tally};
 pub use system::System;
 pub use watch::Watch;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use ib2roce_core::timeline::{self, TimelineEvent};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, JoinState, PerSide, Side, Time};
-use ib2roce_settings::Settings;
+use ib2roce_settings::{Settings, units};
 
 use crate::entry::{Entry, Gap, Link, MILLISECOND, Note, SECOND, Sample, Setup, Stall, Tally, Utc};
 use crate::setup;
@@ -194,7 +194,7 @@ impl Collector {
                 Entry::Stall(Stall {
                     at: self.utc(stall.at),
                     worker: worker as u16,
-                    length_ns: crate::entry::nanos(stall.length),
+                    length_ns: units::nanos(stall.length),
                     backlog: stall.backlog,
                 })
             }

@@ -9,6 +9,7 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
 use ib2roce_core::Side;
+use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
@@ -31,10 +32,6 @@ impl Utc {
     pub(crate) fn second(self) -> Utc {
         Utc(self.0 - self.0 % 1_000_000_000)
     }
-}
-
-pub(crate) fn nanos(span: Duration) -> u64 {
-    u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
 }
 
 impl std::ops::Add<Duration> for Utc {

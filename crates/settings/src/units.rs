@@ -1,13 +1,18 @@
-//! Numbers as people type and read them.
+//! Numbers and text as people type and read them.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sched::CpuSet;
+
+/// InfiniBand's rates in Gb/s, in the order of `ibv_rate`, whose first value is 2.
+pub const IB_RATES: [f64; 23] = [
+    2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28.,
+    50., 400., 600., 800., 1200.,
+];
 
 /// A decimal number within `allowed`.
 pub fn number<T: FromStr + PartialOrd + Display>(
@@ -32,21 +37,34 @@ pub fn duration(text: &str) -> Result<Duration> {
 
 /// CPUs as the kernel lists them, such as `2,4-6`, in the order given.
 pub fn cpu_list(text: &str) -> Result<Vec<usize>> {
-    let (mut cpus, mut seen) = (Vec::new(), HashSet::new());
+    let mut cpus = Vec::new();
     for part in text.split(',').map(str::trim) {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let [first, last] = [first, last]
-            .map(|end| number(end, 0..=CpuSet::count() - 1).context("CPUs are listed like 2,4-6"));
-        let range = first?..=last?;
-        if range.is_empty() {
-            bail!("the range {part} runs backwards");
-        }
-        for cpu in range {
-            ensure!(seen.insert(cpu), "CPU {cpu} is listed twice");
+        let range = ib2roce_host::cpu_range(part, None);
+        for cpu in range.with_context(|| format!("'{part}' is not a list of CPUs like 2,4-6"))? {
+            ensure!(cpu < CpuSet::count(), "CPU {cpu} is beyond {}", CpuSet::count() - 1);
+            ensure!(!cpus.contains(&cpu), "CPU {cpu} is listed twice");
             cpus.push(cpu);
         }
     }
+    ensure!(!cpus.is_empty(), "'{text}' lists no CPU");
     Ok(cpus)
+}
+
+/// A duration in nanoseconds, saturating.
+pub fn nanos(span: Duration) -> u64 {
+    span.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// The lines of `text` after `lead`, indented as far and at most `width` wide, each with its end.
+/// A figure stays with its unit.
+pub fn wrap(lead: &str, text: &str, width: usize) -> String {
+    let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let glue = |text: String, unit| text.replace(&format!(" {unit}"), &format!("\u{a0}{unit}"));
+    let indent = " ".repeat(lead.chars().count());
+    let options = textwrap::Options::new(width).initial_indent(lead).subsequent_indent(&indent);
+    let options = options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let lines = textwrap::fill(&["ns", "µs", "ms"].into_iter().fold(words, glue), options);
+    lines.replace('\u{a0}', " ") + "\n"
 }
 
 /// Such as `1,234,567`.
@@ -84,9 +102,15 @@ mod tests {
     #[test]
     fn cpu_lists() {
         assert_eq!(cpu_list("7,2-4, 0").unwrap(), [7, 2, 3, 4, 0]);
-        for bad in ["", "1,", "4-2", "1,0-2", "x", "0-99999999999"] {
+        for bad in ["", "1,", "4-2", "1,0-2", "x", "0-99999999999", "5000", "0-7:0/2"] {
             assert!(cpu_list(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn wrapping_indents_and_splits_neither_a_word_nor_a_figure_from_its_unit() {
+        let text = wrap("> ", "it took 12 µs\nfor max-age-and-more", 12);
+        assert_eq!(text, "> it took\n  12 µs for\n  max-age-and-more\n");
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
 use ib2roce_core::{PollMode, Side};
 use ib2roce_host::{Suspects, Tally};
+use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
 
 use super::channels::Channel;
@@ -96,10 +97,6 @@ pub struct LaneHeadroom {
     drain_ns: Option<u64>,
     /// Of the whole port.
     out_of_buffer: Option<u64>,
-}
-
-fn nanos(span: Duration) -> u64 {
-    span.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 fn time(nanos: u64) -> String {

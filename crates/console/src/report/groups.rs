@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::{Flow, Grant, GroupView, JoinState, PortView, Side};
+use ib2roce_settings::units::IB_RATES;
 use serde::{Deserialize, Serialize};
 
 use super::channels::channel_name;
@@ -67,18 +68,12 @@ struct Granted {
     mtu: Option<u16>,
 }
 
-/// Gb/s by `ibv_rate`, from its first value, 2.
-const RATES: [f64; 23] = [
-    2.5, 10.0, 30.0, 5.0, 20.0, 40.0, 60.0, 80.0, 120.0, 14.0, 56.0, 112.0, 168.0, 25.0, 100.0,
-    200.0, 300.0, 28.0, 50.0, 400.0, 600.0, 800.0, 1200.0,
-];
-
 impl Granted {
     fn new(grant: Option<Grant>) -> Granted {
         Granted {
             mlid: grant.map(|it| it.lid.0),
             rate_gbps: grant
-                .and_then(|it| RATES.get(usize::from(it.rate.checked_sub(2)?)).copied()),
+                .and_then(|it| IB_RATES.get(usize::from(it.rate.checked_sub(2)?)).copied()),
             sl: grant.map(|it| it.service_level),
             mtu: grant.and_then(|it| it.mtu),
         }

@@ -6,13 +6,13 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use ib2roce_settings::units::count;
+use ib2roce_settings::units::{count, nanos};
 use serde::Serialize;
 
 use super::Moment;
 use super::index::Index;
 use super::spans::Span;
-use crate::entry::{MILLISECOND, SECOND, Sample, Setup, SideName, Utc, nanos};
+use crate::entry::{MILLISECOND, SECOND, Sample, Setup, SideName, Utc};
 use crate::format::Ring;
 
 /// A window is cut into at most so many steps.

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use ib2roce_settings::units::{count, span};
+use ib2roce_settings::units::{self, count, span};
 
 use super::context::{Config, Step, Traffic};
 use super::finding::Verdict;
@@ -279,15 +279,6 @@ fn direction(side: Side) -> &'static str {
     }
 }
 
-/// Writes `text` after `lead`, and indents its further lines as far.
 fn wrap(out: &mut String, lead: &str, text: &str) -> fmt::Result {
-    let (mut line, mut is_fresh) = (lead.to_owned(), true);
-    for word in text.split_whitespace() {
-        if !is_fresh && line.len() + word.len() >= WIDTH {
-            writeln!(out, "{}", std::mem::replace(&mut line, " ".repeat(lead.len())))?;
-            is_fresh = true;
-        }
-        write!(line, "{}{word}", if std::mem::take(&mut is_fresh) { "" } else { " " })?;
-    }
-    writeln!(out, "{line}")
+    out.write_str(&units::wrap(lead, text, WIDTH))
 }
