@@ -55,7 +55,9 @@ pub enum Fault {
     DeviceRemoval(Side, Duration),
     /// Flow control stops the adapter's sending.
     Pause(Side, Duration),
-    /// The network loses a tenth of the senders' packets.
+    /// The network loses a tenth of all packets, multicast and unicast, whoever sends them.
+    ///
+    /// In a [`Scenario`](crate::Scenario), this and the next three spare what a bridge sends.
     Loss(Side, Duration),
     /// The network flips a bit in a tenth of them, which adapters then drop for their CRCs.
     Corruption(Side, Duration),

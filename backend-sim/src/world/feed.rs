@@ -153,9 +153,9 @@ impl Feed {
         };
         if let Some(twin) = stream.twin.filter(|_| world.now < self.peer_until) {
             let other = self.side.other();
-            world.broadcast(other, &frame(world, other, PEER, twin, head.clone()), None, None);
+            world.offer(other, &frame(world, other, PEER, twin, head.clone()), None);
         }
-        world.offer(self.side, &frame(world, self.side, STATION, stream.gid, head));
+        world.offer(self.side, &frame(world, self.side, STATION, stream.gid, head), None);
     }
 }
 

@@ -11,6 +11,7 @@ mod device;
 mod feed;
 mod frame;
 mod head;
+mod impairment;
 mod inject;
 mod inventory;
 mod joins;
@@ -136,7 +137,8 @@ enum Timer {
     /// A port's flap or pause may be over.
     Recover(AdapterId),
     Moderation(QueueId, Cq),
-    Delayed(Side, Frame),
+    Delayed(Side, Frame, Option<packets::Deaf>),
+    DelayedDatagram(unicast::Route, Vec<u8>),
     Sample,
 }
 
@@ -332,7 +334,8 @@ impl World {
             Timer::Datagram(adapter, queue) => self.transmit_datagram(adapter, queue),
             Timer::Recover(adapter) => self.recover(adapter),
             Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
-            Timer::Delayed(side, frame) => self.broadcast(side, &frame, None, None),
+            Timer::Delayed(side, frame, deaf) => self.broadcast(side, &frame, deaf, None),
+            Timer::DelayedDatagram(route, payload) => self.deliver_datagram(route, payload),
             Timer::Sample => self.take_sample(),
         }
     }

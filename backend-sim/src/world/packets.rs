@@ -140,8 +140,11 @@ impl World {
         let carried = !oversize && fits_group && adapter.reaches(pair, &path);
         self.adapters[queue.adapter].books.over_group_mtu += u64::from(!fits_group && !oversize);
         self.audit_send(queue.adapter, intact, &frame, path.service_level, carried);
-        if carried {
+        if carried && self.audit.is_some() {
+            // A scenario's listener is at the bridge's port, ahead of the network's faults.
             self.broadcast(queue.adapter.side(), &frame, deaf, None);
+        } else if carried {
+            self.offer(queue.adapter.side(), &frame, deaf);
         }
         Status::SUCCESS
     }

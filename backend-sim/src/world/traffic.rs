@@ -1,4 +1,4 @@
-//! The senders, and what the network does to their packets.
+//! A scenario's built-in senders.
 
 use std::net::Ipv4Addr;
 
@@ -11,8 +11,8 @@ use rand::{Rng, RngExt};
 use super::adapter::{FIRST_QPN, address_on, gid_of};
 use super::frame::{Frame, Origin};
 use super::head::Head;
-use super::{AdapterId, Instant, Span, Timer, Weather, World, payload};
-use crate::{Hazard, Load, Network, Pattern, Payload};
+use super::{AdapterId, Instant, Span, World, payload};
+use crate::{Load, Network, Pattern, Payload};
 
 pub(super) const STATION: u8 = 50;
 const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
@@ -193,41 +193,6 @@ impl World {
         if sender.due >= sender.stops {
             sender.due = Instant::NEVER;
         }
-        self.offer(side, &frame);
-    }
-
-    /// Hands a sender's packet to the network of `side`, in whatever weather that has.
-    pub(super) fn offer(&mut self, side: Side, frame: &Frame) {
-        let Weather { loss, reordering, duplication, corruption, .. } = self.weather[side];
-        if self.now < loss.max(reordering).max(duplication).max(corruption) {
-            self.offer_in_bad_weather(side, frame);
-        } else {
-            self.broadcast(side, frame, None, None);
-        }
-    }
-
-    #[cold]
-    fn offer_in_bad_weather(&mut self, side: Side, frame: &Frame) {
-        let weather = &self.weather[side];
-        let mut strikes = |until: Instant, hazard| {
-            let struck = self.now < until && self.rng.random_ratio(1, 10);
-            struck.then(|| self.journal.hazards.note(hazard)).is_some()
-        };
-        if strikes(weather.loss, Hazard::Loss) {
-            return;
-        }
-        if strikes(weather.reordering, Hazard::Reordering) {
-            let delay = Span(self.rng.random_range(0..20_000_000));
-            return self.schedule(self.now + delay, Timer::Delayed(side, frame.clone()));
-        }
-        let (twice, damaged) = (
-            strikes(weather.duplication, Hazard::Duplication),
-            strikes(weather.corruption, Hazard::Corruption),
-        );
-        if twice {
-            self.broadcast(side, frame, None, None);
-        }
-        let damage = damaged.then(|| self.rng.random());
-        self.broadcast(side, frame, None, damage);
+        self.offer(side, &frame, None);
     }
 }

@@ -9,6 +9,7 @@ use rand::RngExt;
 
 use super::adapter::Adapter;
 use super::device::os;
+use super::impairment::Impairment;
 use super::{AdapterId, Journal, Span, Timer, World};
 
 /// How long an address that nobody answers for is looked for.
@@ -21,7 +22,7 @@ const NOT_OPEN: VerbsError = VerbsError::Misuse("the side has no unicast queue")
 
 /// What an address handle and a remote QPN amount to. Each part can go stale without a word.
 #[derive(Clone, Copy)]
-struct Route {
+pub(super) struct Route {
     to: AdapterId,
     queue: Qpn,
     lid_changes: u32,
@@ -265,12 +266,21 @@ impl World {
             let takes = Span(network.rate.time(network.wire_bytes(length, false)));
             self.schedule(self.now + takes, timer);
         }
-        if leaves {
-            self.deliver_datagram(route, payload);
+        match if leaves { self.impair(id.side()) } else { Impairment::Lost } {
+            Impairment::Lost => {}
+            Impairment::Delayed(delay) => {
+                self.schedule(self.now + delay, Timer::DelayedDatagram(route, payload));
+            }
+            Impairment::Arrives { duplicated, damage } => {
+                // The receiver drops a damaged datagram for its ICRC.
+                for _ in 0..u8::from(duplicated) + u8::from(damage.is_none()) {
+                    self.deliver_datagram(route, payload.clone());
+                }
+            }
         }
     }
 
-    fn deliver_datagram(&mut self, route: Route, payload: Vec<u8>) {
+    pub(super) fn deliver_datagram(&mut self, route: Route, payload: Vec<u8>) {
         let adapter = &mut self.adapters[route.to];
         let (partition, fits) = (adapter.partition, payload.len() <= adapter.mtu.into());
         let there = adapter.is_up() && adapter.lid_changes == route.lid_changes && fits;

@@ -7,6 +7,7 @@ mod console;
 mod contract;
 mod failover;
 mod forwarding;
+mod impairment;
 mod infiniband;
 mod line_rate;
 mod live;

@@ -1,0 +1,57 @@
+//! Loss, reordering, duplication and corruption, for the packets of any sender.
+
+use ib2roce_core::Side;
+use rand::RngExt;
+
+use super::frame::Frame;
+use super::packets::Deaf;
+use super::{Instant, Span, Timer, Weather, World};
+use crate::Hazard;
+
+/// What a network does to one packet.
+pub(super) enum Impairment {
+    Lost,
+    Delayed(Span),
+    /// It arrives at once. `damage` picks a bit to flip, which a duplicate does not have flipped.
+    Arrives {
+        duplicated: bool,
+        damage: Option<u32>,
+    },
+}
+
+impl World {
+    /// Sends a multicast packet over the network of `side`, subject to that network's faults.
+    pub(super) fn offer(&mut self, side: Side, frame: &Frame, deaf: Option<Deaf>) {
+        match self.impair(side) {
+            Impairment::Lost => {}
+            Impairment::Delayed(delay) => {
+                self.schedule(self.now + delay, Timer::Delayed(side, frame.clone(), deaf));
+            }
+            Impairment::Arrives { duplicated, damage } => {
+                if duplicated {
+                    self.broadcast(side, frame, deaf, None);
+                }
+                self.broadcast(side, frame, deaf, damage);
+            }
+        }
+    }
+
+    /// Draws what happens to the next packet on the network of `side`.
+    #[inline]
+    pub(super) fn impair(&mut self, side: Side) -> Impairment {
+        let Weather { loss, reordering, duplication, corruption, .. } = self.weather[side];
+        let mut hits = |until: Instant, hazard| {
+            let hit = self.now < until && self.rng.random_ratio(1, 10);
+            hit.then(|| self.journal.hazards.note(hazard)).is_some()
+        };
+        if hits(loss, Hazard::Loss) {
+            Impairment::Lost
+        } else if hits(reordering, Hazard::Reordering) {
+            Impairment::Delayed(Span(self.rng.random_range(0..20_000_000)))
+        } else {
+            let duplicated = hits(duplication, Hazard::Duplication);
+            let damage = hits(corruption, Hazard::Corruption).then(|| self.rng.random());
+            Impairment::Arrives { duplicated, damage }
+        }
+    }
+}
