@@ -13,8 +13,8 @@ use crate::{Costs, Fabric, Fault, SimPool, SimQueue};
 
 /// A host with an adapter on each network: the simulator's [`Verbs`].
 pub struct Host {
-    fabric: Fabric,
-    id: usize,
+    pub(crate) fabric: Fabric,
+    pub(crate) id: usize,
     /// The adapter that each side has open.
     open: PerSide<Option<AdapterId>>,
 }
@@ -70,7 +70,7 @@ impl Host {
 
     /// Whether an event or a datagram has come, which on an adapter makes a descriptor readable.
     pub fn has_event(&self) -> bool {
-        self.fabric.world().signals(self.id).2
+        self.fabric.world().signals(self.id).has_event
     }
 
     /// How many unicast endpoints `side` holds, resolved or not. `None` without a unicast queue.

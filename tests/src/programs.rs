@@ -1,30 +1,43 @@
-//! Whole programs on one simulated fabric, stepped by hand.
+//! Whole programs on one simulated fabric.
 
 use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use ib2roce_backend_sim::{Fabric, Host, Profile, SimQueue};
+use ib2roce_backend_sim::{Fabric, Host, Process, Profile, Task};
 use ib2roce_core::verbs::GroupId;
-use ib2roce_core::{
-    Application, Bridge, Config, Control, Next, Offer, PortChoice, Role, Side, Time,
-};
+use ib2roce_core::{Application, Config, Control, Offer, PortChoice, Role, Side, Time};
 
-/// One program, whose threads run only when the daemon's would be woken.
-pub struct Program {
-    /// Its control plane and its one worker.
-    pub bridge: Bridge<Host>,
+/// A [`Process`] with small tables, and its log.
+pub struct Program<A = ()> {
+    process: Process<A>,
     /// Its log.
     pub log: Vec<String>,
-    control_due: Option<Time>,
-    /// Until when the worker sleeps, if it does.
-    asleep: Option<Option<Time>>,
-    /// Whether its worker has been woken.
-    pub bell: bool,
 }
 
-impl Program {
+impl<A> Deref for Program<A> {
+    type Target = Process<A>;
+
+    fn deref(&self) -> &Process<A> {
+        &self.process
+    }
+}
+
+impl<A> DerefMut for Program<A> {
+    fn deref_mut(&mut self) -> &mut Process<A> {
+        &mut self.process
+    }
+}
+
+impl<A> Program<A> {
     /// On a new host, with the port of `only` or with both.
-    pub fn start(fabric: &Fabric, mut config: Config, role: Role, only: Option<Side>) -> Program {
+    pub fn start(
+        fabric: &Fabric,
+        mut config: Config,
+        role: Role,
+        only: Option<Side>,
+        application: A,
+    ) -> Program<A> {
         let host = fabric.add_host(Profile::STRICT);
         for side in Side::BOTH {
             let mut choice = PortChoice::default();
@@ -38,50 +51,24 @@ impl Program {
         config.pgm.streams = config.pgm.streams.min(4 * room);
 
         let bridge = ib2roce_core::start(host, &config, fabric.now()).unwrap();
-        Program {
-            bridge,
-            log: Vec::new(),
-            control_due: Some(Time::ZERO),
-            asleep: None,
-            bell: false,
-        }
+        Program { process: Process::new(bridge, application), log: Vec::new() }
     }
 
     /// Its host's address on `side`.
     pub fn address(&self, side: Side) -> std::net::Ipv4Addr {
         self.bridge.control.verbs().address(side)
     }
+}
 
-    /// Makes both threads run at the next step, as after a command.
-    pub fn wake(&mut self) {
-        (self.control_due, self.bell) = (Some(Time::ZERO), true);
+impl<A: Application> Task for Program<A> {
+    fn due(&mut self, now: Time) -> Option<Time> {
+        self.process.due(now)
     }
 
-    /// Runs each thread once, if it is due.
-    pub fn step(&mut self, fabric: &Fabric, application: &mut impl Application) {
-        let Bridge { control, workers, .. } = &mut self.bridge;
-        let (now, worker) = (fabric.now(), &mut workers[0]);
-        if self.control_due.is_some_and(|due| due <= now) || control.verbs().has_event() {
-            self.control_due = control.step(now);
-        }
-        self.bell |= std::iter::from_fn(|| control.poll_wake()).count() > 0;
-        self.log
-            .extend(std::iter::from_fn(|| control.poll_notice()).map(|it| format!("{now} {it}")));
-        if let Some(until) = self.asleep {
-            let due = until.is_some_and(|until| until <= now);
-            if !(std::mem::take(&mut self.bell) || due || worker.queues().any(SimQueue::has_event))
-            {
-                return;
-            }
-            worker.take_events(SimQueue::has_event);
-        }
-        self.asleep = match worker.step_with(now, application) {
-            Next::Sleep(until) => Some(until),
-            _ => None,
-        };
-        if worker.take_signal() {
-            self.control_due = Some(now);
-        }
+    fn step(&mut self, now: Time) {
+        self.process.step(now);
+        let notices = std::iter::from_fn(|| self.process.bridge.control.poll_notice());
+        self.log.extend(notices.map(|notice| format!("{now} {notice}")));
     }
 }
 
@@ -110,12 +97,11 @@ pub struct Trio {
     /// Their fabric.
     pub fabric: Fabric,
     /// The sender.
-    pub sender: Program,
+    pub sender: Program<Tape>,
     /// The bridge.
     pub bridge: Program,
     /// The listener.
-    pub listener: Program,
-    tapes: [Tape; 2],
+    pub listener: Program<Tape>,
 }
 
 impl Trio {
@@ -124,17 +110,28 @@ impl Trio {
         let (fabric, mut plain) = (Fabric::new(Default::default(), 1), Config::default());
         (plain.groups, plain.pgm.nak_port) = (config.groups.clone(), config.pgm.nak_port);
         let mut trio = Trio {
-            bridge: Program::start(&fabric, config.clone(), Role::Bridge, None),
-            sender: Program::start(&fabric, plain.clone(), Role::Sender, Some(Side::Ib)),
-            listener: Program::start(&fabric, plain, Role::Listener, Some(Side::Roce)),
+            bridge: Program::start(&fabric, config.clone(), Role::Bridge, None, ()),
+            sender: Program::start(
+                &fabric,
+                plain.clone(),
+                Role::Sender,
+                Some(Side::Ib),
+                Tape::default(),
+            ),
+            listener: Program::start(
+                &fabric,
+                plain,
+                Role::Listener,
+                Some(Side::Roce),
+                Tape::default(),
+            ),
             fabric,
-            tapes: Default::default(),
         };
         trio.pass(Duration::from_millis(20));
         assert!(
-            [&trio.bridge, &trio.sender, &trio.listener]
+            [&trio.bridge.bridge, &trio.sender.bridge, &trio.listener.bridge]
                 .iter()
-                .all(|it| it.bridge.control.is_ready())
+                .all(|it| it.control.is_ready())
         );
         trio
     }
@@ -145,16 +142,10 @@ impl Trio {
         &mut self.bridge.bridge.control
     }
 
-    /// Lets `span` pass, in at least a hundred steps.
+    /// Runs all three for `span`.
     pub fn pass(&mut self, span: Duration) {
-        let steps = (span.as_millis() as u32 / 10).max(100);
-        for _ in 0..steps {
-            self.sender.step(&self.fabric, &mut self.tapes[0]);
-            self.bridge.step(&self.fabric, &mut ());
-            self.listener.step(&self.fabric, &mut self.tapes[1]);
-            self.fabric.advance(span / steps);
-        }
-        assert_eq!(self.fabric.violations(), Vec::<String>::new());
+        let Trio { fabric, sender, bridge, listener } = self;
+        fabric.run_for(span, &mut [sender, bridge, listener]).unwrap();
     }
 
     /// Sends up to 200 `payloads` to one group, and returns what the listener hears.
@@ -163,10 +154,13 @@ impl Trio {
         group: u16,
         payloads: impl IntoIterator<Item = Vec<u8>>,
     ) -> Vec<Vec<u8>> {
-        self.tapes[0].0.extend(payloads.into_iter().map(|payload| (GroupId(group), payload)));
+        self.sender
+            .application
+            .0
+            .extend(payloads.into_iter().map(|payload| (GroupId(group), payload)));
         self.sender.wake();
         self.pass(Duration::from_millis(1));
-        self.tapes[1].0.drain(..).map(|(_, payload)| payload).collect()
+        self.listener.application.0.drain(..).map(|(_, payload)| payload).collect()
     }
 
     /// A PGM packet of the sender's, with these words as its body.

@@ -21,7 +21,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use host::LiveHost;
 pub use queue::LiveQueue;
 
-use crate::world::{Feed, Instant, QueueId, World};
+use crate::world::{Feed, Instant, QueueId, Signals, World};
 use crate::{Costs, Fabric, Fault, Networks, Profile};
 
 /// What each network's sender sends, shared evenly among its groups.
@@ -116,7 +116,7 @@ impl State {
         if world.hosts.is_empty() {
             return;
         }
-        let (_, interrupts, events) = world.signals(0);
+        let Signals { interrupts, has_event: events, .. } = world.signals(0);
         self.host_bell.upgrade().inspect(|bell| bell.set(events));
         if std::mem::replace(&mut self.interrupts, interrupts) != interrupts {
             self.queue_bells.retain(|(queue, bell)| {

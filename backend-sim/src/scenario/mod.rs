@@ -1,9 +1,9 @@
 //! Whole runs: a bridge, traffic, faults and checkers.
 
 mod draw;
+mod node;
 mod outcome;
 mod run;
-mod threads;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use ib2roce_core::{Config, Group, PerSide, PortChoice, Side};
 
-use super::threads::{Before, Threads};
+use super::node::Node;
 use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
 use crate::world::{AdapterId, Instant, Roster, Span, Wire, World};
-use crate::{Fabric, Fault, Hazard, Host, Rate};
+use crate::{Fabric, Fault, Hazard, Host, Process, Rate};
 
 /// How often the observer hears of progress during the load.
 const PROGRESS_STEPS: u32 = 200;
@@ -18,7 +18,7 @@ const PROGRESS_STEPS: u32 = 200;
 struct Run<'a> {
     scenario: &'a Scenario,
     fabric: Fabric,
-    bridges: Vec<Threads>,
+    bridges: Vec<Node>,
     observer: &'a mut dyn FnMut(Observation<'_>),
 }
 
@@ -37,9 +37,9 @@ pub(super) fn run(
     run.drain()?;
     run.check_untouched()?;
 
-    let stats = run.bridges[0].control.stats().clone();
+    let stats = run.bridges[0].control().stats().clone();
     let ring = |side| {
-        run.bridges[0].control.ring(side).unwrap_or_default().buffers()
+        run.bridges[0].control().ring(side).unwrap_or_default().buffers()
             * scenario.config.lanes as u32
     };
     let directions = PerSide::from_fn(|side| {
@@ -98,7 +98,6 @@ impl Run<'_> {
             let lists: Vec<_> = [&config.groups[..]].into_iter().chain(later).collect();
             world.begin_audit(&config, Roster::new(&lists, &scenario.networks));
             world.wire = scenario.wire.then(Wire::default);
-            world.threads = (count * config.workers).max(1) as u64;
             for side in
                 Side::BOTH.into_iter().filter(|&side| !scenario.down_at_start[side].is_zero())
             {
@@ -116,14 +115,15 @@ impl Run<'_> {
             host.set_costs(scenario.costs);
             config.seed = scenario.seed.wrapping_add(index as u64);
             let bridge = ib2roce_core::start(host, &config, self.fabric.now())?;
-            self.bridges.push(Threads::new(index, bridge, self.now(), scenario.costs.wake_up));
+            self.bridges
+                .push(Node { process: Process::new(bridge, ()), reloads: Default::default() });
         }
         if scenario.cold_start {
             return Ok(());
         }
         let deadline = self.ports_up() + Scenario::HEALING;
-        let joined =
-            self.run_until(deadline, |_, bridges| bridges.iter().all(|it| it.control.is_ready()))?;
+        let joined = self
+            .run_until(deadline, |_, bridges| bridges.iter().all(|it| it.control().is_ready()))?;
         self.expect(joined, "the bridge did not join its groups")
     }
 
@@ -170,9 +170,9 @@ impl Run<'_> {
         let read = |run: &Run<'_>| {
             let (world, bridge) = (run.fabric.world(), &run.bridges[0]);
             (
-                bridge.control.stats().polling(|polling| &polling.arms),
-                world.signals(0).1,
-                bridge.slept(world.now),
+                bridge.control().stats().polling(|polling| &polling.arms),
+                world.signals(0).interrupts,
+                bridge.process.slept(world.now),
             )
         };
         let before = read(self);
@@ -202,10 +202,7 @@ impl Run<'_> {
             network.map_or(0, |network| network.rate.time(network.wire_bytes(network.mtu, true)));
         let deadline = self.now() + Scenario::HEALING + Span(slowest) * backlog[0].max(backlog[1]);
         let drained = self.run_until(deadline, |world, bridges| {
-            world.is_drained()
-                && bridges.iter().all(|bridge| {
-                    bridge.is_idle() && bridge.has_settled() && bridge.reloads.is_empty()
-                })
+            world.is_drained() && bridges.iter().all(Node::is_drained)
         })?;
         self.expect(drained, "the bridge did not drain")
     }
@@ -217,16 +214,16 @@ impl Run<'_> {
             && scenario.faults.iter().all(|(_, fault)| fault.is_harmless());
         for bridge in &self.bridges {
             let outcomes =
-                bridge.control.groups().map(|it| (it.group.address(), it.fates)).collect();
-            self.fabric.world().check_untouched(bridge.host(), &outcomes, calm);
+                bridge.control().groups().map(|it| (it.group.address(), it.fates)).collect();
+            self.fabric.world().check_untouched(bridge.process.host, &outcomes, calm);
         }
-        verdict(&self.fabric.world())
+        self.fabric.world().verdict()
     }
 
     fn check_memberships(&self) -> Result<(), Failure> {
         let mut world = self.fabric.world();
-        self.bridges.iter().for_each(|bridge| world.check_memberships(bridge.host()));
-        verdict(&world)
+        self.bridges.iter().for_each(|bridge| world.check_memberships(bridge.process.host));
+        world.verdict()
     }
 
     /// Probes every group ever more slowly, until all have been forwarded.
@@ -256,7 +253,7 @@ impl Run<'_> {
             }
             self.run_until(ends, |_, _| false)?;
             let silent = self.fabric.world().silent_group(began);
-            if silent.is_none() && self.bridges.iter().all(|bridge| bridge.control.is_ready()) {
+            if silent.is_none() && self.bridges.iter().all(|bridge| bridge.control().is_ready()) {
                 return Ok(self.now().since(began));
             }
             let silent =
@@ -273,19 +270,19 @@ impl Run<'_> {
         self.say("the bridge is told to stop");
         let now = self.now();
         for bridge in &mut self.bridges {
-            bridge.control.stop();
-            bridge.wake_control(now);
+            bridge.process.bridge.control.stop();
+            bridge.process.wake_control(now);
         }
         let exited = self.run_until(now + Duration::from_secs(1), |_, bridges| {
-            bridges.iter().all(Threads::has_exited)
+            bridges.iter().all(|bridge| bridge.process.has_exited())
         })?;
         self.expect(exited, "the bridge did not stop")?;
         for bridge in &self.bridges {
             let mut world = self.fabric.world();
-            world.check_released(bridge.host());
-            world.check_fates(bridge.host(), bridge.control.stats());
+            world.check_released(bridge.process.host);
+            world.check_fates(bridge.process.host, bridge.control().stats());
         }
-        verdict(&self.fabric.world())
+        self.fabric.world().verdict()
     }
 
     fn expect(&self, holds: bool, complaint: &str) -> Result<(), Failure> {
@@ -300,40 +297,23 @@ impl Run<'_> {
     fn run_until(
         &mut self,
         deadline: Instant,
-        done: impl Fn(&World, &[Threads]) -> bool,
+        done: impl Fn(&World, &[Node]) -> bool,
     ) -> Result<bool, Failure> {
-        let mut world = self.fabric.world();
         loop {
-            for (at, fault) in world.journal.struck.drain(..) {
-                (self.observer)(Observation::Line(at, &format!("fault: {fault:?}")));
+            let mut world = self.fabric.world();
+            for (at, line) in world.journal.lines.drain(..) {
+                (self.observer)(Observation::Line(at, &line));
             }
             for (at, side, frame) in world.journal.frames.drain(..) {
                 (self.observer)(Observation::Frame(at, side, &frame));
             }
-            verdict(&world)?;
-            let threads = self
-                .bridges
-                .iter_mut()
-                .enumerate()
-                .map(|(bridge, threads)| (threads.next(&world), bridge));
-            let ((due, worker), bridge) =
-                threads.min_by_key(|&((due, _), _)| due).unwrap_or(((Instant::NEVER, None), 0));
-            let now = world.now;
-            if done(&world, &self.bridges) {
-                return Ok(true);
-            } else if now >= deadline {
-                return Ok(false);
-            } else if due > now {
-                world.idle(due.min(deadline));
-                continue;
+            world.verdict()?;
+            let is_done = done(&world, &self.bridges);
+            if is_done || world.now >= deadline {
+                return Ok(is_done);
             }
-            let before = Before::take(&world, bridge);
             drop(world);
-            match worker {
-                Some(worker) => self.bridges[bridge].step_worker(&self.fabric, worker, now, before),
-                None => self.bridges[bridge].step_control(&self.fabric, now, self.observer),
-            }
-            world = self.fabric.world();
+            self.fabric.step(deadline, &mut self.bridges);
         }
     }
 }
@@ -344,11 +324,4 @@ fn reloads(scenario: &Scenario) -> Vec<(Duration, &[Group])> {
         scenario.reconfigurations.iter().map(|(at, groups)| (*at, &groups[..])).collect();
     reloads.sort_by_key(|&(at, _)| at);
     reloads
-}
-
-fn verdict(world: &World) -> Result<(), Failure> {
-    match world.journal.violations.as_slice() {
-        [] => Ok(()),
-        all => Err(Failure::Violation(world.now.time(), all.join("; "))),
-    }
 }

@@ -75,6 +75,16 @@ pub(crate) struct Heard {
     last_arrival: Instant,
 }
 
+/// What can wake a host's threads.
+pub(crate) struct Signals {
+    /// The CQEs written so far.
+    pub(crate) completions: u64,
+    /// The completion events raised so far.
+    pub(crate) interrupts: u64,
+    /// The control thread has an event or a datagram to read.
+    pub(crate) has_event: bool,
+}
+
 /// The checkers' knowledge of a scenario.
 pub(crate) struct Audit {
     config: Config,
@@ -419,13 +429,16 @@ impl World {
         }
     }
 
-    /// Completions written and events raised so far on `host`, and whether it has an event to read.
-    pub(crate) fn signals(&self, host: usize) -> (u64, u64, bool) {
+    pub(crate) fn signals(&self, host: usize) -> Signals {
         let [ib, roce] = Side::BOTH.map(|side| &self.adapters[AdapterId::new(host, side)]);
-        let events = [ib, roce].iter().any(|adapter| {
+        let has_event = [ib, roce].iter().any(|adapter| {
             adapter.opening.as_ref().is_some_and(|opening| !opening.events.is_empty())
                 || adapter.unicast().is_some_and(|unicast| unicast.raised)
         });
-        (ib.completions + roce.completions, ib.interrupts + roce.interrupts, events)
+        Signals {
+            completions: ib.completions + roce.completions,
+            interrupts: ib.interrupts + roce.interrupts,
+            has_event,
+        }
     }
 }

@@ -13,6 +13,24 @@ pub(crate) struct Instant(u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Span(pub(crate) u64);
 
+/// The latest time in which some threads could not run.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stall {
+    pub(crate) since: Instant,
+    pub(crate) until: Instant,
+}
+
+impl Stall {
+    /// Moves the end of a stall that is under way, or begins one.
+    pub(crate) fn set(&mut self, now: Instant, until: Instant) {
+        if self.until > now {
+            self.until = until;
+        } else if until > now {
+            *self = Stall { since: now, until };
+        }
+    }
+}
+
 impl Instant {
     pub(crate) const NEVER: Instant = Instant(u64::MAX);
 

@@ -17,11 +17,8 @@ impl World {
         self.journal.attention = true;
         match fault {
             Fault::Stall(_) => {
-                if self.hosts[host].frozen_until <= self.now {
-                    self.hosts[host].frozen_since = self.now;
-                }
-                extend(&mut self.hosts[host].frozen_until);
-                self.journal.attention = true;
+                let stall = &mut self.hosts[host].stall;
+                stall.set(self.now, until.max(stall.until));
                 self.journal.hazards.note(Hazard::Stall);
             }
             Fault::ManagerRestart(_) => self.replace_manager(until, Hazard::ManagerRestart),

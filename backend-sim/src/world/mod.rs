@@ -35,8 +35,8 @@ use rustc_hash::FxHashMap;
 
 use adapter::{Adapter, AddressRecord};
 pub(crate) use adapter::{AdapterId, QueueId};
-pub(crate) use audit::{Audit, Books};
-pub(crate) use clock::{Instant, Span};
+pub(crate) use audit::{Audit, Books, Signals};
+pub(crate) use clock::{Instant, Span, Stall};
 pub(crate) use feed::Feed;
 use frame::Frame;
 pub(crate) use memory::Slot;
@@ -45,7 +45,7 @@ pub(crate) use roster::Roster;
 pub(crate) use traffic::Sender;
 pub(crate) use wire::Wire;
 
-use crate::{Costs, Fault, Hazards, Networks, Profile};
+use crate::{Costs, Failure, Fault, Hazards, Networks, Profile};
 
 /// The first violation is the one that matters. A few more help to understand it.
 const MOST_VIOLATIONS: usize = 16;
@@ -55,8 +55,8 @@ const MOST_VIOLATIONS: usize = 16;
 pub(crate) struct Journal {
     pub(crate) violations: Vec<String>,
     pub(crate) hazards: Hazards,
-    /// Scheduled faults that have struck, until a scenario's runner takes them for its trace.
-    pub(crate) struck: Vec<(Time, Fault)>,
+    /// A scenario's faults and log lines, until its observer has seen them.
+    pub(crate) lines: Vec<(Time, String)>,
     /// The same for the frames on each network, in wire mode.
     pub(crate) frames: Vec<(Time, Side, Vec<u8>)>,
     /// Something happened that may wake a thread.
@@ -79,16 +79,18 @@ pub(crate) struct Prices {
     pub(crate) call: Span,
     pub(crate) packet: Span,
     pub(crate) doorbell: Span,
+    pub(crate) wake_up: Span,
     fetch: Span,
     noise: Span,
 }
 
 impl From<Costs> for Prices {
-    fn from(Costs { call, packet, doorbell, fetch, noise, .. }: Costs) -> Prices {
+    fn from(Costs { call, packet, doorbell, fetch, wake_up, noise }: Costs) -> Prices {
         Prices {
             call: call.into(),
             packet: packet.into(),
             doorbell: doorbell.into(),
+            wake_up: wake_up.into(),
             fetch: fetch.into(),
             noise: noise.into(),
         }
@@ -99,8 +101,7 @@ impl From<Costs> for Prices {
 pub(crate) struct HostState {
     pub(crate) costs: Prices,
     pub(crate) memlock: Option<u64>,
-    pub(crate) frozen_since: Instant,
-    pub(crate) frozen_until: Instant,
+    pub(crate) stall: Stall,
     /// Control calls that succeed before one fails.
     pub(crate) calls_to_failure: Option<u32>,
 }
@@ -151,7 +152,7 @@ pub(crate) struct World {
     pub(crate) wire: Option<Wire>,
     /// The CPU time of all calls so far.
     pub(crate) spent: Span,
-    /// How many threads run side by side. The clock moves by each call's cost divided by this.
+    /// How many workers run side by side. The clock moves by each call's cost divided by this.
     pub(crate) threads: u64,
     rng: Xoshiro256PlusPlus,
     weather: PerSide<Weather>,
@@ -187,7 +188,7 @@ impl World {
             audit: None,
             wire: None,
             spent: Span::default(),
-            threads: 1,
+            threads: 0,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
             weather: PerSide::default(),
             adapters: Vec::new(),
@@ -207,8 +208,7 @@ impl World {
         self.hosts.push(HostState {
             costs: Costs::default().into(),
             memlock: None,
-            frozen_since: self.now,
-            frozen_until: self.now,
+            stall: Stall::default(),
             calls_to_failure: None,
         });
         self.adapters.extend(
@@ -217,6 +217,14 @@ impl World {
             }),
         );
         host
+    }
+
+    /// Fails if a checker has complained.
+    pub(crate) fn verdict(&self) -> Result<(), Failure> {
+        match self.journal.violations.as_slice() {
+            [] => Ok(()),
+            all => Err(Failure::Violation(self.now.time(), all.join("; "))),
+        }
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -246,7 +254,7 @@ impl World {
         let host = queue.adapter.host();
         let cost = cost(&self.hosts[host].costs) + self.noise(host);
         self.spent = self.spent + cost;
-        self.advance(self.now + if self.threads == 1 { cost } else { Span(cost.0 / self.threads) });
+        self.advance(self.now + if self.threads <= 1 { cost } else { Span(cost.0 / self.threads) });
     }
 
     #[inline]
@@ -319,7 +327,7 @@ impl World {
         self.agenda_due = self.agenda.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0);
         match timer {
             Timer::Fault(host, fault) => {
-                self.journal.struck.push((self.now.time(), fault));
+                self.journal.lines.push((self.now.time(), format!("fault: {fault:?}")));
                 self.inject(host, fault);
             }
             Timer::Join(adapter, group, serial) => self.answer_join(adapter, group, serial),

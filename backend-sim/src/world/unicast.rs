@@ -208,7 +208,7 @@ impl World {
         let Some(listener) = self.adapters[to].unicast().filter(|it| it.port == Some(port)) else {
             return Some(Err(Errno::REFUSED));
         };
-        (self.now >= self.hosts[to.host()].frozen_until).then_some(Ok(Route {
+        (self.now >= self.hosts[to.host()].stall.until).then_some(Ok(Route {
             to,
             queue: listener.number,
             lid_changes: self.adapters[to].lid_changes,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use ib2roce_backend_sim::{Fabric, Fault, Host, Scenario};
+use ib2roce_backend_sim::{Fabric, Fault, Host, Scenario, Task, Threads};
 use ib2roce_core::pgm::Kind;
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::verbs::GroupId;
@@ -20,6 +20,7 @@ const STEP: Duration = Duration::from_micros(10);
 /// The most packets that are on their way at any moment.
 const IN_FLIGHT: usize = 5;
 const LONG: Duration = Duration::from_secs(60);
+const BOTH: [Threads; 2] = [Threads::Control, Threads::Workers];
 const MODES: [PollMode; 2] = [PollMode::Event, PollMode::Busy];
 
 fn config(poll: PollMode, standby: bool) -> Config {
@@ -29,11 +30,10 @@ fn config(poll: PollMode, standby: bool) -> Config {
 }
 
 /// A bare tape would send on what the bridges bring from the other side.
-struct Deaf<'a>(&'a mut Tape);
+#[derive(Default)]
+struct SendOnly(Tape);
 
-impl Application for Deaf<'_> {
-    fn receive(&mut self, _: Time, _: GroupId, _: &[u8]) {}
-
+impl Application for SendOnly {
     fn offer(&mut self, now: Time) -> Offer {
         self.0.offer(now)
     }
@@ -43,22 +43,13 @@ impl Application for Deaf<'_> {
     }
 }
 
-/// Which of a bridge's threads run.
-#[derive(Clone, Copy, PartialEq)]
-enum Runs {
-    Both,
-    Worker,
-    Control,
-    Neither,
-}
-
 /// Two bridges on standby that list each other as peers, and on each side a sender and a listener.
 /// The packets are not PGM, so that the origin check cannot hide a loop.
 struct Pair {
     fabric: Fabric,
-    bridges: [(Program, Runs); 2],
-    senders: PerSide<(Program, Tape)>,
-    listeners: PerSide<(Program, Tape)>,
+    bridges: [Program; 2],
+    senders: PerSide<Program<SendOnly>>,
+    listeners: PerSide<Program<Tape>>,
     /// The packets sent on each side.
     sent: usize,
 }
@@ -66,18 +57,19 @@ struct Pair {
 impl Pair {
     fn start(poll: PollMode) -> Pair {
         let fabric = Fabric::new(Default::default(), 1);
-        let bridge = || Program::start(&fabric, config(poll, true), Role::Bridge, None);
-        let bridges = [(bridge(), Runs::Both), (bridge(), Runs::Both)];
-        let tool = |role, side| {
-            let config = config(PollMode::Event, false);
-            (Program::start(&fabric, config, role, Some(side)), Tape::default())
-        };
-        let [senders, listeners] =
-            [Role::Sender, Role::Listener].map(|role| PerSide::from_fn(|side| tool(role, side)));
+        let bridges =
+            [(); 2].map(|()| Program::start(&fabric, config(poll, true), Role::Bridge, None, ()));
+        let tool = || config(PollMode::Event, false);
+        let senders = PerSide::from_fn(|side| {
+            Program::start(&fabric, tool(), Role::Sender, Some(side), SendOnly::default())
+        });
+        let listeners = PerSide::from_fn(|side| {
+            Program::start(&fabric, tool(), Role::Listener, Some(side), Tape::default())
+        });
         let mut pair = Pair { fabric, bridges, senders, listeners, sent: 0 };
         for host in 0..2 {
             let mut config = pair.control(host).config().clone();
-            config.peers = vec![pair.bridges[1 - host].0.address(Side::Roce).into()];
+            config.peers = vec![pair.bridges[1 - host].address(Side::Roce).into()];
             pair.control(host).reconfigure(&config).unwrap();
         }
         pair.pass(ms(20));
@@ -86,7 +78,7 @@ impl Pair {
     }
 
     fn control(&mut self, host: usize) -> &mut Control<Host> {
-        &mut self.bridges[host].0.bridge.control
+        &mut self.bridges[host].bridge.control
     }
 
     /// This and the next leave it to the control plane to wake a worker that sleeps.
@@ -105,28 +97,21 @@ impl Pair {
         self.control(host).health_issues(now)
     }
 
-    fn step(&mut self, span: Duration) {
-        for (program, tape) in &mut self.senders.0 {
-            program.step(&self.fabric, &mut Deaf(tape));
+    /// Stalls the first bridge's other threads until the next call.
+    fn run_only(&mut self, running: &[Threads]) {
+        for threads in BOTH {
+            let span = if running.contains(&threads) { Duration::ZERO } else { LONG };
+            self.bridges[0].stall(threads, span);
         }
-        for (program, tape) in &mut self.listeners.0 {
-            program.step(&self.fabric, tape);
-        }
-        for (program, runs) in &mut self.bridges {
-            match runs {
-                Runs::Both => program.step(&self.fabric, &mut ()),
-                Runs::Worker => _ = program.bridge.workers[0].step(self.fabric.now()),
-                Runs::Control => _ = program.bridge.control.step(self.fabric.now()),
-                Runs::Neither => {}
-            }
-        }
-        self.fabric.advance(span);
     }
 
-    /// Lets `span` pass with nothing sent.
+    /// Lets `span` pass with nothing more sent.
     fn pass(&mut self, span: Duration) {
-        (0..50).for_each(|_| self.step(span / 50));
-        assert_eq!(self.fabric.violations(), Vec::<String>::new());
+        let mut tasks: Vec<&mut dyn Task> = Vec::new();
+        self.senders.0.iter_mut().for_each(|it| tasks.push(it));
+        self.listeners.0.iter_mut().for_each(|it| tasks.push(it));
+        self.bridges.iter_mut().for_each(|it| tasks.push(it));
+        self.fabric.run_for(span, &mut tasks).unwrap();
     }
 
     /// Sends both ways for `span`, and returns the packets' numbers.
@@ -134,13 +119,13 @@ impl Pair {
         let first = self.sent;
         for _ in 0..span.as_micros() / STEP.as_micros() {
             for side in Side::BOTH {
-                let (program, tape) = &mut self.senders[side];
+                let program = &mut self.senders[side];
                 let payload = [&[side as u8][..], &self.sent.to_be_bytes()].concat();
-                tape.0.push_back((GroupId(0), payload));
+                program.application.0.0.push_back((GroupId(0), payload));
                 program.wake();
             }
             self.sent += 1;
-            self.step(STEP);
+            self.pass(STEP);
         }
         first..self.sent
     }
@@ -150,7 +135,7 @@ impl Pair {
         self.pass(ms(2));
         Side::BOTH.map(|side| {
             let [mut own, mut bridged] = [vec![0; self.sent], vec![0; self.sent]];
-            for (_, payload) in &self.listeners[side].1.0 {
+            for (_, payload) in &self.listeners[side].application.0 {
                 let number = usize::from_be_bytes(payload[1..].try_into().unwrap());
                 (if payload[0] == side as u8 { &mut own } else { &mut bridged })[number] += 1;
             }
@@ -177,7 +162,7 @@ impl Pair {
     }
 
     fn logged(&self, host: usize, words: &str) -> bool {
-        self.bridges[host].0.log.iter().any(|line| line.contains(words))
+        self.bridges[host].log.iter().any(|line| line.contains(words))
     }
 }
 
@@ -201,12 +186,12 @@ fn a_standby_joins_tracks_and_counts_and_sends_nothing() {
 #[test]
 fn a_standby_takes_over_at_once_and_sends_no_backlog_even_after_a_stall() {
     for poll in MODES {
-        for runs in [Runs::Both, Runs::Neither] {
+        for runs in [&BOTH[..], &[]] {
             let mut pair = Pair::start(poll);
-            pair.bridges[0].1 = runs;
+            pair.run_only(runs);
             let before = pair.load(ms(2));
             pair.activate(0, LONG);
-            pair.bridges[0].1 = Runs::Both;
+            pair.run_only(&BOTH);
             pair.load(ms(2));
             // So it took 50 µs at most.
             pair.expect(before, 0);
@@ -222,10 +207,10 @@ fn a_worker_that_was_stalled_from_one_term_into_the_next_sends_nothing_of_the_ti
         let mut pair = Pair::start(poll);
         pair.activate(0, ms(1));
         let start = pair.load(us(900)).end;
-        pair.bridges[0].1 = Runs::Neither;
+        pair.run_only(&[]);
         let end = pair.load(ms(2)).end;
         pair.activate(0, LONG);
-        pair.bridges[0].1 = Runs::Both;
+        pair.run_only(&BOTH);
         pair.load(ms(1));
         pair.expect(start..end, 0);
     }
@@ -236,7 +221,7 @@ fn a_lease_ends_by_itself_while_the_control_plane_hangs() {
     for poll in MODES {
         let mut pair = Pair::start(poll);
         pair.activate(0, ms(2));
-        pair.bridges[0].1 = Runs::Worker;
+        pair.run_only(&[Threads::Workers]);
         let start = pair.fabric.now();
         while pair.fabric.now() < start + ms(2) {
             pair.load(STEP);
@@ -245,8 +230,8 @@ fn a_lease_ends_by_itself_while_the_control_plane_hangs() {
         pair.expect(after, 0);
         let now = pair.fabric.now();
         assert_eq!(pair.control(0).lease_state(now), LeaseState::Standby);
-        pair.bridges[0].1 = Runs::Both;
-        pair.bridges[0].0.wake();
+        pair.run_only(&BOTH);
+        pair.bridges[0].wake();
         pair.pass(ms(1));
         assert!(pair.logged(0, "the lease was not renewed"));
     }
@@ -260,12 +245,12 @@ fn a_pair_that_fails_over_under_load_loses_only_the_gap_and_duplicates_nothing()
             pair.activate(0, ms(1));
             pair.load(us(300));
         }
-        pair.bridges[0].1 = Runs::Neither;
+        pair.run_only(&[]);
         let gap = pair.load(ms(2));
         pair.activate(1, LONG);
         pair.load(ms(2));
         // It comes back to full rings, and a lease that has ended.
-        pair.bridges[0].1 = Runs::Both;
+        pair.run_only(&BOTH);
         pair.load(ms(5));
         pair.expect(gap, 0);
         pair.pass(ms(1100));
@@ -296,7 +281,7 @@ fn a_planned_switch_loses_nothing_and_loops_nothing_and_its_overlap_is_noticed()
 }
 
 #[test]
-fn each_ailment_shows_and_passes() {
+fn each_health_issue_shows_and_passes() {
     type Strike = fn(&mut Pair);
     fn inject(pair: &mut Pair, fault: Fault) {
         pair.control(0).verbs().inject(fault);
@@ -304,7 +289,7 @@ fn each_ailment_shows_and_passes() {
     let cases: [(&str, bool, Strike); 4] = [
         ("port_down", true, |pair| inject(pair, Fault::PortFlap(Side::Ib, ms(2000)))),
         ("egress_blocked", true, |pair| inject(pair, Fault::Pause(Side::Roce, ms(2000)))),
-        ("worker_hung", true, |pair| pair.bridges[0].1 = Runs::Control),
+        ("worker_hung", true, |pair| pair.run_only(&[Threads::Control])),
         ("not_joined", false, |pair| inject(pair, Fault::RefusedJoins(0, ms(2000)))),
     ];
     for (name, local, strike) in cases {
@@ -322,8 +307,8 @@ fn each_ailment_shows_and_passes() {
         assert_eq!(look(&mut pair, 6), []);
         strike(&mut pair);
         assert_eq!(look(&mut pair, 6), [(name, local)]);
-        pair.bridges[0].1 = Runs::Both;
-        pair.bridges[0].0.wake();
+        pair.run_only(&BOTH);
+        pair.bridges[0].wake();
         assert_eq!(look(&mut pair, 20), [], "{name}");
     }
 }

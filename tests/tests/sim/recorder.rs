@@ -113,7 +113,11 @@ fn a_stall_in_a_workers_sleep_is_inferred() {
 
 #[test]
 fn a_slow_worker_is_overload_and_a_slow_link_is_a_blocked_egress() {
-    let mut rig = Rig::new(|plan| (plan.config.budget, plan.config.batch) = (1, 1));
+    let mut rig = Rig::new(|plan| {
+        (plan.config.budget, plan.config.batch) = (1, 1);
+        plan.costs.packet = super::us(100);
+        plan.config.stall_threshold = ms(1);
+    });
     rig.flow(ms(100));
     only(&rig.report(), "overload");
 

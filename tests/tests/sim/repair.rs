@@ -46,40 +46,42 @@ impl Trial {
         (sending.groups, sending.rate) = (config.groups.clone(), 20_000);
         (sending.count, sending.window) = (Some(self.count), Some(10_000));
         (sending.linger, sending.session) = (ms(600), 7);
-        let (mut sender, mut sender_control) = ib2roce_feed::sender(&sending).unwrap();
+        let (sender, mut sender_control) = ib2roce_feed::sender(&sending).unwrap();
         let mut listening = ListenerConfig::default();
         (listening.groups, listening.streams) = (config.groups.clone(), Some(self.groups));
         (listening.naks, listening.until_closed) = (self.naks, true);
-        let (mut listener, mut listener_control) = ib2roce_feed::listener(&listening).unwrap();
+        let (listener, mut listener_control) = ib2roce_feed::listener(&listening).unwrap();
 
-        let mut source = Program::start(&fabric, config.clone(), Role::Sender, Some(self.from));
+        let mut source =
+            Program::start(&fabric, config.clone(), Role::Sender, Some(self.from), sender);
         let far = Some(self.from.other());
-        let mut sink = Program::start(&fabric, config.clone(), Role::Listener, far);
+        let mut sink = Program::start(&fabric, config.clone(), Role::Listener, far, listener);
         config.drop_one_in = NonZeroU32::new(self.drop_one_in);
         config.pgm.relay_naks = self.relay_naks;
-        let mut bridge = Program::start(&fabric, config, Role::Bridge, None);
+        let mut bridge = Program::start(&fabric, config, Role::Bridge, None, ());
 
         let (mut sends, mut listens) = (true, Some(Time::ZERO));
         while sends || listens.is_some() {
             let now = fabric.now();
             assert!(now < Time::ZERO + ms(20_000), "the tools never end");
-            bridge.step(&fabric, &mut ());
-            sink.step(&fabric, &mut listener);
             if listens.is_some_and(|due| due <= now) {
                 listens = listener_control.drive(&mut sink.bridge.control, now);
+                sink.wake();
             }
             if sends && bridge.bridge.control.is_ready() && sink.bridge.control.is_ready() {
-                source.step(&fabric, &mut sender);
                 sends = sender_control.drive(&mut source.bridge.control, now).is_some();
-                source.bell |= sender_control.take_wake();
+                if sender_control.take_wake() {
+                    source.wake();
+                }
+                fabric.run_for(us(100), &mut [&mut source, &mut bridge, &mut sink]).unwrap();
+            } else {
+                fabric.run_for(us(100), &mut [&mut bridge, &mut sink]).unwrap();
             }
-            fabric.advance(us(100));
         }
-        assert_eq!(fabric.violations(), [""; 0]);
         let outcomes = bridge.bridge.control.stats().direction(self.from);
         Ending {
-            sent: sender_control.report(&sender),
-            heard: listener_control.report(&listener),
+            sent: sender_control.report(&source.application),
+            heard: listener_control.report(&sink.application),
             dropped: outcomes.dropped(DropReason::TestDrop),
         }
     }

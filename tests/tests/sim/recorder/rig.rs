@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use ib2roce_backend_sim::{Fabric, Fault, Host, Networks, Profile, Scenario, SimQueue};
+use ib2roce_backend_sim::{Costs, Fabric, Fault, Networks, Process, Profile, Scenario, Threads};
 use ib2roce_core::verbs::GroupId;
-use ib2roce_core::{Bridge, Config, PollMode, PortChoice, Role, Severity, Side, Time};
+use ib2roce_core::{Config, PollMode, PortChoice, Role, Severity, Side};
 use ib2roce_recorder::{
     Capacity, Collector, PortCounters, Question, Recording, Report, Utc, Writer,
 };
@@ -23,15 +23,14 @@ const START: Duration = Duration::from_secs(1_893_576_600);
 pub(super) struct Plan {
     pub(super) config: Config,
     pub(super) profile: Profile,
+    pub(super) costs: Costs,
     pub(super) networks: Networks,
 }
 
 pub(super) struct Rig {
     fabric: Fabric,
-    sender: Program,
-    tape: Tape,
-    bridge: Bridge<Host>,
-    control_due: Option<Time>,
+    sender: Program<Tape>,
+    process: Process,
     settings: Settings,
     collector: Collector,
     writer: Writer,
@@ -47,13 +46,18 @@ impl Rig {
         let mut plain = Config::default();
         (plain.groups, plain.buffers) = (Scenario::groups(1), Some(512));
         (plain.max_groups, plain.pgm.streams) = (16, 64);
-        let mut plan =
-            Plan { config: plain.clone(), profile: Profile::MLX5, networks: Networks::default() };
+        let mut plan = Plan {
+            config: plain.clone(),
+            profile: Profile::MLX5,
+            costs: Costs::default(),
+            networks: Networks::default(),
+        };
         (plan.config.timeline, plan.config.poll) = (true, PollMode::Busy);
         change(&mut plan);
 
         let fabric = Fabric::new(plan.networks, 1);
         let host = fabric.add_host(plan.profile);
+        host.set_costs(plan.costs);
         for side in Side::BOTH {
             let mut choice = PortChoice::default();
             choice.device = Some(host.port(side).device);
@@ -64,36 +68,29 @@ impl Rig {
         let (folder, wall) = (tempfile::tempdir().unwrap(), SystemTime::UNIX_EPOCH + START);
         let (path, counters) = (folder.path().join("a.rec"), PortCounters::under(folder.path()));
         let mut rig = Rig {
-            bridge: ib2roce_core::start(host, &settings.config, fabric.now()).unwrap(),
-            sender: Program::start(&fabric, plain, Role::Sender, Some(Side::Ib)),
+            process: Process::new(
+                ib2roce_core::start(host, &settings.config, fabric.now()).unwrap(),
+                (),
+            ),
+            sender: Program::start(&fabric, plain, Role::Sender, Some(Side::Ib), Tape::default()),
             collector: Collector::new(fabric.now(), wall),
             writer: Writer::create(&path, Capacity::kibibytes(128), counters, wall.into()).unwrap(),
-            tape: Tape::default(),
-            control_due: Some(Time::ZERO),
             sequence: 0,
             disk_is_slow: false,
             fabric,
             settings,
             folder,
         };
-        (0..200).for_each(|_| rig.step(us(100), true));
-        assert!(rig.bridge.control.is_ready() && rig.sender.bridge.control.is_ready());
+        (0..20).for_each(|_| rig.pass(ms(1)));
+        assert!(rig.process.bridge.control.is_ready() && rig.sender.bridge.control.is_ready());
         rig
     }
 
-    /// Runs each thread once, and lets `span` pass. Unless the worker `runs`, that time is stolen.
-    fn step(&mut self, span: Duration, runs: bool) {
-        self.sender.step(&self.fabric, &mut self.tape);
-        let (Bridge { control, workers, .. }, now) = (&mut self.bridge, self.fabric.now());
-        if runs {
-            workers[0].take_events(SimQueue::has_event);
-            _ = workers[0].step(now);
-        }
-        let is_due = self.control_due.is_some_and(|due| due <= now);
-        if workers[0].take_signal() || is_due || control.verbs().has_event() {
-            self.control_due = control.step(now);
-        }
-        while control.poll_wake().is_some() {}
+    /// Runs both programs for `span`, and records what is due.
+    fn pass(&mut self, span: Duration) {
+        self.fabric.run_for(span, &mut [&mut self.sender, &mut self.process]).unwrap();
+        let control = &mut self.process.bridge.control;
+        let now = self.fabric.now();
         while let Some(notice) = control.poll_notice() {
             if notice.severity > Severity::Debug {
                 self.collector.note(now, notice.severity == Severity::Warning, &notice.to_string());
@@ -106,10 +103,6 @@ impl Rig {
                 None => {}
             }
         }
-        self.fabric.advance(span);
-        if runs {
-            workers[0].resume(self.fabric.now());
-        }
     }
 
     /// Queues one packet of PGM original data.
@@ -117,7 +110,7 @@ impl Rig {
         let mut packet = vec![0xaa, 0xaa, 0x12, 0x67, 4, 0, 0, 0];
         packet.extend(self.sender.address(Side::Ib).octets().into_iter().chain([0; 4]));
         packet.extend([sequence, 0].into_iter().flat_map(u32::to_be_bytes));
-        self.tape.0.push_back((GroupId(0), packet));
+        self.sender.application.0.push_back((GroupId(0), packet));
         self.sender.wake();
     }
 
@@ -125,20 +118,16 @@ impl Rig {
     pub(super) fn send_returning(&mut self) {
         let mut packet = vec![0xaa, 0xaa, 0x12, 0x67, 4, 0, 0, 0, 198, 51, 100, 9, 0, 0, 0, 1];
         packet.extend([0, 0, 0, 1, 0, 0, 0, 1, 42]);
-        self.tape.0.push_back((GroupId(0), packet));
+        self.sender.application.0.push_back((GroupId(0), packet));
         self.sender.wake();
     }
 
-    fn traffic(&mut self, span: Duration, runs: bool) {
+    pub(super) fn flow(&mut self, span: Duration) {
         for _ in 0..span.as_micros() / 200 {
             (self.sequence..self.sequence + 4).for_each(|sequence| self.send(sequence));
             self.sequence += 4;
-            (0..2).for_each(|_| self.step(us(100), runs));
+            self.pass(us(200));
         }
-    }
-
-    pub(super) fn flow(&mut self, span: Duration) {
-        self.traffic(span, true);
     }
 
     /// The next so many packets never arrive.
@@ -149,9 +138,9 @@ impl Rig {
 
     pub(super) fn stall(&mut self, span: Duration) {
         // A worker that may sleep has fallen asleep by then.
-        (0..5).for_each(|_| self.step(us(10), true));
-        self.traffic(span, false);
-        self.flow(ms(30));
+        self.pass(us(50));
+        self.process.stall(Threads::Workers, span);
+        self.flow(span + ms(30));
     }
 
     pub(super) fn pause(&mut self, span: Duration) {
@@ -160,18 +149,17 @@ impl Rig {
     }
 
     pub(super) fn inject(&self, fault: Fault) {
-        self.bridge.control.verbs().inject(fault);
+        self.process.bridge.control.verbs().inject(fault);
     }
 
     /// Lets the bridge drain, and `span` pass without traffic.
     pub(super) fn rest(&mut self, span: Duration) {
-        (0..500).for_each(|_| self.step(us(100), true));
-        (0..span.as_millis() / 5).for_each(|_| self.step(ms(5), true));
+        (0..10 + span.as_millis() / 5).for_each(|_| self.pass(ms(5)));
     }
 
     /// Sets a counter of the RoCE port.
     pub(super) fn set_counter(&self, name: &str, count: u64) {
-        let device = self.bridge.control.verbs().port(Side::Roce).device;
+        let device = self.process.bridge.control.verbs().port(Side::Roce).device;
         let path = self.folder.path().join(format!("class/infiniband/{device}/ports/1/{name}"));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, format!("{count}\n")).unwrap();
@@ -179,7 +167,8 @@ impl Rig {
 
     /// The packets that were not forwarded.
     pub(super) fn vanished(&self) -> u64 {
-        u64::from(self.sequence) - self.bridge.control.stats().direction(Side::Ib).forwarded()
+        u64::from(self.sequence)
+            - self.process.bridge.control.stats().direction(Side::Ib).forwarded()
     }
 
     pub(super) fn utc(&self) -> Utc {
@@ -197,7 +186,6 @@ impl Rig {
     /// The incidents, once the adapter's counter has been read.
     pub(super) fn report(&mut self) -> Value {
         self.rest(ms(2500));
-        assert_eq!(self.fabric.violations(), [""; 0]);
         self.ask(Question::Incidents(None))
     }
 }
