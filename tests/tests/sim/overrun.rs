@@ -6,7 +6,7 @@ use ib2roce_core::verbs::Cq;
 use super::*;
 
 const ALARM: &str = "a CQ may have overrun";
-const REBUILD: &str = "its CQ looks lapped";
+const REBUILD: &str = "suspected CQ overrun";
 const LAP: Fault = Fault::Overrun(Side::Ib, 0, Cq::Receive);
 
 fn ignoring(duration: Duration, fault: Fault) -> Scenario {
