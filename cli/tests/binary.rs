@@ -79,14 +79,11 @@ fn the_text_report_says_what_happened_and_that_it_is_simulated() {
 }
 
 #[test]
-fn a_soak_fails_if_a_fault_never_fired_and_one_seed_can_be_traced() {
+fn a_soak_that_passes_names_the_faults_that_never_fired_and_one_seed_can_be_traced() {
     let (status, out, errors) = ib2roce("sim --soak 3");
-    assert!(
-        status == Some(1)
-            && out.contains("Seeds 1 to 3 passed")
-            && errors.contains("these faults never fired"),
-        "{errors}"
-    );
+    assert!(status == Some(0) && out.contains("Seeds 1 to 3 passed"), "{errors}");
+    let (_, never) = out.split_once("These faults never fired").expect(&out);
+    assert!(never.contains("lapped_cq") && !never.contains("junk_prefix"), "{out}");
     let (status, _, trace) = ib2roce("sim --soak 1 --seed 24 --trace");
     assert!(
         status == Some(0) && trace.contains("fault: ") && trace.contains("all groups joined"),

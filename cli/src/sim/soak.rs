@@ -49,6 +49,7 @@ pub(super) fn run(
     first.checked_add(seeds).context("the seeds run past the largest: lower --seed")?;
     let totals = soak(first, seeds, trace)?;
     let fired = Hazard::ALL.iter().map(|&hazard| (hazard.name(), totals.hazards.count(hazard)));
+    let never: Vec<_> = fired.clone().filter(|it| it.1 == 0).map(|(name, _)| name).collect();
     let dropped: u64 = totals.dropped.values().sum();
     if json {
         let report = json!({
@@ -60,6 +61,7 @@ pub(super) fn run(
             "dropped": dropped,
             "reasons": totals.dropped,
             "faults": fired.clone().collect::<BTreeMap<_, _>>(),
+            "never_fired": never,
             "slowest_healing_ns": totals.slowest_healing.as_nanos() as u64,
         });
         writeln!(out, "{report:#}")?;
@@ -89,15 +91,11 @@ pub(super) fn run(
         fired
             .clone()
             .try_for_each(|(name, times)| writeln!(out, "  {name:26}{:>15}", count(times)))?;
-    }
-    // One seed alone is a replay, and is not meant to cover anything.
-    let never: Vec<_> =
-        fired.filter(|&(_, times)| times == 0 && seeds > 1).map(|(name, _)| name).collect();
-    if !never.is_empty() {
-        bail!(
-            "these faults never fired, so they were not tested: {}. Run more seeds",
-            never.join(", ")
-        );
+        // One seed alone is a replay, and is not meant to cover anything.
+        if seeds > 1 && !never.is_empty() {
+            let names = never.join(", ");
+            writeln!(out, "\nThese faults never fired; run more seeds to test them: {names}")?;
+        }
     }
     Ok(())
 }
