@@ -26,3 +26,26 @@ fn a_cost_beyond_the_limit_is_refused() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("the most is 10us"));
 }
+
+#[test]
+fn a_max_age_that_the_bridge_cannot_meet_is_reported_as_drops() {
+    let slow_turns = "--rate 1T --profile strict -k 0 --lanes 16 --poll adaptive --batch 4096 \
+                      --max-age 100us --packet-cost 0 --call-cost 10us";
+    for options in [slow_turns, "--profile rxe --max-age 100us --lanes 8 -k 0 --call-cost 10us"] {
+        let output = sim(options);
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(report["reasons"]["too_old"].as_u64() > Some(0), "{report}");
+    }
+}
+
+#[test]
+fn a_backlog_may_take_longer_to_drain_than_a_fault_to_heal() {
+    let line = "sim --json --duration 300us --size 0 --groups 1 --lanes 32 --budget 1 --batch 1 \
+                --call-cost 10us --buffers 1000000";
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_ib2roce")).args(line.split_whitespace()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(report["drain_time_ns"].as_u64() > Some(10_000_000_000), "{report}");
+}

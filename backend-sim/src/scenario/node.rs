@@ -1,10 +1,12 @@
 //! One bridge of a scenario: its process, its reloads and its log.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
+use ib2roce_core::stats::DropReason;
 use ib2roce_core::{Control, Group, Time};
 
-use crate::world::Instant;
+use crate::world::{Instant, Span};
 use crate::{Hazard, Host, Process, Task};
 
 pub(super) struct Node {
@@ -25,6 +27,30 @@ impl Node {
         self.process.is_idle()
             && self.reloads.is_empty()
             && directions.all(|it| it.received() == it.outcomes().total())
+    }
+
+    /// A group and direction that it should have forwarded since `since`, and has not.
+    pub(super) fn silent_group(&self, since: Instant) -> Option<String> {
+        let (wake_up, mut silent) = {
+            let world = self.control().verbs().fabric.world();
+            let host = self.process.host;
+            (world.hosts[host].costs.wake_up, world.silent_groups(host, since))
+        };
+        // With a `max_age` that its CPU or its moderation cannot meet, it is right to drop them all.
+        let config = self.control().config();
+        let moderation = config.moderation.map_or(0, |moderation| moderation.micros);
+        let delay = Span::from(self.process.longest_step * 2)
+            + wake_up
+            + Duration::from_micros(moderation.into()).into();
+        if config.max_age.is_some_and(|limit| Span::from(limit) <= delay) {
+            let outcomes: BTreeMap<_, _> =
+                self.control().groups().map(|it| (it.group.address(), it.fates)).collect();
+            silent.retain(|(group, side)| {
+                let outcomes = outcomes.get(&group.address());
+                outcomes.is_none_or(|it| it[*side].dropped(DropReason::TooOld) == 0)
+            });
+        }
+        silent.first().map(|(group, side)| format!("{group} from {side}"))
     }
 
     fn reload_due(&self) -> Option<Time> {

@@ -9,7 +9,7 @@ use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
-use crate::world::{AdapterId, Instant, Roster, Span, Wire, World};
+use crate::world::{AdapterId, Instant, Roster, Wire, World};
 use crate::{Fabric, Fault, Hazard, Host, Process, Rate};
 
 /// How often the observer hears of progress during the load.
@@ -194,17 +194,21 @@ impl Run<'_> {
         Ok(PollingOutcome { arms: after.0 - before.0, interrupts: after.1 - before.1, cpu_share })
     }
 
+    /// Slow links and CPUs may take any time, as long as packets keep getting an outcome.
     fn drain(&mut self) -> Result<(), Failure> {
-        // However slow the link is, it may take as long as its ring's worth of packets needs.
-        let network = self.scenario.networks.0.0.iter().min_by_key(|network| network.rate);
-        let backlog = Side::BOTH.map(|side| u64::from(self.fabric.world().backlog(side)));
-        let slowest =
-            network.map_or(0, |network| network.rate.time(network.wire_bytes(network.mtu, true)));
-        let deadline = self.now() + Scenario::HEALING + Span(slowest) * backlog[0].max(backlog[1]);
-        let drained = self.run_until(deadline, |world, bridges| {
-            world.is_drained() && bridges.iter().all(Node::is_drained)
-        })?;
-        self.expect(drained, "the bridge did not drain")
+        let outcomes = |run: &Run<'_>| -> u64 {
+            let stats = run.bridges.iter().map(|bridge| bridge.control().stats());
+            stats.flat_map(|it| Side::BOTH.map(|side| it.direction(side).total())).sum()
+        };
+        loop {
+            let before = outcomes(self);
+            if self.run_until(self.now() + Scenario::HEALING, |world, bridges| {
+                world.is_drained() && bridges.iter().all(Node::is_drained)
+            })? {
+                return Ok(());
+            }
+            self.expect(outcomes(self) > before, "the bridge did not drain")?;
+        }
     }
 
     fn check_untouched(&self) -> Result<(), Failure> {
@@ -230,6 +234,7 @@ impl Run<'_> {
     fn heal(&mut self) -> Result<Duration, Failure> {
         self.say("the fabric has healed");
         self.fabric.world().capture(false);
+        self.bridges.iter_mut().for_each(|bridge| bridge.process.longest_step = Duration::ZERO);
         let (began, targets) = (self.now(), self.most_targets());
         let hazards = self.fabric.world().journal.hazards;
         let refused_long = |(at, fault): &(Duration, Fault)| matches!(fault, Fault::RefusedJoins(_, span) if *at + *span > Duration::from_secs(5));
@@ -252,7 +257,7 @@ impl Run<'_> {
                 world.start_sender(side, Load::new(rate, Pattern::Steady(32)), stops);
             }
             self.run_until(ends, |_, _| false)?;
-            let silent = self.fabric.world().silent_group(began);
+            let silent = self.bridges.iter().find_map(|bridge| bridge.silent_group(began));
             if silent.is_none() && self.bridges.iter().all(|bridge| bridge.control().is_ready()) {
                 return Ok(self.now().since(began));
             }

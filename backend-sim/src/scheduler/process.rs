@@ -65,6 +65,8 @@ pub struct Process<A = ()> {
     pub application: A,
     fabric: Fabric,
     pub(crate) host: usize,
+    /// The longest step of any worker.
+    pub(crate) longest_step: Duration,
     /// `NEVER` once it has stopped.
     control_due: Instant,
     busy_control_steps: u32,
@@ -85,6 +87,7 @@ impl<A> Process<A> {
         Process {
             fabric: fabric.clone(),
             host: *id,
+            longest_step: Duration::ZERO,
             control_due: now,
             busy_control_steps: 0,
             control_stall: Stall::default(),
@@ -179,6 +182,7 @@ impl<A: Application> Process<A> {
 
         let mut world = self.fabric.world();
         thread.free_at = now + (world.spent - spent).max(WORKER_STEP.into());
+        self.longest_step = self.longest_step.max(thread.free_at.since(now));
         let due = |until: Option<Time>| until.map_or(Instant::NEVER, Instant::from);
         (thread.state, thread.due) = match next {
             Next::Work => (State::Runnable, now),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use ib2roce_core::stats::{DropReason, Stats};
 use ib2roce_core::verbs::{Cq, LinkLayer, QueueState, Status};
-use ib2roce_core::{Config, PerSide, Side};
+use ib2roce_core::{Config, Group, PerSide, Side};
 
 use super::frame::{Frame, Origin};
 use super::memory::Arrival;
@@ -278,19 +278,16 @@ impl World {
         }
     }
 
-    /// A group and direction of which some bridge has forwarded nothing that arrived after `since`.
-    pub(crate) fn silent_group(&self, since: Instant) -> Option<String> {
-        let audit = self.audit.as_ref()?;
-        let directions =
-            audit.heard.iter().flat_map(|host| Side::BOTH.map(|side| (side, &host[side])));
-        directions.into_iter().find_map(|(side, heard)| {
-            let entries = audit.roster.0.iter().zip(heard);
-            let mut groups =
-                entries.filter_map(|(entry, heard)| Some((entry.last()?.group, heard)));
-            let (group, _) = groups
-                .find(|(group, heard)| group.flow.accepts(side) && heard.last_arrival < since)?;
-            Some(format!("{group} from {side}"))
-        })
+    /// The groups and ingress sides of which `host` has forwarded nothing that came after `since`.
+    pub(crate) fn silent_groups(&self, host: usize, since: Instant) -> Vec<(Group, Side)> {
+        let Some(audit) = &self.audit else { return Vec::new() };
+        let silent = |side| {
+            let entries = audit.roster.0.iter().zip(&audit.heard[host][side]);
+            let silent = entries.filter(|(_, heard)| heard.last_arrival < since);
+            silent.filter_map(move |(entry, _)| Some((entry.last()?.group, side)))
+        };
+        let all = Side::BOTH.into_iter().flat_map(silent);
+        all.filter(|(group, side)| group.flow.accepts(*side)).collect()
     }
 
     /// Whether no packet is on its way through any adapter.

@@ -8,7 +8,7 @@ use anyhow::{Error, Result, ensure};
 
 use crate::units;
 
-/// With much more, the bridge could not drain its rings in the time that the checkers allow.
+/// With much more, the bridge could not start or stop in the time that the checkers allow.
 const MOST: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, Debug)]
