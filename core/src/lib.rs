@@ -29,9 +29,9 @@ pub use config::{
 };
 pub use control::failover;
 pub use control::{
-    Bridge, Changes, ChoiceError, Control, Endpoint, Grant, GroupView, HealthIssue, JoinState,
-    LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError, choose, choose_interface,
-    start,
+    Bridge, Changes, ChoiceError, Control, Endpoint, Grant, GroupView, HUNG_AFTER, HealthIssue,
+    JoinState, LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError, choose,
+    choose_interface, start,
 };
 pub use forward::{Application, Next, Offer, Worker};
 pub use protocol::pgm;

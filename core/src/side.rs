@@ -9,9 +9,10 @@ use crate::wire::LinkLayer;
 ///
 /// The name is a role. Addressing follows the port's [`LinkLayer`], so
 /// either side can be a RoCE port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Side {
     /// The side that is normally InfiniBand.
+    #[default]
     Ib,
     /// The side that is normally RoCE.
     Roce,

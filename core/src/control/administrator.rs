@@ -7,11 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Control;
-use crate::verbs::{Errno, GroupId, LinkLayer, MemberRecord, Membership, Verbs, VerbsError};
-use crate::{Role, Side, Time};
+use super::context::Context;
+use super::join_errors::{Failure, Retry};
+use super::joins::Joins;
+use crate::verbs::{Errno, GroupId, MemberRecord, Membership, Path, Verbs, VerbsError};
+use crate::{Config, Side, Time};
 
 /// The time between two rounds of the rotation.
 const ROUND: Duration = Duration::from_millis(500);
@@ -49,9 +52,12 @@ impl Rotation {
     }
 }
 
-/// One side's queries, and their answers.
+/// One side's queries and their answers, from which it gives the lanes each group's MTU.
 #[derive(Debug, Default)]
 pub(super) struct Administrator {
+    side: Side,
+    /// The port's, while it is open.
+    port_mtu: Option<u16>,
     /// Apart from the full ones, so that many of those do not delay them.
     send_only: Rotation,
     full: Rotation,
@@ -63,8 +69,6 @@ pub(super) struct Administrator {
     /// After a query could not be made, none is tried before this.
     paused_until: Time,
     mtus: BTreeMap<GroupId, u16>,
-    /// Whether the lanes' rules may differ from `mtus`.
-    mtus_changed: bool,
     /// For each group, the rejoins that it has caused since it last confirmed the membership.
     rejoins: BTreeMap<GroupId, u32>,
     /// Whether it has ever confirmed a membership, and its other answers before that.
@@ -78,6 +82,10 @@ pub(super) struct Administrator {
 }
 
 impl Administrator {
+    pub(super) fn new(side: Side) -> Administrator {
+        Administrator { side, ..Administrator::default() }
+    }
+
     pub(super) fn mtu(&self, group: GroupId) -> Option<u16> {
         self.mtus.get(&group).copied()
     }
@@ -86,196 +94,200 @@ impl Administrator {
         self.silent
     }
 
+    /// The MTU of a group that the SA has not told about, while the port is open. While an answer
+    /// is to be expected, nothing that the port takes is dropped.
+    pub(super) fn assumed_mtu(&self, config: &Config) -> Option<u16> {
+        let given = config.ib_mtu.filter(|_| self.unavailable);
+        self.port_mtu.map(|port| given.map_or(port, |given| given.min(port)))
+    }
+
+    pub(super) fn set_port_mtu<V: Verbs>(&mut self, cx: &Context<V>, mtu: Option<u16>) {
+        self.port_mtu = mtu;
+        self.publish_all_mtus(cx);
+    }
+
+    fn publish_all_mtus<V: Verbs>(&self, cx: &Context<V>) {
+        (0..cx.config.max_groups).for_each(|id| self.publish_mtu(cx, GroupId(id as u16)));
+    }
+
+    fn publish_mtu<V: Verbs>(&self, cx: &Context<V>, group: GroupId) {
+        if let Some((port, assumed)) = self.port_mtu.zip(self.assumed_mtu(&cx.config)) {
+            let mtu = self.mtu(group).map_or(assumed, |told| told.min(port));
+            cx.lanes.limits.mtus[self.side][group.index()].store(mtu, Relaxed);
+        }
+    }
+
+    /// Has the SA asked about a membership that has just been joined, and then in rotation.
+    pub(super) fn watch(&mut self, group: GroupId, membership: Membership) {
+        match membership {
+            Membership::SendOnly => self.send_only.groups.insert(group),
+            Membership::Full => self.full.groups.insert(group),
+        };
+        self.due.insert(group);
+        self.silent = false;
+    }
+
     /// Drops what is known of a membership that has ended.
-    pub(super) fn forget(&mut self, group: GroupId) {
+    pub(super) fn forget<V: Verbs>(&mut self, cx: &Context<V>, group: GroupId) {
         let rotations = [&mut self.send_only.groups, &mut self.full.groups];
         let queries = [&mut self.due, &mut self.unanswered, &mut self.pending];
         for set in rotations.into_iter().chain(queries) {
             set.remove(&group);
         }
-        self.mtus_changed |= self.mtus.remove(&group).is_some();
+        self.mtus.remove(&group);
+        self.publish_mtu(cx, group);
         // With nothing left to ask about, the last answer only gets older.
-        self.silent &= !(self.send_only.groups.is_empty() && self.full.groups.is_empty());
+        self.silent &= self.has_groups();
     }
-}
 
-impl<V: Verbs> Control<V> {
-    /// Has the SA asked about a membership that has just been joined, and then in rotation.
-    pub(super) fn watch_membership(&mut self, side: Side, id: GroupId) {
-        if self.link_layer(side) != LinkLayer::InfiniBand || self.config.role != Role::Bridge {
+    fn has_groups(&self) -> bool {
+        !self.send_only.groups.is_empty() || !self.full.groups.is_empty()
+    }
+
+    pub(super) fn deadline(&self, now: Time) -> Option<Time> {
+        let next = if now < self.paused_until { self.paused_until } else { self.next_round };
+        self.has_groups().then_some(next)
+    }
+
+    /// Starts the queries that are due.
+    pub(super) fn advance<V: Verbs>(&mut self, cx: &mut Context<V>, joins: &Joins) {
+        if !self.has_groups() || cx.now < self.paused_until {
             return;
-        }
-        let administrator = &mut self.administrator[side];
-        match self.groups[id].group.membership(side) {
-            Membership::SendOnly => administrator.send_only.groups.insert(id),
-            Membership::Full => administrator.full.groups.insert(id),
-        };
-        administrator.due.insert(id);
-        administrator.silent = false;
-    }
-
-    /// Starts the queries that are due. Returns when the next are.
-    pub(super) fn tend_administrator(&mut self, side: Side) -> Option<Time> {
-        let next = self.start_queries(side);
-        if std::mem::take(&mut self.administrator[side].mtus_changed) {
-            self.publish_group_mtus(side);
-        }
-        next
-    }
-
-    fn start_queries(&mut self, side: Side) -> Option<Time> {
-        let administrator = &mut self.administrator[side];
-        if administrator.send_only.groups.is_empty() && administrator.full.groups.is_empty() {
-            return None;
-        } else if self.now < administrator.paused_until {
-            return Some(administrator.paused_until);
-        } else if self.now >= administrator.next_round {
-            administrator.next_round = self.now + ROUND;
+        } else if cx.now >= self.next_round {
+            self.next_round = cx.now + ROUND;
             // An SA that has yet to answer the last round is not given more.
-            if administrator.pending.is_empty() {
-                administrator.due.extend(administrator.send_only.next_round());
-                administrator.due.extend(administrator.full.next_round());
-                let repeats = std::iter::from_fn(|| administrator.unanswered.pop_first());
-                administrator.due.extend(repeats.take(REPEATS_PER_ROUND));
+            if self.pending.is_empty() {
+                self.due.extend(self.send_only.next_round());
+                self.due.extend(self.full.next_round());
+                let repeats = std::iter::from_fn(|| self.unanswered.pop_first());
+                self.due.extend(repeats.take(REPEATS_PER_ROUND));
             }
         }
-        while administrator.pending.len() < MOST_PENDING
-            && let Some(id) = administrator.due.pop_first()
+        while self.pending.len() < MOST_PENDING
+            && let Some(id) = self.due.pop_first()
         {
-            let Some(path) = self.joins[side].path(id) else { continue };
-            if let Err(error) = self.verbs.query_membership(side, id, &path) {
-                administrator.due.insert(id);
-                return Some(self.pause_queries(side, &error));
+            let Some(path) = joins.path(id) else { continue };
+            let Err(error) = cx.verbs.query_membership(self.side, id, &path) else {
+                self.pending.insert(id);
+                continue;
+            };
+            self.due.insert(id);
+            let busy = matches!(error, VerbsError::Os { errno: Errno::AGAIN, .. });
+            if !busy {
+                self.do_without(cx, &error);
             }
-            administrator.pending.insert(id);
+            self.paused_until = cx.now + if busy { ROUND } else { ACCESS_RETRY };
+            break;
         }
-        Some(administrator.next_round)
-    }
-
-    /// Returns when to try again.
-    fn pause_queries(&mut self, side: Side, error: &VerbsError) -> Time {
-        let busy = matches!(error, VerbsError::Os { errno: Errno::AGAIN, .. });
-        if !busy {
-            self.do_without_administrator(side, error);
-        }
-        self.administrator[side].paused_until = self.now + if busy { ROUND } else { ACCESS_RETRY };
-        self.administrator[side].paused_until
     }
 
     /// Falls back on `--ib-mtu`, and says so once.
-    fn do_without_administrator(&mut self, side: Side, cause: &dyn Display) {
-        let administrator = &mut self.administrator[side];
-        if std::mem::replace(&mut administrator.unavailable, true) {
+    fn do_without<V: Verbs>(&mut self, cx: &mut Context<V>, cause: &dyn Display) {
+        if std::mem::replace(&mut self.unavailable, true) {
             return;
         }
-        administrator.mtus_changed = true;
+        self.publish_all_mtus(cx);
         let text = format!(
             "the subnet administrator cannot be asked ({cause}), so each group's MTU is taken to \
              be {} (--ib-mtu), and a membership that it drops goes unnoticed",
-            self.assumed_mtu(side).unwrap_or_default()
+            self.assumed_mtu(&cx.config).unwrap_or_default()
         );
-        if self.config.ib_mtu.is_some() {
-            self.log.info("administrator", side, text);
+        if cx.config.ib_mtu.is_some() {
+            cx.log.info("administrator", self.side, text);
         } else {
-            self.log.warn("administrator", side, text);
+            cx.log.warn("administrator", self.side, text);
         }
     }
 
-    pub(super) fn member_record(&mut self, side: Side, id: GroupId, record: MemberRecord) {
-        let administrator = &mut self.administrator[side];
-        let asked = administrator.pending.remove(&id);
-        let Some(path) = self.joins[side].path(id).filter(|_| asked) else { return };
-        if matches!(record, MemberRecord::NoAnswer | MemberRecord::Failed(_))
-            && !administrator.unavailable
-            && !administrator.mtus.contains_key(&id)
-        {
-            administrator.unanswered.insert(id);
-        }
-        administrator.confirms |= matches!(record, MemberRecord::Member { .. });
-        if !administrator.confirms {
-            let absent = record == MemberRecord::Absent;
-            let count =
-                if absent { &mut administrator.denials } else { &mut administrator.failures };
-            *count = count.saturating_add(1);
-            if *count > UNCONFIRMED_ANSWERS {
-                return self
-                    .do_without_administrator(side, &"it has confirmed no membership so far");
-            } else if !absent {
-                return;
-            }
+    /// Takes the answer about a group that was joined with `path`. It is an error if the group has
+    /// to join again. `other_mtu` is what the other side takes.
+    pub(super) fn answer<V: Verbs>(
+        &mut self,
+        cx: &mut Context<V>,
+        id: GroupId,
+        path: Path,
+        record: MemberRecord,
+        other_mtu: Option<u16>,
+    ) -> Result<(), Failure> {
+        if !self.pending.remove(&id) || !self.is_credible(cx, id, record) {
+            return Ok(());
         }
         let silent = record == MemberRecord::NoAnswer;
-        match (std::mem::replace(&mut administrator.silent, silent), silent) {
+        match (std::mem::replace(&mut self.silent, silent), silent) {
             (false, true) => {
                 let text = "no subnet manager answers: joined groups go on, and no other can join";
-                self.log.warn("subnet manager", side, text.to_owned());
+                cx.log.warn("subnet manager", self.side, text.to_owned());
             }
             (true, false) => {
-                self.log.info("subnet manager", side, "a subnet manager answers again".to_owned());
+                cx.log.info(
+                    "subnet manager",
+                    self.side,
+                    "a subnet manager answers again".to_owned(),
+                );
             }
             _ => {}
         }
-        let group = self.groups[id].group;
+        let group = cx.groups[id].group;
         match record {
             MemberRecord::Member { lid, .. } if lid != path.lid => {
-                self.rejoin(side, id, "the subnet manager has given it another MLID");
+                return Err(self.rejoin(cx, id, "the subnet manager has given it another MLID"));
+            }
+            MemberRecord::Absent => {
+                return Err(self.rejoin(cx, id, "the subnet manager has dropped the membership"));
             }
             MemberRecord::Member { mtu, .. } => {
-                administrator.rejoins.remove(&id);
-                administrator.mtus_changed |= std::mem::take(&mut administrator.unavailable);
-                if administrator.mtus.insert(id, mtu) == Some(mtu) {
-                    return;
+                self.rejoins.remove(&id);
+                if std::mem::take(&mut self.unavailable) {
+                    self.publish_all_mtus(cx);
                 }
-                administrator.mtus_changed = true;
-                let smaller = |side| self.assumed_mtu(side).is_some_and(|usual| mtu < usual);
-                if group.flow.accepts(side.other()) && Side::BOTH.into_iter().all(smaller) {
+                let is_new = self.mtus.insert(id, mtu) != Some(mtu);
+                self.publish_mtu(cx, id);
+                let usual = self.assumed_mtu(&cx.config).min(other_mtu);
+                if is_new && group.flow.accepts(self.side.other()) && Some(mtu) < usual {
                     let text = format!(
                         "the subnet manager gives {group} an MTU of {mtu}, so larger packets are \
                          dropped as too_big. `ib2roce check --partitions` can predefine another"
                     );
-                    self.log.warn("group MTU", side, text);
+                    cx.log.warn("group MTU", self.side, text);
                 }
             }
-            MemberRecord::Absent => {
-                self.rejoin(side, id, "the subnet manager has dropped the membership");
-            }
             MemberRecord::Failed(status) => {
-                self.log.debug(
-                    side,
-                    format!("the query about {group} ended with status {status:#06x}"),
-                );
+                let text = format!("the query about {group} ended with status {status:#06x}");
+                cx.log.debug(self.side, text);
             }
             MemberRecord::NoAnswer => {}
         }
+        Ok(())
+    }
+
+    /// Counts an answer, and returns whether to act on it. See [`UNCONFIRMED_ANSWERS`].
+    fn is_credible<V: Verbs>(
+        &mut self,
+        cx: &mut Context<V>,
+        id: GroupId,
+        record: MemberRecord,
+    ) -> bool {
+        let failed = matches!(record, MemberRecord::NoAnswer | MemberRecord::Failed(_));
+        if failed && !self.unavailable && !self.mtus.contains_key(&id) {
+            self.unanswered.insert(id);
+        }
+        self.confirms |= matches!(record, MemberRecord::Member { .. });
+        if self.confirms {
+            return true;
+        }
+        let count = if failed { &mut self.failures } else { &mut self.denials };
+        *count = count.saturating_add(1);
+        if *count > UNCONFIRMED_ANSWERS {
+            self.do_without(cx, &"it has confirmed no membership so far");
+            return false;
+        }
+        !failed
     }
 
     /// The kernel shares a port's memberships among processes. While another one holds this one, a
     /// join succeeds without reaching the SA and mends nothing, so repeats back off like refusals.
-    fn rejoin(&mut self, side: Side, id: GroupId, cause: &str) {
-        let rejoins = self.administrator[side].rejoins.entry(id).or_default();
-        let wait = self.backoff.after_refusal(rejoins);
-        self.joins[side].count_failure(id);
-        self.retry_after(side, id, wait, &cause);
-    }
-
-    /// The MTU of a group that the SA has not told about, while the port is open. While an answer
-    /// is to be expected, nothing that the port takes is dropped.
-    pub(super) fn assumed_mtu(&self, side: Side) -> Option<u16> {
-        let port = self.ports[side].as_ref()?.binding()?.mtu;
-        let given = self.config.ib_mtu.filter(|_| self.administrator[side].unavailable);
-        Some(given.map_or(port, |given| given.min(port)))
-    }
-
-    /// Gives the lanes each group's MTU, if any has changed.
-    pub(super) fn publish_group_mtus(&mut self, side: Side) {
-        let Some(assumed) = self.assumed_mtu(side) else { return };
-        let port = self.port(side).map_or(0, |port| port.mtu);
-        for (id, mtu) in (0..).map(GroupId).zip(&self.limits.mtus[side]) {
-            let told = self.administrator[side].mtu(id);
-            mtu.store(
-                told.map_or(assumed, |told| told.min(port)),
-                std::sync::atomic::Ordering::Relaxed,
-            );
-        }
+    fn rejoin<V: Verbs>(&mut self, cx: &mut Context<V>, id: GroupId, cause: &str) -> Failure {
+        let wait = cx.backoff.after_refusal(self.rejoins.entry(id).or_default());
+        Failure { cause: cause.to_owned(), retry: Retry::After(wait) }
     }
 }

@@ -18,7 +18,7 @@ const EXPIRY: Duration = Duration::from_secs(60);
 pub enum Lookup {
     /// It is under way.
     Resolving,
-    /// It found this queue, which is used while later lookups are under way or get no answer.
+    /// It found this QP, which is used while later lookups are under way or get no answer.
     Resolved(Qpn),
     /// It failed, and is tried again when there is more to send.
     Unreachable,
@@ -69,7 +69,8 @@ impl Endpoint {
     }
 
     pub(super) fn enter(&mut self, lookup: Lookup, now: Time) {
-        (self.lookup, self.since) = (lookup, now);
+        self.lookup = lookup;
+        self.since = now;
     }
 
     pub(super) fn deadline(&self) -> Time {

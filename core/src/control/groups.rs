@@ -1,29 +1,28 @@
 //! The groups that the bridge has now, and their coming and going while the others flow.
 //!
 //! A group's lane hears of it before it is joined, and its number is given to another only when the
-//! lane has forgotten it and returned its addresses.
+//! lane has forgotten it and returned its address handles.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::ops::Index;
 
-use super::Control;
-use crate::forward::{Command, Routes};
-use crate::stats::{Outcomes, Stats};
-use crate::verbs::{GroupId, Verbs};
-use crate::{Group, PerSide, Side};
+use rustc_hash::FxHashMap;
 
-/// Groups left in one step. Each takes up to four calls of the kernel, and the console must not wait.
-const LEFT_PER_STEP: usize = 32;
+use super::lanes::Lanes;
+use crate::forward::Routes;
+use crate::telemetry::stats::{Outcomes, Stats};
+use crate::verbs::{GroupId, Queue};
+use crate::{Config, Group, PerSide, Side};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     /// Its lane has yet to confirm that it knows the group.
     Arriving,
     Present,
-    /// It is forwarded until its turn to be left has come.
+    /// It is forwarded until its turn to be left has come, and routed until all such are left.
     Dismissed,
-    /// It has been left, and its lane has yet to let go of it.
+    /// Its lane has yet to let go of it.
     Leaving,
     Vacant,
 }
@@ -44,14 +43,23 @@ impl Slot {
     }
 }
 
-/// The groups, by their numbers.
+/// The groups, by their numbers. A step looks only at those that are on their way in or out.
 #[derive(Debug, Default)]
 pub(super) struct Groups {
     slots: Vec<Slot>,
     /// Every slot that is not vacant.
-    by_address: BTreeMap<Ipv4Addr, GroupId>,
-    /// Whether the slots differ from the settings, or any group is on its way in or out.
-    pub(super) unsettled: bool,
+    by_address: FxHashMap<Ipv4Addr, GroupId>,
+    /// Groups of the settings that wait for a number, or for their former selves to leave, which
+    /// keeps their packets in order.
+    wanted: Vec<Group>,
+    /// Whether `wanted` or `vacant` has grown since they were last matched.
+    may_admit: bool,
+    arriving: Vec<GroupId>,
+    /// The dismissed, before and after their memberships have been ended.
+    to_leave: Vec<GroupId>,
+    left: Vec<GroupId>,
+    leaving: Vec<GroupId>,
+    vacant: BTreeSet<GroupId>,
 }
 
 impl Index<GroupId> for Groups {
@@ -72,9 +80,10 @@ pub(super) fn deal(group: &Group, loads: &mut [usize]) -> usize {
 
 impl Groups {
     /// The groups that a bridge starts with, which their lanes know from the first.
-    pub(super) fn new(groups: &[Group], lanes: usize, stats: &Stats) -> Groups {
-        let (mut all, mut loads) = (Groups::default(), vec![0; lanes]);
-        for (id, group) in (0..).map(GroupId).zip(groups) {
+    pub(super) fn new(config: &Config, stats: &Stats) -> Groups {
+        let mut all = Groups::default();
+        let mut loads = vec![0; config.lanes];
+        for (id, group) in (0..).map(GroupId).zip(&config.groups) {
             all.occupy(id, *group, deal(group, &mut loads), Stage::Present, stats);
         }
         all
@@ -93,28 +102,29 @@ impl Groups {
         }
     }
 
-    fn at(&self, stages: &[Stage]) -> impl DoubleEndedIterator<Item = (GroupId, &Slot)> {
+    fn at(&self, stages: &[Stage]) -> impl Iterator<Item = (GroupId, &Slot)> {
         let slots = self.slots.iter().enumerate().map(|(id, slot)| (GroupId(id as u16), slot));
         slots.filter(|(_, slot)| stages.contains(&slot.stage))
     }
 
-    fn ids_at(&self, stage: Stage) -> Vec<GroupId> {
-        self.at(&[stage]).map(|(id, _)| id).collect()
-    }
-
     /// The groups that are joined, or are to be.
-    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = (GroupId, &Slot)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (GroupId, &Slot)> {
         self.at(&[Stage::Arriving, Stage::Present])
     }
 
-    /// The numbers of the groups that may have memberships.
-    pub(super) fn members(&self) -> Vec<GroupId> {
-        self.at(&[Stage::Present, Stage::Dismissed]).map(|(id, _)| id).collect()
+    /// The groups that may have memberships.
+    pub(super) fn members(&self) -> impl Iterator<Item = (GroupId, &Slot)> {
+        self.at(&[Stage::Present, Stage::Dismissed])
     }
 
-    /// The numbers of the groups that may be joined now.
-    pub(super) fn present(&self) -> Vec<GroupId> {
-        self.ids_at(Stage::Present)
+    /// Of those, the ones of `lane`.
+    pub(super) fn members_of(&self, lane: usize) -> impl Iterator<Item = GroupId> {
+        self.members().filter(move |(_, slot)| slot.lane == lane).map(|(id, _)| id)
+    }
+
+    /// The groups that may be joined now.
+    pub(super) fn present(&self) -> impl Iterator<Item = GroupId> {
+        self.at(&[Stage::Present]).map(|(id, _)| id)
     }
 
     pub(super) fn find(&self, address: Ipv4Addr) -> Option<&Slot> {
@@ -127,79 +137,96 @@ impl Groups {
             .filter(|(_, slot)| slot.lane == lane);
         Routes::new(own.map(|(id, slot)| (id, &slot.group)))
     }
-}
 
-impl<V: Verbs> Control<V> {
-    /// Marks for leaving the groups that the settings no longer have as they were.
-    pub(super) fn dismiss_groups(&mut self) {
-        let wanted: BTreeMap<_, _> =
-            self.config.groups.iter().map(|it| (it.address(), it)).collect();
-        let is_wanted = |group: &Group| wanted.get(&group.address()) == Some(&group);
-        let dismissed = self.groups.iter().filter(|(_, slot)| !is_wanted(&slot.group));
-        for id in dismissed.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.groups.slots[id.index()].stage = Stage::Dismissed;
-        }
-        self.groups.unsettled = true;
+    /// Whether no group is on its way in or out.
+    pub(super) fn is_settled(&self) -> bool {
+        let lists = [&self.arriving, &self.to_leave, &self.left, &self.leaving];
+        self.wanted.is_empty() && lists.iter().all(|list| list.is_empty())
     }
 
-    /// Moves each group that is on its way in or out as far as it can go. Returns whether there is
-    /// more to do at once.
-    pub(super) fn tend_groups(&mut self) -> bool {
-        if !self.groups.unsettled {
-            return false;
-        }
-        let dismissed = self.groups.ids_at(Stage::Dismissed);
-        // librdmacm finds the latest join first.
-        for &id in dismissed.iter().rev().take(LEFT_PER_STEP) {
-            Side::BOTH.into_iter().for_each(|side| self.leave(side, id));
-            self.groups.slots[id.index()].stage = Stage::Leaving;
-            let lane = &mut self.lanes[self.groups[id].lane];
-            (lane.routes_outdated, lane.routes_shrank) = (true, true);
-        }
-        let knows = |control: &Self, id| control.lanes[control.groups[id].lane].has_its_routes();
-        for id in self.groups.ids_at(Stage::Leaving) {
-            if knows(self, id) && self.joins.0.iter().all(|joins| joins.ah_returned(id)) {
-                self.groups.by_address.remove(&self.groups[id].group.address());
-                self.groups.slots[id.index()].stage = Stage::Vacant;
+    /// Begins to change over to `groups`.
+    pub(super) fn change_to(&mut self, groups: &[Group]) {
+        let mut missing: FxHashMap<_, _> = groups.iter().map(|it| (it.address(), it)).collect();
+        for (id, slot) in (0..).map(GroupId).zip(&mut self.slots) {
+            if !matches!(slot.stage, Stage::Arriving | Stage::Present) {
+                continue;
+            } else if missing.get(&slot.group.address()) == Some(&&slot.group) {
+                missing.remove(&slot.group.address());
+            } else {
+                slot.stage = Stage::Dismissed;
+                self.to_leave.push(id);
             }
         }
-        for id in self.groups.ids_at(Stage::Arriving) {
-            if knows(self, id) {
-                self.groups.slots[id.index()].stage = Stage::Present;
-                for side in Side::BOTH {
-                    if self.is_open(side) {
-                        self.joins[side].begin(id, self.now);
-                    }
-                }
-            }
-        }
-        self.admit_groups();
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
-            if lane.routes_outdated && !lane.routes_in_transit {
-                (lane.routes_outdated, lane.routes_in_transit) = (false, true);
-                let shrank = std::mem::take(&mut lane.routes_shrank);
-                lane.send(Command::Routes(Box::new(self.groups.routes(index)), shrank));
-            }
-        }
-        let moving = self.groups.at(&[Stage::Arriving, Stage::Leaving]).next().is_some();
-        self.groups.unsettled = moving;
-        dismissed.len() > LEFT_PER_STEP
+        self.arriving.retain(|id| self.slots[id.index()].stage == Stage::Arriving);
+        self.wanted =
+            groups.iter().filter(|it| missing.contains_key(&it.address())).copied().collect();
+        self.may_admit = true;
     }
 
-    /// A changed group waits until its former self has left, so that its packets keep their order.
-    fn admit_groups(&mut self) {
-        let mut loads = vec![0; self.lanes.len()];
-        self.groups.iter().for_each(|(_, slot)| loads[slot.lane] += 1);
-        let unused = (self.groups.slots.len()..self.config.max_groups).map(|id| GroupId(id as u16));
-        let mut free = self.groups.ids_at(Stage::Vacant).into_iter().chain(unused);
-        for group in &self.config.groups {
-            if self.groups.find(group.address()).is_none()
-                && let Some(id) = free.next()
+    pub(super) fn has_any_to_leave(&self) -> bool {
+        !self.to_leave.is_empty()
+    }
+
+    /// A group whose memberships the caller is to end. librdmacm finds the latest join first.
+    pub(super) fn next_to_leave(&mut self) -> Option<GroupId> {
+        let id = self.to_leave.pop()?;
+        self.left.push(id);
+        Some(id)
+    }
+
+    /// Moves each group as far as its lane allows. Returns those that can now be joined.
+    pub(super) fn advance<Q: Queue>(
+        &mut self,
+        config: &Config,
+        stats: &Stats,
+        lanes: &mut Lanes<Q>,
+        ah_returned: impl Fn(GroupId) -> bool,
+    ) -> Vec<GroupId> {
+        // All at once, because new routes cost as much as the lane has groups.
+        if self.to_leave.is_empty() {
+            for id in self.left.drain(..) {
+                let slot = &mut self.slots[id.index()];
+                slot.stage = Stage::Leaving;
+                lanes[slot.lane].outdate_routes(true);
+                self.leaving.push(id);
+            }
+        }
+        self.leaving.retain(|&id| {
+            let slot = &mut self.slots[id.index()];
+            if lanes[slot.lane].has_routes() && ah_returned(id) {
+                slot.stage = Stage::Vacant;
+                self.by_address.remove(&slot.group.address());
+                self.vacant.insert(id);
+                self.may_admit = true;
+            }
+            slot.stage == Stage::Leaving
+        });
+        let is_known = |id: &mut GroupId| lanes[self.slots[id.index()].lane].has_routes();
+        let arrived: Vec<_> = self.arriving.extract_if(.., is_known).collect();
+        arrived.iter().for_each(|id| self.slots[id.index()].stage = Stage::Present);
+        if std::mem::take(&mut self.may_admit) {
+            self.admit(config, stats, lanes);
+        }
+        for (lane, link) in lanes.iter_mut().enumerate() {
+            link.update_routes(|| self.routes(lane));
+        }
+        arrived
+    }
+
+    fn admit<Q: Queue>(&mut self, config: &Config, stats: &Stats, lanes: &mut Lanes<Q>) {
+        let mut loads = vec![0; config.lanes];
+        self.iter().for_each(|(_, slot)| loads[slot.lane] += 1);
+        for group in std::mem::take(&mut self.wanted) {
+            let unused = Some(self.slots.len()).filter(|&next| next < config.max_groups);
+            if self.find(group.address()).is_none()
+                && let Some(id) = self.vacant.pop_first().or(unused.map(|it| GroupId(it as u16)))
             {
-                let lane = deal(group, &mut loads);
-                self.groups.occupy(id, *group, lane, Stage::Arriving, &self.stats);
-                self.joins.0.iter_mut().for_each(|joins| joins.make_room(id));
-                self.lanes[lane].routes_outdated = true;
+                let lane = deal(&group, &mut loads);
+                self.occupy(id, group, lane, Stage::Arriving, stats);
+                self.arriving.push(id);
+                lanes[lane].outdate_routes(false);
+            } else {
+                self.wanted.push(group);
             }
         }
     }

@@ -1,14 +1,12 @@
-//! The workers' accounts, as the control plane collects them.
+//! The workers' timeline events, as the control plane collects them.
 
 use std::collections::VecDeque;
 
 use rtrb::Consumer;
 
-use super::Control;
 use crate::Time;
-use crate::meter::Stall;
-use crate::timeline::TimelineEvent;
-use crate::verbs::Verbs;
+use crate::telemetry::meter::Stall;
+use crate::telemetry::timeline::TimelineEvent;
 
 /// The stalls that are remembered of each worker.
 const WORST: usize = 10;
@@ -16,50 +14,55 @@ const WORST: usize = 10;
 /// Entries that wait to be fetched. Beyond it, nobody is fetching.
 const MOST_UNREAD: usize = 1 << 16;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct History {
-    /// By worker: its account, and its worst stalls, the longest first.
-    pub(super) workers: Vec<(Consumer<TimelineEvent>, Vec<Stall>)>,
-    unread: VecDeque<TimelineEvent>,
+    /// By worker: its events, and its worst stalls, the longest first.
+    workers: Vec<(Consumer<TimelineEvent>, Vec<Stall>)>,
+    /// Unless the timeline is off.
+    unread: Option<VecDeque<TimelineEvent>>,
     /// Stalls that had ended by then are from before the last `zap`.
     forgotten_until: Time,
 }
 
 impl History {
+    pub(super) fn new(timeline: bool) -> History {
+        let unread = timeline.then(VecDeque::new);
+        History { workers: Vec::new(), unread, forgotten_until: Time::ZERO }
+    }
+
+    pub(super) fn add_worker(&mut self, events: Consumer<TimelineEvent>) {
+        self.workers.push((events, Vec::new()));
+    }
+
     pub(super) fn forget_stalls(&mut self, now: Time) {
         self.forgotten_until = now;
         self.workers.iter_mut().for_each(|(_, worst)| worst.clear());
     }
-}
 
-impl<V: Verbs> Control<V> {
-    /// The longest stalls of `worker` since the last [`zap`](Self::zap), as of the last step.
-    pub fn worst_stalls(&self, worker: usize) -> &[Stall] {
-        self.history.workers.get(worker).map_or(&[], |(_, worst)| worst)
+    pub(super) fn worst_stalls(&self, worker: usize) -> &[Stall] {
+        self.workers.get(worker).map_or(&[], |(_, worst)| worst)
     }
 
-    /// The next entry of the timeline that a step has collected, if the settings ask for one.
-    pub fn poll_timeline(&mut self) -> Option<TimelineEvent> {
-        self.history.unread.pop_front()
+    pub(super) fn pop(&mut self) -> Option<TimelineEvent> {
+        self.unread.as_mut()?.pop_front()
     }
 
     pub(super) fn record(&mut self, event: TimelineEvent) {
-        if self.config.timeline {
-            if self.history.unread.len() == MOST_UNREAD {
-                self.history.unread.pop_front();
+        if let Some(unread) = &mut self.unread {
+            if unread.len() == MOST_UNREAD {
+                unread.pop_front();
             }
-            self.history.unread.push_back(event);
+            unread.push_back(event);
         }
     }
 
-    /// Collects what the workers have reported, without doing anything else that a step does.
-    pub fn collect_history(&mut self) {
-        for worker in 0..self.history.workers.len() {
-            for _ in 0..self.history.workers[worker].0.slots() {
-                let (inbox, worst) = &mut self.history.workers[worker];
+    pub(super) fn collect(&mut self) {
+        for worker in 0..self.workers.len() {
+            for _ in 0..self.workers[worker].0.slots() {
+                let (inbox, worst) = &mut self.workers[worker];
                 let Ok(event) = inbox.pop() else { break };
                 if let TimelineEvent::Stall(_, stall) = event
-                    && stall.at + stall.length > self.history.forgotten_until
+                    && stall.at + stall.length > self.forgotten_until
                 {
                     worst.insert(worst.partition_point(|it| it.length >= stall.length), stall);
                     worst.truncate(WORST);

@@ -1,23 +1,47 @@
-//! What the error number of a failed join means.
+//! Why a join has failed, and how soon to try again.
 
-use super::Control;
-use crate::verbs::{Errno, GroupId, LinkLayer, Membership, Verbs};
+use std::time::Duration;
+
+use crate::verbs::{Errno, LinkLayer, Membership};
 use crate::wire::MgidFormat;
 use crate::{Group, Side};
 
-impl<V: Verbs> Control<V> {
-    pub(super) fn explain(&self, side: Side, id: GroupId, errno: Errno) -> String {
-        let meaning = match errno {
-            _ if self.link_layer(side) == LinkLayer::Ethernet => return errno.to_string(),
-            Errno::NETWORK_RESET => "the fabric forgot the membership",
-            Errno::TIMED_OUT => "the subnet manager did not answer",
-            Errno::AGAIN => "no subnet manager is known",
-            Errno::NO_ADDRESS => "the IPoIB interface is not up",
-            Errno::INVALID if self.administrator[side].is_silent() => "no subnet manager answers",
-            Errno::INVALID => return explain_refusal(&self.groups[id].group, side),
-            _ => return errno.to_string(),
-        };
-        meaning.to_owned()
+pub(super) struct Failure {
+    pub(super) cause: String,
+    pub(super) retry: Retry,
+}
+
+pub(super) enum Retry {
+    Soon,
+    /// The subnet manager has refused it, and is spared frequent repeats.
+    AfterRefusal,
+    After(Duration),
+}
+
+impl Failure {
+    pub(super) fn new(cause: impl ToString) -> Failure {
+        Failure { cause: cause.to_string(), retry: Retry::Soon }
+    }
+
+    /// What `errno` means for a join of `group`. `sm_is_silent`: no subnet manager answers queries.
+    pub(super) fn of_errno(
+        errno: Errno,
+        group: &Group,
+        side: Side,
+        link_layer: LinkLayer,
+        sm_is_silent: bool,
+    ) -> Failure {
+        let refusal = |cause| Failure { cause, retry: Retry::AfterRefusal };
+        match errno {
+            _ if link_layer == LinkLayer::Ethernet => Failure::new(errno),
+            Errno::NETWORK_RESET => Failure::new("the fabric forgot the membership"),
+            Errno::TIMED_OUT => Failure::new("the subnet manager did not answer"),
+            Errno::AGAIN => Failure::new("no subnet manager is known"),
+            Errno::NO_ADDRESS => Failure::new("the IPoIB interface is not up"),
+            Errno::INVALID if sm_is_silent => refusal("no subnet manager answers".to_owned()),
+            Errno::INVALID => refusal(explain_refusal(group, side)),
+            _ => Failure::new(errno),
+        }
     }
 }
 

@@ -1,9 +1,10 @@
-//! An InfiniBand port's standing in its partition. Joins succeed whatever that is, and two limited
+//! An InfiniBand port's membership of its partition. Joins succeed whatever that is, and two limited
 //! members then hear nothing of each other.
 
 use std::time::Duration;
 
-use super::{Control, HealthIssue};
+use super::HealthIssue;
+use super::context::Context;
 use crate::verbs::{LinkLayer, Pkey, PortInfo, Verbs};
 use crate::{Side, Time};
 
@@ -35,50 +36,49 @@ impl Partition {
             (open && violated).then_some(HealthIssue::PkeyViolations(side)),
         ]
     }
-}
 
-impl<V: Verbs> Control<V> {
     /// Logs what has changed about the membership and the violations of the open port `info`.
-    pub(super) fn check_partition(&mut self, side: Side, info: &PortInfo) {
-        let port = self.ports[side].as_mut().filter(|_| info.link_layer == LinkLayer::InfiniBand);
-        let Some(partition) = port.map(|port| &mut port.partition) else { return };
+    pub(super) fn check<V: Verbs>(&mut self, cx: &mut Context<V>, side: Side, info: &PortInfo) {
+        if info.link_layer != LinkLayer::InfiniBand {
+            return;
+        }
         let name = &info.name;
 
-        if let Some(key) = self.verbs.partition_key(side) {
+        if let Some(key) = cx.verbs.partition_key(side) {
             let limited = Some(key).filter(|key| key.is_limited());
-            let changed = std::mem::replace(&mut partition.limited, limited) != limited;
+            let changed = std::mem::replace(&mut self.limited, limited) != limited;
             if changed && key.is_limited() {
                 let text = format!(
                     "{name} is a limited member of partition {key}, and exchanges packets with full \
                      members only. If a sender or receiver is limited too, make this port a full \
                      member in partitions.conf"
                 );
-                self.log.warn("limited membership", side, text);
+                cx.log.warn("limited membership", side, text);
             } else if changed {
                 let text = format!("{name} is a full member of partition {key}");
-                self.log.info("limited membership", side, text);
+                cx.log.info("limited membership", side, text);
             }
         }
 
         let count = info.pkey_violations;
-        let before = partition.violations.replace(count);
+        let before = self.violations.replace(count);
         // A count that falls has been cleared by the subnet manager.
         let new = before.map_or(0, |before| count.checked_sub(before).unwrap_or(count));
         if new > 0 {
-            partition.violated_at = Some(self.now);
-            self.stats.ports[side].pkey_violations.add(new.into());
+            self.violated_at = Some(cx.now);
+            cx.stats.ports[side].pkey_violations.add(new.into());
             let text = format!(
                 "{name} discarded {new} packets for their P_Key: they came from another partition, \
                  or from a limited member to a limited one"
             );
-            self.log.warn("P_Key violations", side, text);
+            cx.log.warn("P_Key violations", side, text);
         }
         if count == u16::MAX && before != Some(count) {
             let text = format!(
                 "the P_Key violation counter of {name} is saturated at {count}, so further \
                  violations do not show"
             );
-            self.log.warn("P_Key counter", side, text);
+            cx.log.warn("P_Key counter", side, text);
         }
     }
 }

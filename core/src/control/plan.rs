@@ -8,13 +8,16 @@ use crate::stats::{Dropped, Forwarded, LaneStats};
 use crate::timeline::TimelineEvent;
 use crate::verbs::{
     Buffer, GroupId, Inventory, Limits, Outgoing, PortInfo, PortName, QueueSpec, Received, Sent,
+    VerbsError,
 };
 use crate::{Config, ConfigError, PerSide, Ring, Side};
 
 /// What the adapter's driver takes for a buffer: a work request and a CQ entry, rounded up.
 const ADAPTER_BYTES: u64 = 256;
 
-const HUGE_PAGE: u64 = 2 << 20;
+pub(super) const MIB: u64 = 1 << 20;
+
+const HUGE_PAGE: u64 = 2 * MIB;
 
 /// A CQ entry of mlx5, in a CQ that may be rounded up to twice its size.
 const ENTRY_BYTES: u64 = 128;
@@ -73,7 +76,8 @@ impl Plan {
         let lanes = config.groups.iter().map(|group| deal(group, &mut loads)).collect();
         Ok(Plan {
             ring,
-            locked_bytes: (locked_bytes(buffers, sides) + spare_entries) * config.lanes as u64,
+            locked_bytes: (LockedMemory { buffers, sides }.bytes() + spare_entries)
+                * config.lanes as u64,
             lane_bytes: [&of_rings[..], &tables].concat(),
             total_bytes: of_all_lanes(&of_rings) + table_bytes,
             table_bytes,
@@ -116,10 +120,37 @@ fn table_bytes(config: &Config) -> [(&'static str, usize); 5] {
     ]
 }
 
-/// Buffers count once for each side.
-pub(super) fn locked_bytes(buffers: u64, sides: u64) -> u64 {
-    buffers * (sides * Buffer::STRIDE as u64 + ADAPTER_BYTES)
+/// Buffers, which count against the memlock limit once for each side that registers them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LockedMemory {
+    pub(super) buffers: u64,
+    pub(super) sides: u64,
 }
+
+impl LockedMemory {
+    fn bytes(self) -> u64 {
+        self.buffers * (self.sides * Buffer::STRIDE as u64 + ADAPTER_BYTES)
+    }
+
+    /// Adds the limit, the need and the remedy to a refusal of memory.
+    pub(super) fn explain(self, error: VerbsError) -> String {
+        let VerbsError::LockedMemory { limit, .. } = error else { return error.to_string() };
+        let buffers = self.buffers;
+        let need = self.bytes().div_ceil(MIB) + 1;
+        let (limit, remedy) = match limit {
+            Some(bytes) if bytes < MIB => (format!("{} KiB", bytes / 1024), RAISE),
+            Some(bytes) => (format!("{} MiB", bytes / MIB), RAISE),
+            None => ("unlimited".to_owned(), "Free some of the host's or the cgroup's memory"),
+        };
+        format!(
+            "{error}. The memlock limit is {limit}, and the bridge needs about {need} MiB ({buffers} \
+             buffers, which count once for each side). {remedy}, or use fewer buffers (--enable=buffers=N)"
+        )
+    }
+}
+
+const RAISE: &str =
+    "Raise the limit (ulimit -l, or LimitMEMLOCK=infinity in a systemd unit), grant CAP_IPC_LOCK";
 
 /// The port that a bridge with `config` would choose for each side that is switched on.
 pub fn choose(

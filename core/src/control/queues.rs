@@ -1,324 +1,294 @@
-//! The life of each lane's queues: built, lent, given back, destroyed and built again.
+//! The life of one side's QPs, each with its CQs: created, lent to its lane, given back, detached
+//! from its groups, destroyed and created again.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::health::Outflow;
-use super::{Control, Severity};
-use crate::forward::{Command, Fault, Mailbox, Report, Returned, Rules};
+use super::Severity;
+use super::context::{AT_ONCE, Budget, Context};
+use super::plan::LockedMemory;
+use crate::forward::{Command, Fault, Returned};
 use crate::verbs::{
-    Feature, NotDestroyed, Path, Qpn, Queue, QueueState, Status, Verbs, VerbsError,
+    Feature, GroupId, NotDestroyed, Path, PortName, Qpn, Queue, QueueSpec, QueueState, Status,
+    Verbs, VerbsError,
 };
-use crate::{PerSide, Side, Time};
+use crate::{Side, Time};
 
-/// A queue that lasted this long is replaced at once. A shorter life means a back-off.
-const PROVEN: Duration = Duration::from_secs(1);
+/// A QP that lasted this long is replaced at once. A shorter life means a back-off.
+const STABLE_AFTER: Duration = Duration::from_secs(1);
 
 enum State<V: Verbs> {
-    /// There is none. One is built at this time if the port is open.
+    /// There is none. One is created at this time if the port is open.
     Absent(Time),
     /// The lane has the data half, and may have been asked to give it back.
     Lent { control: V::QueueControl, number: Qpn, since: Time, recalled: Option<Fault> },
-    /// Both halves are here, to be destroyed at this time.
+    /// Both halves are here, to be destroyed at this time. The next comes `wait_after` that.
     Returned { queue: Box<V::Queue>, control: V::QueueControl, at: Time, wait_after: Duration },
 }
 
-/// The control plane's view of one lane's queue on one side.
-pub(super) struct QueueSlot<V: Verbs> {
+/// One lane's QP.
+struct Slot<V: Verbs> {
     state: State<V>,
-    /// Attachments that could not be undone, and would keep the queue from being destroyed.
+    /// The attachments that keep a returned QP from being destroyed.
+    to_detach: Vec<Path>,
+    /// Those that could not be undone, and are tried again before the next attempt.
     stuck: Vec<Path>,
     failures: u32,
+    pool: V::Pool,
 }
 
-impl<V: Verbs> QueueSlot<V> {
-    pub(super) fn is_live(&self) -> bool {
-        matches!(self.state, State::Lent { recalled: None, .. })
+pub(super) struct Queues<V: Verbs> {
+    side: Side,
+    /// Its features shrink as the adapter refuses them.
+    pub(super) spec: QueueSpec,
+    memory: LockedMemory,
+    /// By lane.
+    slots: Vec<Slot<V>>,
+}
+
+impl<V: Verbs> Queues<V> {
+    /// `pools` are the lanes'.
+    pub(super) fn new(
+        side: Side,
+        spec: QueueSpec,
+        memory: LockedMemory,
+        pools: &[V::Pool],
+    ) -> Self {
+        let slot = |pool: &V::Pool| Slot {
+            state: State::Absent(AT_ONCE),
+            to_detach: Vec::new(),
+            stuck: Vec::new(),
+            failures: 0,
+            pool: pool.clone(),
+        };
+        Queues { side, spec, memory, slots: pools.iter().map(slot).collect() }
     }
 
-    pub(super) fn number(&self) -> Option<Qpn> {
-        if let State::Lent { number, .. } = self.state { Some(number) } else { None }
+    pub(super) fn is_live(&self, lane: usize) -> bool {
+        matches!(self.slots[lane].state, State::Lent { recalled: None, .. })
     }
 
-    /// The attempts to give the lane a queue that have failed in a row, while it has none.
-    pub(super) fn failures_while_down(&self) -> u32 {
-        if self.is_live() { 0 } else { self.failures }
+    pub(super) fn are_all_live(&self) -> bool {
+        (0..self.slots.len()).all(|lane| self.is_live(lane))
     }
 
-    pub(super) fn is_absent(&self) -> bool {
-        matches!(self.state, State::Absent(_))
+    pub(super) fn are_all_destroyed(&self) -> bool {
+        self.slots.iter().all(|slot| matches!(slot.state, State::Absent(_)))
     }
 
-    /// The control half of a queue that is in service.
-    pub(super) fn live(&mut self) -> Option<&mut V::QueueControl> {
-        match &mut self.state {
+    /// The control half of a QP that is in service.
+    pub(super) fn live(&mut self, lane: usize) -> Option<&mut V::QueueControl> {
+        match &mut self.slots[lane].state {
             State::Lent { control, recalled: None, .. } => Some(control),
             _ => None,
         }
     }
-}
 
-/// The control plane's end of a lane.
-pub(super) struct LaneLink<V: Verbs> {
-    pub(super) mailbox: Mailbox<Report<V::Queue>, Command<V::Queue>>,
-    /// Commands that wait for room in the inbox. Few for each group, since each awaits an answer.
-    pub(super) unsent: VecDeque<Command<V::Queue>>,
-    pub(super) queues: PerSide<QueueSlot<V>>,
-    /// By egress.
-    pub(super) outflows: PerSide<Outflow>,
-    pub(super) rules_outdated: bool,
-    pub(super) rules_in_transit: bool,
-    pub(super) routes_outdated: bool,
-    /// Whether they lack a group that the lane's have.
-    pub(super) routes_shrank: bool,
-    pub(super) routes_in_transit: bool,
-    pub(super) sync_in_transit: bool,
-    /// Whether a command has followed the last sync.
-    needs_sync: bool,
-    pool: V::Pool,
-}
-
-impl<V: Verbs> LaneLink<V> {
-    pub(super) fn new(
-        mailbox: Mailbox<Report<V::Queue>, Command<V::Queue>>,
-        pool: V::Pool,
-    ) -> Self {
-        let slot =
-            |_| QueueSlot { state: State::Absent(Time::ZERO), stuck: Vec::new(), failures: 0 };
-        let (unsent, queues) = (VecDeque::new(), PerSide::from_fn(slot));
-        LaneLink {
-            mailbox,
-            unsent,
-            queues,
-            outflows: PerSide::default(),
-            rules_outdated: false,
-            rules_in_transit: false,
-            routes_outdated: false,
-            routes_shrank: false,
-            routes_in_transit: false,
-            sync_in_transit: false,
-            needs_sync: false,
-            pool,
+    pub(super) fn number(&self, lane: usize) -> Option<Qpn> {
+        if let State::Lent { number, .. } = self.slots.get(lane)?.state {
+            Some(number)
+        } else {
+            None
         }
     }
 
-    pub(super) fn send(&mut self, command: Command<V::Queue>) {
-        self.unsent.push_back(command);
-        self.needs_sync = true;
+    /// The most attempts in a row that have failed to give a lane the QP that it lacks.
+    pub(super) fn failures(&self) -> u32 {
+        let down = (0..self.slots.len()).filter(|&lane| !self.is_live(lane));
+        down.map(|lane| self.slots[lane].failures).max().unwrap_or(0)
     }
 
-    pub(super) fn has_its_routes(&self) -> bool {
-        !self.routes_outdated && !self.routes_in_transit
+    /// When the QP of `lane` is to be created. Its echoes are known only under its port's rules.
+    fn create_at(&self, cx: &Context<V>, lane: usize) -> Option<Time> {
+        let State::Absent(at) = self.slots[lane].state else { return None };
+        cx.lanes[lane].has_rules().then_some(at)
     }
 
-    /// No answer comes to this, so a lane that hangs is not sent more of them than its inbox holds.
-    pub(super) fn zap(&mut self) {
-        if !self.unsent.iter().any(|command| matches!(command, Command::Zap)) {
-            self.unsent.push_back(Command::Zap);
-        }
+    fn destroy_at(&self, lane: usize) -> Option<Time> {
+        if let State::Returned { at, .. } = self.slots[lane].state { Some(at) } else { None }
     }
 
-    /// Whether the lane has carried out every command. If not, it is asked to say when it has.
-    pub(super) fn sync(&mut self) -> bool {
-        if self.needs_sync && !self.sync_in_transit {
-            self.unsent.push_back(Command::Sync);
-            (self.needs_sync, self.sync_in_transit) = (false, true);
-        }
-        !self.sync_in_transit
+    pub(super) fn deadline(&self, cx: &Context<V>, port_is_open: bool) -> Option<Time> {
+        let next =
+            |lane| self.destroy_at(lane).or(self.create_at(cx, lane).filter(|_| port_is_open));
+        (0..self.slots.len()).filter_map(next).min()
     }
 
-    /// Moves as many commands as fit into the lane's inbox. Returns whether any did.
-    pub(super) fn deliver(&mut self) -> bool {
-        let count = self.unsent.len().min(self.mailbox.outbox.slots());
-        let chunk = self.mailbox.outbox.write_chunk_uninit(count);
-        chunk.is_ok_and(|chunk| chunk.fill_from_iter(self.unsent.drain(..count)) > 0)
-    }
-}
-
-impl<V: Verbs> Control<V> {
-    /// Destroys and builds the queues that are due. Returns when the next one is.
-    pub(super) fn tend_queues(&mut self, side: Side) -> Option<Time> {
-        let open = self.is_open(side);
-        (0..self.lanes.len()).filter_map(|lane| self.tend_queue(lane, side, open)).min()
-    }
-
-    fn tend_queue(&mut self, lane: usize, side: Side, open: bool) -> Option<Time> {
-        // A new queue's echoes can be recognised only under its port's rules.
-        let buildable = self.update_rules(lane) && open;
-        loop {
-            match self.lanes[lane].queues[side].state {
-                State::Lent { .. } => return None,
-                State::Absent(_) if !buildable => return None,
-                State::Absent(at) | State::Returned { at, .. } if at > self.now => return Some(at),
-                State::Returned { .. } => self.destroy_queue(lane, side),
-                State::Absent(_) => {
-                    if let Err(error) = self.build_queue(lane, side) {
-                        let slot = &mut self.lanes[lane].queues[side];
-                        let wait = self.backoff.after(&mut slot.failures);
-                        slot.state = State::Absent(self.now + wait);
-                        let error = self.explain_failure(error);
-                        self.log.warn(
-                            "no queue",
-                            side,
-                            format!(
-                                "lane {lane} has no queue: {error}; trying again in {wait:.0?}"
-                            ),
-                        );
-                    }
+    /// Creates the QPs that are due on the open `port`. Returns the lanes that have a new one.
+    pub(super) fn create_due(
+        &mut self,
+        cx: &mut Context<V>,
+        budget: Budget<'_>,
+        port: &PortName,
+    ) -> Vec<usize> {
+        let mut created = Vec::new();
+        for _ in budget.slice() {
+            let is_due = |&lane: &usize| self.create_at(cx, lane).is_some_and(|at| at <= cx.now);
+            let Some(lane) = (0..self.slots.len()).find(is_due) else { break };
+            match self.create(cx, lane, port) {
+                Ok(()) => created.push(lane),
+                Err(error) => {
+                    let slot = &mut self.slots[lane];
+                    let wait = cx.backoff.after(&mut slot.failures);
+                    slot.state = State::Absent(cx.now + wait);
+                    let error = self.memory.explain(error);
+                    let text =
+                        format!("lane {lane} has no QP: {error}; trying again in {wait:.0?}");
+                    cx.log.warn("no QP", self.side, text);
                 }
             }
         }
+        created
     }
 
-    /// Sends the lane the current rules if it needs them. Returns whether they are at least on their way.
-    pub(super) fn update_rules(&mut self, lane: usize) -> bool {
-        let lane = &mut self.lanes[lane];
-        if lane.rules_outdated && !lane.rules_in_transit {
-            (lane.rules_outdated, lane.rules_in_transit) = (false, true);
-            lane.send(Command::Rules(Box::new(Rules::new(&self.config, &self.port_rules))));
-        }
-        !lane.rules_outdated
-    }
-
-    /// Gives the lane a queue, without whatever features the adapter refuses.
-    pub(super) fn build_queue(&mut self, lane: usize, side: Side) -> Result<(), VerbsError> {
-        let Some(port) = &mut self.ports[side] else { return Ok(()) };
-        let link = &mut self.lanes[lane];
+    /// Gives the lane a QP, without whatever features the adapter refuses.
+    pub(super) fn create(
+        &mut self,
+        cx: &mut Context<V>,
+        lane: usize,
+        port: &PortName,
+    ) -> Result<(), VerbsError> {
+        let Queues { side, spec, slots, .. } = self;
         // With a vector of its own, a worker's interrupts can go to its CPU and to no other's.
-        port.spec.completion_vector = (lane % self.config.workers) as u32;
+        spec.completion_vector = (lane % cx.config.workers) as u32;
         let (queue, control) = loop {
-            match self.verbs.create_queue(side, &link.pool, &port.spec) {
-                Err(VerbsError::Unsupported(feature)) if port.spec.features.has(feature) => {
-                    port.spec.features = port.spec.features.without(feature);
+            match cx.verbs.create_queue(*side, &slots[lane].pool, spec) {
+                Err(VerbsError::Unsupported(feature)) if spec.features.has(feature) => {
+                    spec.features = spec.features.without(feature);
                     let (severity, outcome) = fallback(feature);
-                    let text = format!("{} does not support {feature}: {outcome}", port.info.name);
+                    let text = format!("{port} does not support {feature}: {outcome}");
                     match severity {
-                        Severity::Debug => self.log.debug(side, text),
-                        Severity::Info => self.log.info("feature", side, text),
-                        Severity::Warning => self.log.warn("feature", side, text),
+                        Severity::Debug => cx.log.debug(*side, text),
+                        Severity::Info => cx.log.info("feature", *side, text),
+                        Severity::Warning => cx.log.warn("feature", *side, text),
                     }
                 }
                 result => break result?,
             }
         };
-        let (number, slot) = (queue.number(), &mut link.queues[side]);
-        slot.state = State::Lent { control, number, since: self.now, recalled: None };
-        self.log.debug(side, format!("lane {lane} has queue pair {number}"));
-        link.send(Command::Queue(side, Box::new(queue), port.spec.features));
-        self.groups_of(lane).for_each(|group| self.joins[side].revisit(group));
+        let number = queue.number();
+        slots[lane].state = State::Lent { control, number, since: cx.now, recalled: None };
+        cx.log.debug(*side, format!("lane {lane} has QP {number}"));
+        cx.lanes[lane].send(Command::Queue(*side, Box::new(queue), spec.features));
         Ok(())
     }
 
-    /// Asks the lane for its queue back.
-    pub(super) fn retire(&mut self, lane: usize, side: Side, fault: Fault) {
-        if let State::Lent { recalled: recalled @ None, .. } =
-            &mut self.lanes[lane].queues[side].state
-        {
+    /// Asks the lane for its QP back.
+    pub(super) fn retire(&mut self, cx: &mut Context<V>, lane: usize, fault: Fault) {
+        if let State::Lent { recalled: recalled @ None, .. } = &mut self.slots[lane].state {
             *recalled = Some(fault);
-            self.lanes[lane].send(Command::Retire(side, fault));
+            cx.lanes[lane].send(Command::Retire(self.side, fault));
         }
     }
 
-    pub(super) fn retire_numbered(&mut self, side: Side, failed: Qpn, fault: Fault) {
-        let has_it = |lane: &LaneLink<V>| lane.queues[side].number() == Some(failed);
-        if let Some(lane) = self.lanes.iter().position(has_it) {
-            self.retire(lane, side, fault);
+    pub(super) fn retire_numbered(&mut self, cx: &mut Context<V>, failed: Qpn, fault: Fault) {
+        if let Some(lane) = (0..self.slots.len()).find(|&lane| self.number(lane) == Some(failed)) {
+            self.retire(cx, lane, fault);
         }
     }
 
-    /// A queue in SQE still receives, so resuming it spares the other direction.
-    pub(super) fn send_failed(&mut self, lane: usize, side: Side, status: Status) {
-        let Some(queue) = self.lanes[lane].queues[side].live() else { return };
-        let resumed = match self.verbs.queue_state(queue) {
+    /// A QP in SQE still receives, so resuming it spares the other direction.
+    pub(super) fn send_failed(&mut self, cx: &mut Context<V>, lane: usize, status: Status) {
+        let Some(qp) = self.live(lane) else { return };
+        let resumed = match cx.verbs.queue_state(qp) {
             Ok(QueueState::Ready) => true,
-            Ok(QueueState::SendError) => self.verbs.resume_sends(queue).is_ok(),
+            Ok(QueueState::SendError) => cx.verbs.resume_sends(qp).is_ok(),
             Ok(QueueState::Failed) | Err(_) => false,
         };
         if resumed {
-            self.stats.ports[side].send_resumes.add(1);
-            self.log.warn(
-                "send error",
-                side,
-                format!("a send of lane {lane} failed ({status}); sending has resumed"),
-            );
-            self.lanes[lane].send(Command::Resume(side));
+            cx.stats.ports[self.side].send_resumes.add(1);
+            let text = format!("a send of lane {lane} failed ({status}); sending has resumed");
+            cx.log.warn("send error", self.side, text);
+            cx.lanes[lane].send(Command::Resume(self.side));
         } else {
-            self.retire(lane, side, Fault::SendError(status));
+            self.retire(cx, lane, Fault::SendError(status));
         }
     }
 
-    pub(super) fn detach(&mut self, lane: usize, side: Side, path: Path) {
-        let slot = &mut self.lanes[lane].queues[side];
-        let (State::Lent { control, .. } | State::Returned { control, .. }) = &mut slot.state
-        else {
-            return;
-        };
-        if self.verbs.detach(control, &path).is_err() {
+    pub(super) fn detach(&mut self, cx: &mut Context<V>, lane: usize, path: Path) {
+        let slot = &mut self.slots[lane];
+        if let State::Lent { control, .. } | State::Returned { control, .. } = &mut slot.state
+            && cx.verbs.detach(control, &path).is_err()
+        {
             slot.stuck.push(path);
-            self.retire(lane, side, Fault::Detach);
+            self.retire(cx, lane, Fault::Detach);
         }
     }
 
-    /// Takes the data half back. The groups stay joined, and only leave the queue.
-    pub(super) fn queue_returned(
+    /// Takes the data half back from `lane`. It is still `attached` to some groups.
+    pub(super) fn take_back(
         &mut self,
+        cx: &mut Context<V>,
         lane: usize,
-        side: Side,
         queue: Box<V::Queue>,
         fault: Fault,
+        attached: Vec<Path>,
     ) {
-        let slot = &mut self.lanes[lane].queues[side];
+        let slot = &mut self.slots[lane];
         let State::Lent { control, since, recalled, .. } =
-            std::mem::replace(&mut slot.state, State::Absent(self.now))
+            std::mem::replace(&mut slot.state, State::Absent(cx.now))
         else {
             return;
         };
         // The lane sees symptoms, such as flushes. An event has the cause.
         let fault = recalled.unwrap_or(fault);
         let mut wait_after = Duration::ZERO;
-        if fault == Fault::PortClosed || self.now >= since + PROVEN {
+        if fault == Fault::PortClosed || cx.now >= since + STABLE_AFTER {
             slot.failures = 0;
         } else if slot.failures == 0 {
             slot.failures = 1;
         } else {
-            wait_after = self.backoff.after(&mut slot.failures);
+            wait_after = cx.backoff.after(&mut slot.failures);
         }
-        slot.state = State::Returned { queue, control, at: self.now, wait_after };
+        slot.state = State::Returned { queue, control, at: cx.now, wait_after };
+        slot.to_detach = slot.stuck.drain(..).chain(attached).collect();
         if fault != Fault::PortClosed {
-            self.stats.ports[side].queue_failures.add(1);
-            self.log.warn("queue", side, format!("replacing the queue of lane {lane}: {fault}"));
+            cx.stats.ports[self.side].queue_failures.add(1);
+            cx.log.warn("QP", self.side, format!("replacing the QP of lane {lane}: {fault}"));
         }
-        self.groups_of(lane).rev().for_each(|group| self.take_out_of_service(side, group));
     }
 
-    fn destroy_queue(&mut self, lane: usize, side: Side) {
-        let slot = &mut self.lanes[lane].queues[side];
-        let State::Returned { queue, mut control, wait_after, .. } =
-            std::mem::replace(&mut slot.state, State::Absent(self.now))
+    /// Detaches and destroys the returned QPs that are due. Returns the AHs that they held.
+    pub(super) fn destroy_due(
+        &mut self,
+        cx: &mut Context<V>,
+        budget: Budget<'_>,
+    ) -> Vec<(GroupId, V::Address)> {
+        let mut addresses = Vec::new();
+        for _ in budget.slice() {
+            let is_due = |&lane: &usize| self.destroy_at(lane).is_some_and(|at| at <= cx.now);
+            let Some(lane) = (0..self.slots.len()).find(is_due) else { break };
+            match self.slots[lane].to_detach.pop() {
+                Some(path) => self.detach(cx, lane, path),
+                None => addresses.extend(self.destroy(cx, lane)),
+            }
+        }
+        addresses
+    }
+
+    fn destroy(&mut self, cx: &mut Context<V>, lane: usize) -> Vec<(GroupId, V::Address)> {
+        let slot = &mut self.slots[lane];
+        let State::Returned { queue, control, wait_after, .. } =
+            std::mem::replace(&mut slot.state, State::Absent(cx.now))
         else {
-            return;
+            return Vec::new();
         };
-        slot.stuck.retain(|path| self.verbs.detach(&mut control, path).is_err());
-        match self.verbs.destroy_queue(*queue, control) {
+        let stuck = std::mem::take(&mut slot.stuck);
+        match cx.verbs.destroy_queue(*queue, control) {
             Ok(remains) => {
-                slot.stuck.clear();
-                slot.state = State::Absent(self.now + wait_after);
+                slot.state = State::Absent(cx.now + wait_after);
                 let returned = Returned { receives: remains.receives, sends: remains.sends };
-                self.lanes[lane].send(Command::Buffers(side, Box::new(returned)));
-                for (group, address) in remains.addresses {
-                    self.address_returned(side, group, address);
-                }
+                cx.lanes[lane].send(Command::Buffers(self.side, Box::new(returned)));
+                remains.addresses
             }
             Err(NotDestroyed { queue, control, error }) => {
-                let wait = self.backoff.after(&mut slot.failures);
-                slot.state = State::Returned { queue, control, at: self.now + wait, wait_after };
-                self.log.warn(
-                    "no queue",
-                    side,
-                    format!(
-                        "lane {lane} cannot destroy its queue: {error}; trying again in {wait:.0?}"
-                    ),
+                let wait = cx.backoff.after(&mut slot.failures);
+                slot.state = State::Returned { queue, control, at: cx.now + wait, wait_after };
+                slot.to_detach = stuck;
+                let text = format!(
+                    "lane {lane} cannot destroy its QP: {error}; trying again in {wait:.0?}"
                 );
+                cx.log.warn("no QP", self.side, text);
+                Vec::new()
             }
         }
     }
@@ -328,12 +298,12 @@ impl<V: Verbs> Control<V> {
 fn fallback(feature: Feature) -> (Severity, &'static str) {
     match feature {
         Feature::IgnoreOverrun => (Severity::Warning, "using ordinary CQs"),
-        Feature::Moderation => (Severity::Warning, "interrupts are not held back"),
+        Feature::Moderation => (Severity::Warning, "CQ moderation is off"),
         Feature::BlockLoopback => (Severity::Info, "echoes use the ring and are filtered here"),
         Feature::SingleThreaded => (Severity::Info, "using CQs with a lock"),
         Feature::Timestamps => (Severity::Debug, "a backlog's age is an upper bound"),
-        Feature::Inline => (Severity::Debug, "the adapter reads small packets like any other"),
-        Feature::ThreadDomain => (Severity::Debug, "using queue pairs with locks"),
-        Feature::RelaxedOrdering => (Severity::Debug, "its writes stay in order"),
+        Feature::Inline => (Severity::Debug, "no send is inline"),
+        Feature::ThreadDomain => (Severity::Debug, "using QPs with locks"),
+        Feature::RelaxedOrdering => (Severity::Debug, "using strict PCIe ordering"),
     }
 }

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Control;
-use super::control::Phase;
-use crate::verbs::Verbs;
-use crate::{Config, ConfigError, Flow, Group, PgmConfig, Role, Side};
+use crate::{Config, ConfigError, Flow, Group, PerSide, PgmConfig, Role, Side};
 
 /// How new settings differ from those that a bridge had.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,56 +32,80 @@ pub(super) fn confine(config: &mut Config, side: Side) {
     }
 }
 
+/// The settings of a bridge that had `old` and is asked for `new`, and what that changes.
+pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), ConfigError> {
+    new.validate()?;
+    let mut new = Config { role: old.role, ..new.clone() };
+    if old.role != Role::Bridge {
+        confine(&mut new, if old.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce });
+    }
+    let mut changes = Changes::of_groups(&old.groups, &new.groups);
+    macro_rules! take {
+        ($from:ident, $list:ident, $name:literal, $($field:tt)+) => {{
+            changes.$list.extend((old.$($field)+ != new.$($field)+).then_some($name));
+            $from.$($field)+.clone()
+        }};
+    }
+    macro_rules! reloads { ($($setting:tt)+) => { take!(new, applied, $($setting)+) } }
+    macro_rules! needs_restart { ($($setting:tt)+) => { take!(old, deferred, $($setting)+) } }
+
+    // Without `..`, a new setting does not compile until it says here whether it reloads.
+    let config = Config {
+        peers: reloads!("peer", peers),
+        sources: reloads!("source", sources),
+        origin_check: reloads!("origin_check", origin_check),
+        drop_one_in: reloads!("drop", drop_one_in),
+        static_rate: reloads!("hwrate", static_rate),
+        meter: reloads!("latency", meter),
+        ports: PerSide([
+            needs_restart!("device", ports[Side::Ib]),
+            needs_restart!("roce", ports[Side::Roce]),
+        ]),
+        workers: needs_restart!("cores", workers),
+        lanes: needs_restart!("lanes", lanes),
+        poll: needs_restart!("poll", poll),
+        spin: needs_restart!("spin", spin),
+        budget: needs_restart!("budget", budget),
+        batch: needs_restart!("batch", batch),
+        buffers: needs_restart!("buffers", buffers),
+        cq_entries: needs_restart!("cq-entries", cq_entries),
+        moderation: needs_restart!("moderation", moderation),
+        ignore_overrun: needs_restart!("ignore_overrun", ignore_overrun),
+        block_loopback: needs_restart!("loopbackprev", block_loopback),
+        inline: needs_restart!("inline", inline),
+        thread_domains: needs_restart!("thread_domain", thread_domains),
+        relaxed_ordering: needs_restart!("relaxed_order", relaxed_ordering),
+        huge_pages: needs_restart!("huge", huge_pages),
+        max_age: needs_restart!("max-age", max_age),
+        ib_mtu: needs_restart!("ib-mtu", ib_mtu),
+        ttl: needs_restart!("ttl", ttl),
+        bridging: needs_restart!("bridging", bridging),
+        pgm: PgmConfig {
+            track: reloads!("pgm", pgm.track),
+            strict: reloads!("pgm_strict", pgm.strict),
+            relay_naks: reloads!("pgm_nak", pgm.relay_naks),
+            nak_priority: reloads!("priority", pgm.nak_priority),
+            nak_port: needs_restart!("port", pgm.nak_port),
+            streams: needs_restart!("streams", pgm.streams),
+        },
+        stall_threshold: needs_restart!("stall-threshold", stall_threshold),
+        standby: needs_restart!("standby", standby),
+        max_groups: needs_restart!("max-groups", max_groups),
+        // The program chooses these, and no operator.
+        role: old.role,
+        seed: old.seed,
+        timeline: old.timeline,
+        groups: new.groups,
+    };
+    config.validate()?;
+    Ok((config, changes))
+}
+
 impl Changes {
-    fn between(old: &Config, new: &Config) -> Changes {
-        let differing = |settings: &[(&'static str, bool)]| {
-            settings.iter().filter(|(_, differs)| *differs).map(|(name, _)| *name).collect()
-        };
-        let mut changes = Changes {
-            applied: differing(&[
-                ("peer", old.peers != new.peers),
-                ("source", old.sources != new.sources),
-                ("origin_check", old.origin_check != new.origin_check),
-                ("drop", old.drop_one_in != new.drop_one_in),
-                ("hwrate", old.static_rate != new.static_rate),
-                ("latency", old.meter != new.meter),
-                ("pgm", old.pgm.track != new.pgm.track),
-                ("pgm_strict", old.pgm.strict != new.pgm.strict),
-                ("pgm_nak", old.pgm.relay_naks != new.pgm.relay_naks),
-                ("priority", old.pgm.nak_priority != new.pgm.nak_priority),
-            ]),
-            deferred: differing(&[
-                ("device", old.ports[Side::Ib] != new.ports[Side::Ib]),
-                ("roce", old.ports[Side::Roce] != new.ports[Side::Roce]),
-                ("cores", old.workers != new.workers),
-                ("lanes", old.lanes != new.lanes),
-                ("poll", old.poll != new.poll),
-                ("spin", old.spin != new.spin),
-                ("budget", old.budget != new.budget),
-                ("batch", old.batch != new.batch),
-                ("buffers", old.buffers != new.buffers),
-                ("cq-entries", old.cq_entries != new.cq_entries),
-                ("moderation", old.moderation != new.moderation),
-                ("ignore_overrun", old.ignore_overrun != new.ignore_overrun),
-                ("loopbackprev", old.block_loopback != new.block_loopback),
-                ("inline", old.inline != new.inline),
-                ("thread_domain", old.thread_domains != new.thread_domains),
-                ("relaxed_order", old.relaxed_ordering != new.relaxed_ordering),
-                ("huge", old.huge_pages != new.huge_pages),
-                ("max-age", old.max_age != new.max_age),
-                ("ib-mtu", old.ib_mtu != new.ib_mtu),
-                ("ttl", old.ttl != new.ttl),
-                ("bridging", old.bridging != new.bridging),
-                ("port", old.pgm.nak_port != new.pgm.nak_port),
-                ("streams", old.pgm.streams != new.pgm.streams),
-                ("stall-threshold", old.stall_threshold != new.stall_threshold),
-                ("standby", old.standby != new.standby),
-                ("max-groups", old.max_groups != new.max_groups),
-            ]),
-            ..Changes::default()
-        };
-        let mut before: BTreeMap<_, _> = old.groups.iter().map(|it| (it.address(), *it)).collect();
-        for group in &new.groups {
+    fn of_groups(old: &[Group], new: &[Group]) -> Changes {
+        let mut changes = Changes::default();
+        let mut before: BTreeMap<_, _> = old.iter().map(|it| (it.address(), *it)).collect();
+        for group in new {
             match before.remove(&group.address()) {
                 None => changes.added.push(*group),
                 Some(old) if old != *group => changes.changed.push(*group),
@@ -93,62 +114,5 @@ impl Changes {
         }
         changes.removed = before.into_values().collect();
         changes
-    }
-}
-
-impl<V: Verbs> Control<V> {
-    /// The settings in force.
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
-
-    /// Takes over what can change of `config` while the bridge runs, beginning with the next
-    /// [`step`](Self::step). Groups that are the same in both lose no packet.
-    ///
-    /// After an error, nothing has changed.
-    pub fn reconfigure(&mut self, config: &Config) -> Result<Changes, ConfigError> {
-        config.validate()?;
-        let mut asked = config.clone();
-        if self.config.role != Role::Bridge {
-            asked.role = self.config.role;
-            confine(&mut asked, if self.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce });
-        }
-        let changes = Changes::between(&self.config, &asked);
-        let Config {
-            groups,
-            peers,
-            sources,
-            origin_check,
-            drop_one_in,
-            static_rate,
-            pgm,
-            meter,
-            ..
-        } = asked;
-        let PgmConfig { nak_port, streams, .. } = self.config.pgm;
-        let config = Config {
-            groups,
-            peers,
-            sources,
-            origin_check,
-            drop_one_in,
-            static_rate,
-            meter,
-            pgm: PgmConfig { nak_port, streams, ..pgm },
-            ..self.config.clone()
-        };
-        config.validate()?;
-        self.config = config;
-
-        if !changes.applied.is_empty() {
-            self.lanes.iter_mut().for_each(|lane| lane.rules_outdated = true);
-        }
-        if [&changes.added, &changes.removed, &changes.changed].iter().any(|it| !it.is_empty()) {
-            self.dismiss_groups();
-            if self.phase == Phase::Ready {
-                self.phase = Phase::Joining;
-            }
-        }
-        Ok(changes)
     }
 }

@@ -1,22 +1,22 @@
 //! Putting a bridge together. What fails here ends the program; what fails later is repaired.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::backoff::Backoff;
-use super::control::Phase;
+use super::context::Context;
 use super::groups::Groups;
-use super::joins::Joins;
+use super::history::History;
+use super::lanes::Lanes;
 use super::notice::Log;
+use super::plan::{LockedMemory, MIB};
 use super::ports::{OpenError, Port};
-use super::queues::LaneLink;
+use super::queues::Queues;
+use super::side::SideControl;
 use super::{ChoiceError, Control, plan, reconfigure, select};
-use crate::forward::{EgressLimits, Lane, LaneParts, Sampler, mailboxes};
-use crate::stats::Stats;
-use crate::verbs::{Buffer, Inventory, Verbs, VerbsError};
+use crate::forward::{Lane, LaneParts, Sampler, mailboxes};
+use crate::telemetry::stats::Stats;
+use crate::verbs::{Buffer, Inventory, QueueSpec, Verbs, VerbsError};
 use crate::{Config, ConfigError, PerSide, Ring, Role, Side, Time, Worker};
-
-const MIB: u64 = 1 << 20;
 
 /// A bridge that has its devices and memory, and has yet to be stepped.
 #[non_exhaustive]
@@ -53,59 +53,52 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
         let side = only_side(&inventory, &config);
         reconfigure::confine(&mut config, side);
     }
-    let (config, stats) = (&config, Arc::new(Stats::new(&config)));
-    let mut control = Control {
-        config: config.clone(),
+    let stats = Arc::new(Stats::new(&config));
+    let mut cx = Context {
         now,
-        phase: Phase::Joining,
-        ports: PerSide::default(),
-        lanes: Vec::new(),
-        joins: PerSide::from_fn(|_| Joins::new(config.groups.len())),
-        port_rules: PerSide::default(),
-        limits: Arc::new(EgressLimits::new(config)),
-        backoff: Backoff::new(config.seed),
+        groups: Groups::new(&config, &stats),
+        lanes: Lanes::new(&config),
         log: Log::default(),
-        groups: Groups::new(&config.groups, config.lanes, &stats),
-        administrator: PerSide::default(),
-        unlisted: PerSide::default(),
-        unicast: PerSide::default(),
-        pulses: vec![Default::default(); config.workers],
-        timers: Vec::new(),
-        history: Default::default(),
-        leased: false,
-        rival_packets: 0,
-        received: 0,
+        history: History::new(config.timeline),
+        backoff: Backoff::new(config.seed),
+        config,
         stats,
-        next_audit: now,
-        silence_check: None,
-        to_wake: VecDeque::new(),
         verbs,
     };
-    control.log.advance(now);
-    control.choose_ports(&inventory)?;
-    let mut shares: Vec<Vec<_>> = (0..config.workers).map(|_| Vec::new()).collect();
-    for index in 0..config.lanes {
-        shares[index % config.workers].push(control.add_lane(index)?);
+    cx.log.advance(now);
+    let mut ports = choose_ports(&mut cx, &inventory)?;
+    let sizes = Sizes::new(&cx.config, &ports);
+    let mut pools = Vec::new();
+    let mut shares: Vec<Vec<_>> = (0..cx.config.workers).map(|_| Vec::new()).collect();
+    for index in 0..cx.config.lanes {
+        let parts = lane_parts(&mut cx, index, &sizes)?;
+        pools.push(parts.pool.clone());
+        shares[index % cx.config.workers].push(Lane::new(&cx.config, parts, now));
     }
     let mut workers = Vec::new();
     for (index, lanes) in shares.into_iter().enumerate() {
-        let (sampler, inbox) =
-            Sampler::new(config, index, control.limits.clone(), control.stats.clone(), now);
-        control.history.workers.push((inbox, Vec::new()));
-        workers.push(Worker::new(config, lanes, sampler, now));
+        let limits = cx.lanes.limits.clone();
+        let (sampler, events) = Sampler::new(&cx.config, index, limits, cx.stats.clone(), now);
+        cx.history.add_worker(events);
+        workers.push(Worker::new(&cx.config, lanes, sampler, now));
     }
+    let sides = PerSide::from_fn(|side| {
+        let (port, spec) = ports[side].take()?;
+        Some(SideControl::new(side, port, Queues::new(side, spec, sizes.memory, &pools)))
+    });
+    let mut control = Control::new(cx, sides);
+    let Control { sides, cx, .. } = &mut control;
     for side in Side::BOTH {
-        control.open_at_start(side, &inventory)?;
+        if let (Some(this), other) = sides.split(side) {
+            open(cx, this, other.as_ref(), &inventory, sizes.memory)?;
+        }
     }
-    for lane in 0..config.lanes {
-        control.update_rules(lane);
-        for side in Side::BOTH {
-            if control.is_open(side) {
-                let built = control.build_queue(lane, side);
-                built.map_err(|error| {
-                    control.refused(format!("{side} side: cannot create a queue"), error)
-                })?;
-            }
+    cx.lanes.update_rules(&cx.config);
+    for lane in 0..cx.config.lanes {
+        for it in sides.0.iter_mut().flatten().filter(|it| it.port.is_open()) {
+            it.queues.create(cx, lane, &it.port.info.name).map_err(|error| {
+                refused(format!("{} side: cannot create a QP", it.side), error, sizes.memory)
+            })?;
         }
     }
     Ok(Bridge { control, workers })
@@ -121,132 +114,133 @@ fn only_side(inventory: &Inventory, config: &Config) -> Side {
     Side::BOTH.into_iter().min_by_key(flaws).unwrap_or(Side::Ib)
 }
 
-impl<V: Verbs> Control<V> {
-    /// Chooses each side's port, and the depth of its rings.
-    fn choose_ports(&mut self, inventory: &Inventory) -> Result<(), StartError> {
-        let config = &self.config;
-        for (side, info) in Side::BOTH.into_iter().zip(plan::choose_ports(inventory, config).0) {
-            let Some((choice, info)) = config.ports[side].as_ref().zip(info) else { continue };
-            let info = info.map_err(|error| StartError::Port(side, error))?;
-            let wanted = Ring::wanted(config)?;
-            let takes = |depth| self.verbs.takes_receives(&info.name, depth);
-            let ring = wanted.within(&info.limits, takes);
-            if ring != wanted {
-                let text = format!(
-                    "{} takes rings of {} buffers, and not the {} that were asked for, so a shorter \
-                     stall loses packets. More lanes (--lanes) hold more",
-                    info.name,
-                    ring.buffers(),
-                    wanted.buffers()
-                );
-                self.log.warn("ring", side, text);
-            }
-            let spec = ring.queue(config, &info.limits)?;
-            self.ports[side] = Some(Port::new(info.clone(), choice.clone(), ring, spec));
-        }
-        Ok(())
-    }
+type ChosenPorts = PerSide<Option<(Port, QueueSpec)>>;
 
-    fn ring_sizes(&self) -> PerSide<u32> {
-        PerSide::from_fn(|side| match (&self.ports[side], &self.ports[side.other()]) {
-            (Some(port), _) => port.ring.buffers(),
+/// Chooses each side's port, and the depth of its rings.
+fn choose_ports<V: Verbs>(
+    cx: &mut Context<V>,
+    inventory: &Inventory,
+) -> Result<ChosenPorts, StartError> {
+    let config = &cx.config;
+    let mut ports = ChosenPorts::default();
+    for (side, info) in Side::BOTH.into_iter().zip(plan::choose_ports(inventory, config).0) {
+        let Some((choice, info)) = config.ports[side].as_ref().zip(info) else { continue };
+        let info = info.map_err(|error| StartError::Port(side, error))?;
+        let wanted = Ring::wanted(config)?;
+        let ring = wanted.within(&info.limits, |depth| cx.verbs.takes_receives(&info.name, depth));
+        if ring != wanted {
+            let text = format!(
+                "{} takes rings of {} buffers, and not the {} that were asked for, so a shorter \
+                 stall loses packets. More lanes (--lanes) hold more",
+                info.name,
+                ring.buffers(),
+                wanted.buffers()
+            );
+            cx.log.warn("ring", side, text);
+        }
+        let spec = ring.queue(config, &info.limits)?;
+        ports[side] = Some((Port::new(side, info.clone(), choice.clone(), ring), spec));
+    }
+    Ok(ports)
+}
+
+/// What each lane needs for the ports that were chosen.
+struct Sizes {
+    /// By ingress.
+    buffers: PerSide<u32>,
+    /// By egress.
+    sends: PerSide<u32>,
+    memory: LockedMemory,
+}
+
+impl Sizes {
+    fn new(config: &Config, ports: &ChosenPorts) -> Sizes {
+        let sends = PerSide::from_fn(|side| ports[side].as_ref().map_or(0, |(_, spec)| spec.sends));
+        let buffers = PerSide::from_fn(|side| match &ports[side] {
+            Some((port, _)) => port.ring.buffers(),
             // What a sender writes is in the send queue, or is the batch that waits for it.
-            (None, Some(egress)) if self.config.role == Role::Sender => {
-                egress.spec.sends + self.config.batch as u32
-            }
-            (None, _) => 0,
-        })
-    }
-
-    fn add_lane(&mut self, index: usize) -> Result<Lane<V::Queue, V::Pool>, StartError> {
-        let PerSide([ib, roce]) = self.ring_sizes();
-        let huge = self.config.huge_pages.then(|| self.verbs.allocate_huge(ib + roce));
-        if let Some(Err(error)) = &huge {
-            let need = (u64::from(ib + roce) * Buffer::STRIDE as u64).div_ceil(MIB);
-            let text = format!(
-                "lane {index} has transparent huge pages instead of reserved ones ({error}): it needs \
-                 {need} MiB of them, so raise vm.nr_hugepages"
-            );
-            self.log.warn("huge", None, text);
-        }
-        let allocated =
-            huge.filter(Result::is_ok).unwrap_or_else(|| self.verbs.allocate(ib + roce));
-        let (pool, mut buffers) = allocated.map_err(|error| {
-            self.refused(format!("cannot allocate {} buffers", ib + roce), error)
-        })?;
-        let roce_buffers = buffers.split_off(ib as usize);
-        let (routes, (ours, mailbox)) =
-            (self.groups.routes(index), mailboxes(self.config.max_groups));
-        self.lanes.push(LaneLink::new(ours, pool.clone()));
-        let credits = PerSide::from_fn(|side| {
-            self.ports[side].as_ref().map_or(0, |port| port.spec.sends as usize)
+            None if config.role == Role::Sender => sends[side.other()] + config.batch as u32,
+            None => 0,
         });
-        let (buffers, stats) = (PerSide([buffers, roce_buffers]), self.stats.clone());
-        Ok(Lane::new(
-            &self.config,
-            LaneParts {
-                index,
-                pool,
-                buffers,
-                credits,
-                routes,
-                mailbox,
-                limits: self.limits.clone(),
-                stats,
-            },
-            self.now,
-        ))
-    }
-
-    fn open_at_start(&mut self, side: Side, inventory: &Inventory) -> Result<(), StartError> {
-        let Some(port) = self.ports[side].as_ref().filter(|port| port.info.active) else {
-            return Ok(());
+        let memory = LockedMemory {
+            buffers: u64::from(buffers.0.iter().sum::<u32>()) * config.lanes as u64,
+            sides: ports.0.iter().flatten().count() as u64,
         };
-        let Some(binding) = self.bind(side, inventory) else { return Ok(()) };
-        let binding = binding.map_err(|error| StartError::Port(side, error))?;
-        let step = format!(
-            "{side} side: cannot open {} at {} {}",
-            port.info.name, binding.interface, binding.address
-        );
-        let (limit, receiving) = (
-            port.info.limits.groups,
-            self.config.groups.iter().filter(|group| group.flow.accepts(side)).count(),
-        );
-        if receiving > limit as usize {
-            let text = format!(
-                "{} receives at most {limit} groups, so not all {receiving} will join",
-                port.info.name
-            );
-            self.log.warn("groups", side, text);
-        }
-        match self.open_port(side, inventory, binding) {
-            Err(OpenError::Verbs(error)) => Err(self.refused(step, error)),
-            // The subnet manager may yet mend it. The first step tries again, and logs the cause.
-            Ok(()) | Err(_) => Ok(()),
-        }
-    }
-
-    fn refused(&self, step: String, error: VerbsError) -> StartError {
-        StartError::Refused(format!("{step}: {}", self.explain_failure(error)))
-    }
-
-    /// Adds the limit, the need and the remedy to a refusal of memory.
-    pub(super) fn explain_failure(&self, error: VerbsError) -> String {
-        let VerbsError::LockedMemory { limit, .. } = error else { return error.to_string() };
-        let buffers = u64::from(self.ring_sizes().0.iter().sum::<u32>()) * self.config.lanes as u64;
-        let registrations = self.ports.0.iter().flatten().count() as u64;
-        let need = plan::locked_bytes(buffers, registrations).div_ceil(MIB) + 1;
-        let (limit, remedy) = match limit {
-            Some(bytes) if bytes < MIB => (format!("{} KiB", bytes / 1024), RAISE),
-            Some(bytes) => (format!("{} MiB", bytes / MIB), RAISE),
-            None => ("unlimited".to_owned(), "Free some of the host's or the cgroup's memory"),
-        };
-        format!(
-            "{error}. The memlock limit is {limit}, and the bridge needs about {need} MiB ({buffers} \
-             buffers, which count once for each side). {remedy}, or use fewer buffers (--enable=buffers=N)"
-        )
+        Sizes { buffers, sends, memory }
     }
 }
 
-const RAISE: &str =
-    "Raise the limit (ulimit -l, or LimitMEMLOCK=infinity in a systemd unit), grant CAP_IPC_LOCK";
+fn lane_parts<V: Verbs>(
+    cx: &mut Context<V>,
+    index: usize,
+    sizes: &Sizes,
+) -> Result<LaneParts<V::Queue, V::Pool>, StartError> {
+    let count = sizes.buffers.0.iter().sum();
+    let huge = cx.config.huge_pages.then(|| cx.verbs.allocate_huge(count));
+    if let Some(Err(error)) = &huge {
+        let need = (u64::from(count) * Buffer::STRIDE as u64).div_ceil(MIB);
+        let text = format!(
+            "lane {index} has transparent huge pages instead of reserved ones ({error}): it needs \
+             {need} MiB of them, so raise vm.nr_hugepages"
+        );
+        cx.log.warn("huge", None, text);
+    }
+    let allocated = huge.filter(Result::is_ok).unwrap_or_else(|| cx.verbs.allocate(count));
+    let (pool, mut buffers) = allocated.map_err(|error| {
+        refused(format!("cannot allocate {count} buffers"), error, sizes.memory)
+    })?;
+    let roce_buffers = buffers.split_off(sizes.buffers[Side::Ib] as usize);
+    let (ours, mailbox) = mailboxes(cx.config.max_groups);
+    cx.lanes.add(ours);
+    Ok(LaneParts {
+        index,
+        pool,
+        buffers: PerSide([buffers, roce_buffers]),
+        credits: PerSide(sizes.sends.0.map(|sends| sends as usize)),
+        routes: cx.groups.routes(index),
+        mailbox,
+        limits: cx.lanes.limits.clone(),
+        stats: cx.stats.clone(),
+    })
+}
+
+/// Opens the port of `this` side, if it is up.
+fn open<V: Verbs>(
+    cx: &mut Context<V>,
+    this: &mut SideControl<V>,
+    other: Option<&SideControl<V>>,
+    inventory: &Inventory,
+    memory: LockedMemory,
+) -> Result<(), StartError> {
+    let side = this.side;
+    let info = &this.port.info;
+    if !info.active {
+        return Ok(());
+    }
+    let binding = this.port.bind(inventory, other.map(|it| &it.port.info.name));
+    let binding = binding.map_err(|error| StartError::Port(side, error))?;
+    let limit = info.limits.groups;
+    let receiving = cx.config.groups.iter().filter(|group| group.flow.accepts(side)).count();
+    if receiving > limit as usize {
+        let text = format!(
+            "{} receives at most {limit} groups, so not all {receiving} will join",
+            info.name
+        );
+        cx.log.warn("groups", side, text);
+    }
+    let step = format!(
+        "{side} side: cannot open {} at {} {}",
+        info.name, binding.interface, binding.address
+    );
+    match this.port.open(cx, inventory, binding) {
+        Ok(()) => this.opened(cx, other),
+        Err(OpenError::Verbs(error)) => return Err(refused(step, error, memory)),
+        // The subnet manager may yet mend it. The first step tries again, and logs the cause.
+        Err(_) => {}
+    }
+    Ok(())
+}
+
+fn refused(step: String, error: VerbsError, memory: LockedMemory) -> StartError {
+    StartError::Refused(format!("{step}: {}", memory.explain(error)))
+}

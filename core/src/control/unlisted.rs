@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Control;
+use super::context::Context;
 use crate::stats::{DropReason, Outcomes};
 use crate::verbs::Verbs;
 use crate::wire::Gid;
@@ -24,19 +24,17 @@ pub(super) struct UnlistedSenders {
     logged: BTreeMap<DropReason, Outcomes>,
 }
 
-impl<V: Verbs> Control<V> {
-    pub(super) fn log_unlisted_senders(&mut self, side: Side) {
-        let senders = &mut self.unlisted[side];
-        senders.named.retain(|_, at| self.now < *at + REMINDER);
-        let samples =
-            self.stats.lanes.iter().flat_map(|lane| lane.directions[side].unlisted.take());
+impl UnlistedSenders {
+    pub(super) fn log<V: Verbs>(&mut self, cx: &mut Context<V>, side: Side) {
+        self.named.retain(|_, at| cx.now < *at + REMINDER);
+        let samples = cx.stats.lanes.iter().flat_map(|lane| lane.directions[side].unlisted.take());
         for (reason, sender, group) in samples {
-            if senders.named.contains_key(&(reason, sender)) {
+            if self.named.contains_key(&(reason, sender)) {
                 continue;
             }
-            senders.named.insert((reason, sender), self.now);
-            let outcomes = self.stats.direction(side);
-            let before = senders.logged.insert(reason, outcomes).unwrap_or_default();
+            self.named.insert((reason, sender), cx.now);
+            let outcomes = cx.stats.direction(side);
+            let before = self.logged.insert(reason, outcomes).unwrap_or_default();
             // Another lane's line may have counted this packet.
             let count = outcomes.since(&before).dropped(reason).max(1);
             let sender = sender.to_ipv4().map_or(sender.to_string(), |it| it.to_string());
@@ -49,7 +47,7 @@ impl<V: Verbs> Control<V> {
                 "{count} arriving packets dropped as {reason}, such as one from {sender} to {group}. \
                  If that is another bridge, list it: --peer {sender}. If not, {remedy}"
             );
-            self.log.warn(reason.name(), side, text);
+            cx.log.warn(reason.name(), side, text);
         }
     }
 }

@@ -1,13 +1,16 @@
 //! What the control plane shows of itself, for a console.
 
 use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::sync::Arc;
 
-use super::Control;
-use crate::stats::Outcomes;
+use super::side::SideControl;
+use super::step::Phase;
+use super::{Control, Endpoint};
+use crate::telemetry::meter::Stall;
+use crate::telemetry::stats::{Outcomes, Stats};
 use crate::verbs::{GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError};
 use crate::wire::Gid;
-use crate::{Group, PerSide, Side, Time};
+use crate::{Config, Group, PerSide, Ring, Side, Time};
 
 /// Where a group's membership on one side stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,47 +78,57 @@ pub struct PortView {
     pub sends: u32,
 }
 
-/// What the last look saw of one worker.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Pulse {
-    turns: u64,
-    /// When it was first asked for a turn that it has not taken.
-    asked_at: Option<Time>,
-}
-
 impl<V: Verbs> Control<V> {
+    /// The settings in force.
+    pub fn config(&self) -> &Config {
+        &self.cx.config
+    }
+
+    /// The bridge's counters.
+    pub fn stats(&self) -> &Arc<Stats> {
+        &self.cx.stats
+    }
+
+    /// The backend, so that the caller can wait for its events.
+    pub fn verbs(&self) -> &V {
+        &self.cx.verbs
+    }
+
+    /// What the host has now.
+    pub fn inventory(&mut self) -> Result<Inventory, VerbsError> {
+        self.cx.verbs.inventory()
+    }
+
+    /// Whether every group is joined on both sides, and its lane is forwarding it.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready(_))
+    }
+
+    /// How often the bridge has gone from standby to active.
+    pub fn activations(&self) -> u64 {
+        self.cx.lanes.limits.lease.terms()
+    }
+
     /// The groups, in the order of their numbers.
     pub fn groups(&self) -> impl Iterator<Item = GroupView> {
-        self.groups.iter().map(|(id, slot)| GroupView {
+        self.cx.groups.iter().map(|(id, slot)| GroupView {
             id,
             group: slot.group,
             lane: slot.lane,
-            joins: PerSide::from_fn(|side| {
-                self.ports[side].as_ref().map(|_| self.joins[side].state(id))
-            }),
-            grants: PerSide::from_fn(|side| self.grant(side, id)),
-            fates: PerSide::from_fn(|side| slot.outcomes(id, side, &self.stats)),
-        })
-    }
-
-    fn grant(&self, side: Side, id: GroupId) -> Option<Grant> {
-        let path = self.joins[side].path(id)?;
-        (self.link_layer(side) == LinkLayer::InfiniBand).then(|| Grant {
-            lid: path.lid,
-            rate: path.static_rate,
-            service_level: path.service_level,
-            mtu: self.administrator[side].mtu(id),
+            joins: PerSide::from_fn(|side| self.sides[side].as_ref().map(|it| join_state(it, id))),
+            grants: PerSide::from_fn(|side| grant(self.sides[side].as_ref()?, id)),
+            fates: PerSide::from_fn(|side| slot.outcomes(id, side, &self.cx.stats)),
         })
     }
 
     /// How many groups are in service on `side`.
     pub fn joined(&self, side: Side) -> usize {
-        self.joins[side].in_service()
+        self.sides[side].as_ref().map_or(0, |side| side.attachments.count_in_service())
     }
 
     /// The port of `side`, unless that side is switched off.
     pub fn port(&self, side: Side) -> Option<PortView> {
-        let port = self.ports[side].as_ref()?;
+        let SideControl { port, queues, .. } = self.sides[side].as_ref()?;
         let binding = port.binding();
         Some(PortView {
             name: port.info.name.clone(),
@@ -124,53 +137,58 @@ impl<V: Verbs> Control<V> {
             address: binding.map(|it| it.address),
             gid: binding.map(|it| (it.gid, it.gid_index)),
             mtu: binding.map_or(0, |it| it.mtu),
-            receives: port.spec.receives,
-            sends: port.spec.sends,
+            receives: queues.spec.receives,
+            sends: queues.spec.sends,
         })
     }
 
-    /// The number of the queue pair that `lane` has on `side`, while it has one.
-    pub fn queue_number(&self, lane: usize, side: Side) -> Option<Qpn> {
-        self.lanes.get(lane)?.queues[side].number()
+    /// Each lane's ring on `side`, unless the side is switched off.
+    pub fn ring(&self, side: Side) -> Option<Ring> {
+        self.sides[side].as_ref().map(|side| side.port.ring)
     }
 
-    /// What the host has now.
-    pub fn inventory(&mut self) -> Result<Inventory, VerbsError> {
-        self.verbs.inventory()
+    /// The CPUs near the adapter of `side`, if the system says.
+    pub fn local_cpus(&self, side: Side) -> &[usize] {
+        self.sides[side].as_ref().map_or(&[], |side| &side.port.info.local_cpus)
+    }
+
+    /// The number of the QP that `lane` has on `side`, while it has one.
+    pub fn queue_number(&self, lane: usize, side: Side) -> Option<Qpn> {
+        self.sides[side].as_ref()?.queues.number(lane)
+    }
+
+    /// The hosts that `side` has lately sent unicast to.
+    pub fn endpoints(&self, side: Side) -> impl Iterator<Item = &Endpoint> {
+        self.sides[side].iter().flat_map(|side| side.unicast.endpoints())
+    }
+
+    /// The longest stalls of `worker` since the last [`zap`](Self::zap), as of the last step.
+    pub fn worst_stalls(&self, worker: usize) -> &[Stall] {
+        self.cx.history.worst_stalls(worker)
     }
 
     /// What the last step left to be done later, and when.
     pub fn timers(&self) -> impl Iterator<Item = (Time, Option<Side>, &'static str)> {
         self.timers.iter().copied()
     }
+}
 
-    /// Has the lanes forget their peaks. Counters never fall, so whoever shows them keeps a baseline.
-    pub fn zap(&mut self, now: Time) {
-        self.history.forget_stalls(now);
-        self.stats.lanes.iter().for_each(|lane| lane.streams.begin_epoch());
-        self.lanes.iter_mut().for_each(|lane| lane.zap());
+fn join_state<V: Verbs>(side: &SideControl<V>, id: GroupId) -> JoinState {
+    if side.attachments.is_in_service(id) {
+        JoinState::Joined
+    } else if side.joins.has_failed(id) || side.attachments.has_failed(id) {
+        JoinState::Failed
+    } else {
+        JoinState::Joining
     }
+}
 
-    /// The worker that has been silent longest since an earlier call, and for how long.
-    ///
-    /// Each call asks every worker for a turn, through [`poll_wake`](Self::poll_wake). One that is
-    /// busy gives it without noticing.
-    pub fn silent_worker(&mut self, now: Time) -> Option<(usize, Duration)> {
-        self.wake_workers();
-        self.take_pulses(now)
-    }
-
-    /// Compares each worker with the last look, and expects a turn of it by the next.
-    pub(super) fn take_pulses(&mut self, now: Time) -> Option<(usize, Duration)> {
-        let mut worst = None;
-        for (worker, pulse) in self.pulses.iter_mut().enumerate() {
-            let turns = self.stats.lanes[worker].turns.get();
-            if std::mem::replace(&mut pulse.turns, turns) != turns {
-                pulse.asked_at = None;
-            }
-            worst = worst.max(pulse.asked_at.map(|at| (now.since(at), worker)));
-            pulse.asked_at.get_or_insert(now);
-        }
-        worst.map(|(silence, worker)| (worker, silence))
-    }
+fn grant<V: Verbs>(side: &SideControl<V>, id: GroupId) -> Option<Grant> {
+    let path = side.joins.path(id)?;
+    (side.port.info.link_layer == LinkLayer::InfiniBand).then(|| Grant {
+        lid: path.lid,
+        rate: path.static_rate,
+        service_level: path.service_level,
+        mtu: side.administrator.mtu(id),
+    })
 }

@@ -50,6 +50,18 @@ pub(crate) enum Report<Q: Queue> {
     Synced,
 }
 
+impl<Q: Queue> Report<Q> {
+    /// The side that it is about, if just one.
+    pub(crate) fn side(&self) -> Option<Side> {
+        match *self {
+            Report::Address(side, ..) | Report::SendError(side, _) | Report::Retired(side, ..) => {
+                Some(side)
+            }
+            Report::Rules(_) | Report::Routes(_) | Report::Buffers(_) | Report::Synced => None,
+        }
+    }
+}
+
 /// The buffers that a destroyed queue held.
 pub(crate) struct Returned {
     pub(crate) receives: Vec<Buffer>,

@@ -5,12 +5,9 @@ use std::time::{Duration, Instant};
 
 use ib2roce_core::stats::Stats;
 use ib2roce_core::verbs::{PortName, Verbs};
-use ib2roce_core::{Control, GroupView, HealthIssue, LeaseState, Side, Time};
+use ib2roce_core::{Control, GroupView, HUNG_AFTER, HealthIssue, LeaseState, Side, Time};
 
 use crate::silence::Silence;
-
-/// A control thread that has missed its surveys for this long has hung.
-const HUNG: Duration = Duration::from_secs(3);
 
 /// One side that is switched on.
 #[derive(Debug)]
@@ -108,7 +105,7 @@ impl Board {
 
     /// For how long the control thread has been away, if that is too long.
     pub(crate) fn hung_for(&self, now: Time) -> Option<Duration> {
-        Some(now.since(self.survey.at)).filter(|&age| age >= HUNG)
+        Some(now.since(self.survey.at)).filter(|&age| age >= crate::PERIOD + HUNG_AFTER)
     }
 
     pub(crate) fn is_healthy(&self, now: Time) -> bool {

@@ -171,7 +171,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
 
     /// Returns when to step again, or `None` once the bridge has stopped.
     fn step(&mut self, now: Time, wish: Wish) -> Option<Time> {
-        let due = self.control.step(now);
+        let due = self.control.step_with_clock(|| self.clock.now());
         let petting = self.systemd.step(&mut self.control, now);
         let groups = self.console.settings().metrics_groups;
         let survey = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));

@@ -58,7 +58,7 @@ impl Systemd {
         let interval = notifier.watchdog_period()? / 4;
         if now >= self.next_check {
             self.next_check = now + interval;
-            let silent = control.silent_worker(now).filter(|&(_, silence)| silence >= interval / 2);
+            let silent = control.hung_worker(now);
             match silent {
                 None => notifier.pet(),
                 Some((worker, _)) if !self.hung => error!("worker {worker} does not respond"),

@@ -1,4 +1,4 @@
-//! A CQ that ignores overruns, and is lapped.
+//! A CQ that ignores overruns, and has one.
 
 use ib2roce_backend_sim::Profile;
 use ib2roce_core::verbs::Cq;

@@ -235,7 +235,7 @@ fn a_broken_queue_is_replaced_at_once_without_a_rejoin_and_spares_the_other_lane
         let mut scenario = struck(ms(1), fault);
         (scenario.profile, scenario.config.lanes) = (profile, 2);
         let run = run(&scenario);
-        assert_eq!(run.count(&format!("InfiniBand: replacing the queue of lane 1: {cause}")), 1);
+        assert_eq!(run.count(&format!("InfiniBand: replacing the QP of lane 1: {cause}")), 1);
         assert!(run.outage() < us(100) && run.lost()[0] > 0, "{:?}", run.outage());
         assert!(Side::BOTH.into_iter().all(|side| run.spared(side)[0] && run.spared(side)[2]));
         let port = run.stats.port(Side::Ib);
@@ -247,7 +247,7 @@ fn a_broken_queue_is_replaced_at_once_without_a_rejoin_and_spares_the_other_lane
 fn a_completion_that_vanishes_is_noticed_by_the_next() {
     let run = run(&struck(ms(100), Fault::LostCompletion(Side::Ib)));
     assert_eq!(
-        run.count("replacing the queue of lane 0: polling receives failed: completions were lost"),
+        run.count("replacing the QP of lane 0: polling receives failed: completions were lost"),
         1
     );
     assert_eq!((run.lost()[0], run.from(Side::Ib).lost_with_queue), (2, 2));
@@ -267,7 +267,7 @@ fn a_queue_that_keeps_failing_is_replaced_ever_more_slowly_until_one_lasts() {
         .extend((0..1000).chain([3500, 3501]).map(|n| (ms(n), Fault::QueueError(Side::Roce, 0))));
     let run = run(&scenario);
     assert!((9..=12).contains(&run.stats.port(Side::Roce).queue_failures.get()));
-    let builds = run.times("RoCE: lane 0 has queue pair");
+    let builds = run.times("RoCE: lane 0 has QP");
     let [.., last_but_one, last] = builds[..] else { panic!() };
     assert!(
         builds[1].since(builds[0]) < ms(1)

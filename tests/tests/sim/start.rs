@@ -32,10 +32,10 @@ fn each_step_can_fail_with_a_clear_error_and_leave_nothing_behind() {
         "InfiniBand side: cannot open sim_ib:1 at ib0 192.0.2.1: rdma_init_qp_attr",
         "RoCE side: cannot open sim_roce:1",
         "RoCE side: cannot open sim_roce:1",
-        "InfiniBand side: cannot create a queue: ibv_reg_mr could not lock memory",
+        "InfiniBand side: cannot create a QP: ibv_reg_mr could not lock memory",
         "ibv_create_cq could not lock memory. The memlock limit is unlimited",
         "ibv_create_qp could not lock memory. The memlock limit is unlimited",
-        "RoCE side: cannot create a queue",
+        "RoCE side: cannot create a QP",
         "the bridge needs about 6 MiB",
         "Free some of the host's or the cgroup's memory",
     ];
