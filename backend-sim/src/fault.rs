@@ -82,6 +82,26 @@ pub enum Fault {
     ManagerEnd(Duration),
     /// The subnet manager drops one membership, picked by number, and tells nobody.
     DroppedMembership(usize),
+    /// A fault of the first (0) or second (1) host of a [failover pair](crate::SecondBridge::Failover).
+    Failover(usize, FailoverFault, Duration),
+}
+
+/// What can go wrong in the election of a failover pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FailoverFault {
+    /// keepalived does not run, and then carries on.
+    KeepalivedStopped,
+    /// keepalived is dead, and then starts again.
+    KeepalivedKilled,
+    /// The follower does not run, and then carries on.
+    FollowerStopped,
+    /// The follower is dead, and then starts again.
+    FollowerKilled,
+    /// The follower's commands reach the bridge only afterwards.
+    CommandsDelayed,
+    /// Adverts are lost both ways. That makes both bridges active, so the soak never draws it.
+    VrrpPartition,
 }
 
 impl Fault {
@@ -121,6 +141,7 @@ impl Fault {
             | PartitionLoss(span)
             | LimitedMembership(span)
             | ManagerEnd(span)
+            | Failover(.., span)
             | Reordering(_, span) => span,
             _ => Duration::ZERO,
         }
@@ -198,6 +219,8 @@ hazards! {
     PkeyViolation "pkey_violation",
     ManagerEnd "manager_end",
     DroppedMembership "dropped_membership",
+    FailoverFault "failover_fault",
+    Takeover "takeover",
 }
 
 /// How often each [`Hazard`] took effect.

@@ -37,7 +37,7 @@ mod scheduler;
 mod world;
 
 pub use fabric::Fabric;
-pub use fault::{Fault, Hazard, Hazards};
+pub use fault::{FailoverFault, Fault, Hazard, Hazards};
 pub use host::{Host, SimAddress, SimQueueControl};
 pub use network::{Network, Networks, Rate, RateError};
 pub use pool::SimPool;

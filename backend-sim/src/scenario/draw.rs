@@ -13,7 +13,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng, TryRng};
 
 use super::{Load, Pattern, Payload, Scenario, SecondBridge};
-use crate::{Costs, Fault, Network, Networks, Profile, Rate};
+use crate::{Costs, FailoverFault, Fault, Network, Networks, Profile, Rate};
 
 /// Integers only, so that a seed means the same on every machine.
 struct Dice<'a>(Entropy<'a>);
@@ -103,6 +103,9 @@ impl Scenario {
         let sizes = scenario.reconfigurations.iter().map(|(_, groups)| groups.len());
         scenario.config.max_groups =
             sizes.fold(scenario.config.groups.len(), usize::max) + dice.pick(&[0, 0, 1, 8]);
+        if second_bridge != Some(SecondBridge::PgmOrigin) && dice.one_in(12) {
+            dice.make_failover_pair(&mut scenario);
+        }
         // A port that has never been open has no interface to keep to.
         if scenario.down_at_start != PerSide::default() {
             let moves =
@@ -152,6 +155,28 @@ impl Dice<'_> {
     fn span(&mut self, duration: Duration) -> Duration {
         let longest = if self.one_in(4) { 2_000_000_000 } else { duration.as_nanos() as u64 };
         Duration::from_nanos(self.spread((longest / 256).max(1)..=longest))
+    }
+
+    /// An election takes most of a second, so the same packets and faults are spread over several.
+    fn make_failover_pair(&mut self, scenario: &mut Scenario) {
+        use FailoverFault::*;
+        scenario.second_bridge = Some(SecondBridge::Failover);
+        let stretch = (5_000_000_000 / scenario.duration.as_nanos().max(1)).max(1) as u32;
+        scenario.duration *= stretch;
+        for load in scenario.loads.0.iter_mut().flatten() {
+            load.rate = Rate::new(load.rate.bits() / u64::from(stretch));
+            load.strays = false;
+        }
+        scenario.faults.iter_mut().for_each(|(at, _)| *at *= stretch);
+        scenario.reconfigurations.iter_mut().for_each(|(at, _)| *at *= stretch);
+        let kinds =
+            [KeepalivedStopped, KeepalivedKilled, FollowerStopped, FollowerKilled, CommandsDelayed];
+        for _ in 0..self.spread(1..=16) {
+            let at = Duration::from_millis(self.0.random_range(0..5000));
+            let span = Duration::from_millis(self.0.random_range(1..1500));
+            let fault = Fault::Failover(self.pick(&[0, 1]), self.pick(&kinds), span);
+            scenario.faults.push((at, if self.one_in(6) { Fault::Stall(span) } else { fault }));
+        }
     }
 
     fn profile(&mut self) -> Profile {

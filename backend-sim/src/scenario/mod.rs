@@ -1,6 +1,8 @@
 //! Whole runs: a bridge, traffic, faults and checkers.
 
 mod draw;
+mod election;
+mod failover;
 mod node;
 mod outcome;
 mod run;
@@ -61,15 +63,18 @@ impl Load {
     }
 }
 
-/// How two active bridges on the same networks recognise each other's packets on RoCE.
+/// How two bridges share the same networks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SecondBridge {
-    /// Each lists the other as a peer.
+    /// Both are active, and each lists the other as a peer.
     Peers,
-    /// Only by the origin of PGM packets, so every group must have the format `PORT`, and every
-    /// packet must be PGM with some data.
+    /// Both are active, and only the origin check stops loops. So every group must have the format
+    /// `PORT`, and every packet must be PGM with some data.
     PgmOrigin,
+    /// Both are peers on standby, and the [failover policy](ib2roce_core::failover) elects one under
+    /// a model of keepalived. The run fails if both ever hold a lease.
+    Failover,
 }
 
 /// What a running [`Scenario`] tells its observer.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ib2roce_core::{Config, Group, PerSide, PortChoice, Side};
 
+use super::failover::Failover;
 use super::node::Node;
 use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
@@ -19,6 +20,7 @@ struct Run<'a> {
     scenario: &'a Scenario,
     fabric: Fabric,
     bridges: Vec<Node>,
+    failover: Option<Failover>,
     observer: &'a mut dyn FnMut(Observation<'_>),
 }
 
@@ -30,6 +32,7 @@ pub(super) fn run(
         scenario,
         fabric: Fabric::new(scenario.networks, scenario.seed),
         bridges: Vec::new(),
+        failover: None,
         observer,
     };
     run.start()?;
@@ -80,7 +83,8 @@ impl Run<'_> {
             }
             Some(choice)
         });
-        if self.scenario.second_bridge == Some(SecondBridge::Peers) {
+        config.standby |= self.scenario.second_bridge == Some(SecondBridge::Failover);
+        if self.scenario.second_bridge.is_some_and(|it| it != SecondBridge::PgmOrigin) {
             let ids = (0..hosts).flat_map(|host| Side::BOTH.map(|side| AdapterId::new(host, side)));
             config.peers.extend(ids.map(|id| ib2roce_core::wire::Gid::from(id.address())));
         }
@@ -117,6 +121,9 @@ impl Run<'_> {
             let bridge = ib2roce_core::start(host, &config, self.fabric.now())?;
             self.bridges
                 .push(Node { process: Process::new(bridge, ()), reloads: Default::default() });
+        }
+        if scenario.second_bridge == Some(SecondBridge::Failover) {
+            self.failover = Some(Failover::new(self.fabric.now()));
         }
         if scenario.cold_start {
             return Ok(());
@@ -215,6 +222,7 @@ impl Run<'_> {
         let scenario = self.scenario;
         let calm = !scenario.reconfigurations.is_empty()
             && !scenario.cold_start
+            && self.failover.is_none()
             && scenario.faults.iter().all(|(_, fault)| fault.is_harmless());
         for bridge in &self.bridges {
             let outcomes =
@@ -257,7 +265,10 @@ impl Run<'_> {
                 world.start_sender(side, Load::new(rate, Pattern::Steady(32)), stops);
             }
             self.run_until(ends, |_, _| false)?;
-            let silent = self.bridges.iter().find_map(|bridge| bridge.silent_group(began));
+            let silent = match &self.failover {
+                Some(failover) => self.bridges[failover.active.unwrap_or(0)].silent_group(began),
+                None => self.bridges.iter().find_map(|bridge| bridge.silent_group(began)),
+            };
             if silent.is_none() && self.bridges.iter().all(|bridge| bridge.control().is_ready()) {
                 return Ok(self.now().since(began));
             }
@@ -273,6 +284,7 @@ impl Run<'_> {
 
     fn stop(&mut self) -> Result<(), Failure> {
         self.say("the bridge is told to stop");
+        self.failover = None;
         let now = self.now();
         for bridge in &mut self.bridges {
             bridge.process.bridge.control.stop();
@@ -317,8 +329,13 @@ impl Run<'_> {
             if is_done || world.now >= deadline {
                 return Ok(is_done);
             }
+            let now = world.now;
             drop(world);
-            self.fabric.step(deadline, &mut self.bridges);
+            match &mut self.failover {
+                Some(it) if it.next_tick <= now => it.tick(&self.fabric, &mut self.bridges),
+                Some(it) => self.fabric.step(deadline.min(it.next_tick), &mut self.bridges),
+                None => self.fabric.step(deadline, &mut self.bridges),
+            }
         }
     }
 }

@@ -94,6 +94,10 @@ impl World {
                 *name = name.strip_prefix("feed_").map_or(format!("feed_{name}"), str::to_owned);
                 self.journal.hazards.note(Hazard::InterfaceRename);
             }
+            Fault::Failover(host, fault, _) => {
+                self.failover_faults.push((host, fault, until));
+                self.journal.hazards.note(Hazard::FailoverFault);
+            }
             // The rest are InfiniBand's alone.
             _ if !self.is_infiniband(on(Side::Ib)) => {}
             Fault::InterfaceDown(_) => {

@@ -45,7 +45,7 @@ pub(crate) use roster::Roster;
 pub(crate) use traffic::Sender;
 pub(crate) use wire::Wire;
 
-use crate::{Costs, Failure, Fault, Hazards, Networks, Profile};
+use crate::{Costs, FailoverFault, Failure, Fault, Hazards, Networks, Profile};
 
 /// The first violation is the one that matters. A few more help to understand it.
 const MOST_VIOLATIONS: usize = 16;
@@ -152,6 +152,8 @@ pub(crate) struct World {
     pub(crate) wire: Option<Wire>,
     /// The CPU time of all calls so far.
     pub(crate) spent: Span,
+    /// The faults of a failover pair, each with its host and its end.
+    pub(crate) failover_faults: Vec<(usize, FailoverFault, Instant)>,
     /// How many workers run side by side. The clock moves by each call's cost divided by this.
     pub(crate) threads: u64,
     rng: Xoshiro256PlusPlus,
@@ -188,6 +190,7 @@ impl World {
             audit: None,
             wire: None,
             spent: Span::default(),
+            failover_faults: Vec::new(),
             threads: 0,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
             weather: PerSide::default(),
