@@ -260,7 +260,7 @@ fn vrrp_the_standby_takes_over_from_a_bridge_that_fails() {
 
 #[test]
 #[ignore = "needs keepalived"]
-fn vrrp_the_standby_takes_over_from_a_keepalived_or_follower_that_fails() {
+fn vrrp_the_standby_takes_over_from_a_keepalived_that_fails() {
     let mut pair = Pair::start();
     let signal = |process, signal| move |host: &mut Host| host.signal(process, signal);
     let kill_both = |host: &mut Host| killpg(host.pid("parent").unwrap(), SIGKILL).unwrap();
@@ -272,12 +272,15 @@ fn vrrp_the_standby_takes_over_from_a_keepalived_or_follower_that_fails() {
     std::thread::sleep(SETTLING);
     pair.settle();
     pair.fail_over("its child stopped", signal("child", SIGSTOP), signal("child", SIGCONT));
-    if pair.0[0].namespace.mapped {
-        // There keepalived may not call `setgroups`, and then counts a script as passed unrun.
-        println!("follower killed: left out, as it takes root");
-    } else {
-        pair.fail_over("follower killed", |host| host.follower = None, Host::start_follower);
-    }
+}
+
+#[test]
+#[ignore = "needs keepalived and root"]
+fn vrrp_as_root_the_standby_takes_over_from_a_follower_that_is_killed() {
+    let mut pair = Pair::start();
+    // In a user namespace keepalived may not call `setgroups`, and counts a script as passed unrun.
+    assert!(!pair.0[0].namespace.mapped, "this test needs root: add `--skip vrrp_as_root`");
+    pair.fail_over("follower killed", |host| host.follower = None, Host::start_follower);
 }
 
 #[test]

@@ -95,9 +95,24 @@ fn cores_measures_a_stop_and_zap_forgets_it() {
 }
 
 #[test]
-fn a_worker_has_its_cpu_to_itself_no_signals_and_locked_memory() {
-    let (site, mut others) = (Site::new(), allowed().unwrap());
+fn a_worker_is_pinned_and_has_no_signals_and_locked_memory() {
+    let mut others = allowed().unwrap();
     let cpu = if others.len() > 1 { others.pop().unwrap() } else { others[0] };
+    check_threads(cpu, &others);
+}
+
+#[test]
+#[ignore = "needs two CPUs"]
+fn on_two_cpus_a_worker_has_one_to_itself() {
+    let mut others = allowed().unwrap();
+    let cpu = others.pop().unwrap();
+    assert!(!others.is_empty(), "this test needs two CPUs: add `--skip on_two_cpus`");
+    check_threads(cpu, &others);
+}
+
+/// Starts a bridge with its worker on `cpu`, which must leave its other threads on `others`.
+fn check_threads(cpu: usize, others: &[usize]) {
+    let site = Site::new();
     let bridge = site.start(&format!("-k 1 --cpus {cpu}"));
     assert!(threads(&bridge).len() >= 4);
     for (name, task) in threads(&bridge) {
