@@ -4,6 +4,9 @@
 //! calls that can wait for another host or program, a query of the subnet administrator and
 //! `rdma_resolve_route`, are made on threads of their own.
 //!
+//! Imports point one way: `port` (joins, unicast and events) uses `queue` (CQs and QPs), which uses
+//! `device` (devices, PDs and memory), which uses `sys`.
+//!
 //! Every object holds what it depends on, which fixes the order of destruction:
 //!
 //! ```text
@@ -12,28 +15,10 @@
 //!   └─> address ─┴─> domain (PD, rdma_cm id, event channel) <── open side
 //! ```
 
-mod attributes;
-mod background;
-mod chain;
-mod clock;
-mod cq;
-mod domain;
-mod events;
-mod extended;
-mod interfaces;
-mod inventory;
-mod layout;
-mod os;
-mod pair;
-mod poll;
-mod pool;
+mod device;
 mod port;
-mod probe;
 mod queue;
-mod thread_domain;
-mod udev;
-mod umad;
-mod unicast;
+mod sys;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -44,14 +29,15 @@ use ib2roce_core::verbs::{
 };
 use ib2roce_core::{PerSide, Side};
 
-use domain::{Address, Domain};
-use events::Events;
-use inventory::Scanner;
-use pair::QueueControl;
-use pool::Pool;
-use port::Port;
-use queue::Queue;
-use unicast::Unicast;
+use crate::device::domain::{Address, Domain};
+use crate::device::inventory::Scanner;
+use crate::device::pool::Pool;
+use crate::device::probe;
+use crate::port::Port;
+use crate::port::events::Events;
+use crate::port::unicast::Unicast;
+use crate::queue::Queue;
+use crate::queue::queue_pair::QueueControl;
 
 /// The host's RDMA devices.
 ///
@@ -173,7 +159,7 @@ impl Verbs for Rdma {
         mut queue: Queue,
         control: QueueControl,
     ) -> Result<Remains<Address>, NotDestroyed<Self>> {
-        match queue.destroy_pair(&control) {
+        match queue.destroy_qp(&control) {
             Ok(remains) => {
                 self.events.forget_queue(queue.identity());
                 Ok(remains)

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use ib2roce_core::verbs::{Cq, Errno, Feature, Features, Moderation, QueueError, VerbsError};
 use rdma_sys::*;
 
-use crate::domain::Domain;
-use crate::extended;
-use crate::os::{
+use crate::device::domain::Domain;
+use crate::queue::poll::{Poller, Sink};
+use crate::sys::extended;
+use crate::sys::os::{
     check_code, check_pinned, check_pointer, is_refusal, last_errno, returned_errno,
     set_nonblocking,
 };
-use crate::poll::{Poller, Sink};
 
 /// The features that take an extended CQ. Of two that do not go together, the later is blamed.
 const EXTENDED: [Feature; 3] =

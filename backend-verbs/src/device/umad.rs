@@ -12,8 +12,9 @@ use ib2roce_core::verbs::{Errno, Lid, MemberRecord, Pkey, PortName, VerbsError};
 use ib2roce_core::wire::Gid;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::inventory::{mtu_bytes, read_hex};
-use crate::os::failed;
+use crate::device::attributes::mtu_bytes;
+use crate::device::sysfs::read_hex;
+use crate::sys::os::failed;
 
 const CLASS: &str = "/sys/class/infiniband_mad";
 

@@ -2,8 +2,6 @@
 
 use rdma_sys::{ibv_device_attr, ibv_port_attr};
 
-use crate::inventory::mtu_bytes;
-
 type Attributes = Vec<(&'static str, String)>;
 
 /// Each field under its own name, formatted as given.
@@ -11,6 +9,11 @@ macro_rules! fields {
     ($from:ident, $format:literal, $($field:ident)*) => {
         [$((stringify!($field), format!($format, $from.$field))),*]
     };
+}
+
+/// The bytes that an `ibv_mtu` stands for.
+pub(crate) fn mtu_bytes(code: u32) -> u16 {
+    if (1..=5).contains(&code) { 128 << code } else { 0 }
 }
 
 pub(crate) fn of_device(device: &ibv_device_attr) -> Attributes {

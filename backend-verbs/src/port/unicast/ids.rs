@@ -13,9 +13,9 @@ use ib2roce_core::verbs::{EndpointId, Errno, Qpn, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
-use crate::background::Background;
-use crate::domain::{Address, Domain};
-use crate::os::{check_errno, check_pointer, last_errno, returned_errno, set_nonblocking};
+use crate::device::domain::{Address, Domain};
+use crate::sys::background::Background;
+use crate::sys::os::{check_errno, check_pointer, last_errno, returned_errno, set_nonblocking};
 
 /// For a lookup's first step. The kernel can miss a quick ARP reply, and then looks again only when
 /// this is up. A slower reply is there for the next lookup.

@@ -18,7 +18,7 @@ use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
 };
 
-use crate::os::failed;
+use crate::sys::os::failed;
 
 /// The sizes of `nlmsghdr`, `ifinfomsg` and `ifaddrmsg`.
 const NETLINK_HEADER: usize = 16;

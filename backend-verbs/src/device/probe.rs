@@ -4,7 +4,7 @@ use std::{mem, ptr, slice};
 
 use rdma_sys::*;
 
-use crate::inventory::device_name;
+use crate::device::sysfs::device_name;
 
 /// Whether `device` creates a UD QP of so many `receives`.
 pub(crate) fn takes_receives(device: &str, receives: u32) -> bool {

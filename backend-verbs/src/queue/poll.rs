@@ -6,9 +6,9 @@ use std::mem;
 use ib2roce_core::verbs::{Errno, Immediate, Qpn, QueueError, Status};
 use rdma_sys::*;
 
-use crate::domain::Domain;
-use crate::extended;
-use crate::os::returned_errno;
+use crate::device::domain::Domain;
+use crate::sys::extended;
+use crate::sys::os::returned_errno;
 
 /// A plain poll fills at most a page.
 const POLL_BATCH: usize = 4096 / size_of::<ibv_wc>();

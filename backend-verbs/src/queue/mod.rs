@@ -1,4 +1,9 @@
-//! The packet path.
+//! The packet path: a QP with its two CQs.
+
+mod chain;
+mod cq;
+mod poll;
+pub(crate) mod queue_pair;
 
 use std::fmt;
 use std::mem::MaybeUninit;
@@ -12,19 +17,19 @@ use ib2roce_core::verbs::{
 };
 use rdma_sys::{ibv_recv_wr, ibv_send_wr, ibv_wc_flags};
 
-use crate::chain::{CHAIN, Chain};
-use crate::clock::Clock;
-use crate::cq::{Channel, CompletionQueue};
-use crate::domain::{Address, Domain, Registration};
-use crate::os::is_refusal;
-use crate::pair::{Pair, QueueControl, Shared};
-use crate::poll::{Entry, Sink};
-use crate::pool::{Pool, Slots};
+use crate::device::clock::Clock;
+use crate::device::domain::{Address, Domain, Registration};
+use crate::device::pool::{Pool, Slots};
+use crate::queue::chain::{CHAIN, Chain};
+use crate::queue::cq::{Channel, CompletionQueue};
+use crate::queue::poll::{Entry, Sink};
+use crate::queue::queue_pair::{QueueControl, QueuePair, Shared};
+use crate::sys::os::is_refusal;
 
 /// The data half of a queue. Dropping it detaches and destroys the QP.
 pub struct Queue {
     // Fields are dropped in this order: the QP before all that it uses, the CQs before the channel.
-    pair: Pair,
+    qp: QueuePair,
     receives: ReceiveLedger,
     sends: SendLedger<Address>,
     receive_chain: Chain<ibv_recv_wr>,
@@ -60,23 +65,23 @@ impl Queue {
             receive_cq.moderate(spec.moderation)?;
         }
         let send_cq = CompletionQueue::new(&channel, Cq::Send, spec.send_entries, features)?;
-        let pair = Pair::new(domain, &receive_cq, &send_cq, spec).map_err(|error| {
+        let qp = QueuePair::new(domain, &receive_cq, &send_cq, spec).map_err(|error| {
             // A device with real-time stamps only accepts a timestamped CQ, and refuses its QP.
             let works_unstamped = || {
                 let unstamped = features.without(Feature::Timestamps);
                 let cq =
                     CompletionQueue::new(&channel, Cq::Receive, spec.receive_entries, unstamped);
-                let pair = cq.and_then(|cq| Pair::new(domain, &cq, &send_cq, spec).map(drop));
-                matches!(pair, Ok(()) | Err(VerbsError::Unsupported(_)))
+                let qp = cq.and_then(|cq| QueuePair::new(domain, &cq, &send_cq, spec).map(drop));
+                matches!(qp, Ok(()) | Err(VerbsError::Unsupported(_)))
             };
             let stamps_at_fault = clock.is_some() && is_refusal(&error) && works_unstamped();
             if stamps_at_fault { VerbsError::Unsupported(Feature::Timestamps) } else { error }
         })?;
-        let control = QueueControl::of(&pair);
+        let control = QueueControl::of(&qp);
         let queue = Queue {
             // SAFETY: the QP is live.
-            number: Qpn(unsafe { pair.raw().as_ref().qp_num }),
-            pair,
+            number: Qpn(unsafe { qp.raw().as_ref().qp_num }),
+            qp,
             // Made last, when the adapter has refused any absurd depth.
             receives: ReceiveLedger::new(pool.id(), spec),
             sends: SendLedger::new(pool.id(), spec),
@@ -96,23 +101,23 @@ impl Queue {
     pub(crate) fn identity(&self) -> Identity {
         Identity {
             number: self.number,
-            qp: self.pair.raw().addr().get(),
+            qp: self.qp.raw().addr().get(),
             cqs: [self.receive_cq.raw().addr(), self.send_cq.raw().addr()],
             domain: Arc::as_ptr(&self.registration.domain).addr(),
-            shared: Arc::downgrade(self.pair.shared()),
+            shared: Arc::downgrade(self.qp.shared()),
         }
     }
 
     /// Destroys the QP and empties the ledgers. After `Ok` the queue must not post again.
-    pub(crate) fn destroy_pair(
+    pub(crate) fn destroy_qp(
         &mut self,
         control: &QueueControl,
     ) -> Result<Remains<Address>, VerbsError> {
-        if !control.controls(&self.pair) {
+        if !control.controls(&self.qp) {
             return Err(VerbsError::Misuse("the halves belong to different queues"));
         }
         // A device that waits to be removed still insists that groups are detached.
-        self.pair.destroy(self.registration.domain.is_lost())?;
+        self.qp.destroy(self.registration.domain.is_lost())?;
         Ok(self.sends.remains(&mut self.receives))
     }
 
@@ -126,7 +131,7 @@ impl Queue {
             });
         // SAFETY: the QP is live. The ledger has checked that the slots are in the registered
         // pool, and keeps the handles of those accepted until they complete.
-        let (accepted, posted) = unsafe { self.receive_chain.post(self.pair.raw(), ready) };
+        let (accepted, posted) = unsafe { self.receive_chain.post(self.qp.raw(), ready) };
         self.receives.record(buffers.drain(..accepted));
         posted.and(admitted)
     }
@@ -139,14 +144,14 @@ impl Queue {
         count: usize,
     ) -> Result<(), QueueError> {
         let (slots, inline, links) =
-            (self.pool.slots(), self.pair.inline_limit(), self.send_chain.links());
+            (self.pool.slots(), self.qp.inline_limit(), self.send_chain.links());
         let (ready, admitted) =
             self.sends.admit_all(&sends[..count.min(CHAIN)], |at, id, send, address| {
                 links.set(at, id, slots.of(&send.buffer), send, address, inline)
             });
         // SAFETY: as for receives. The ledger has also checked the lengths, and keeps the
         // addresses while a send uses them.
-        let (accepted, posted) = unsafe { self.send_chain.post(self.pair.raw(), ready) };
+        let (accepted, posted) = unsafe { self.send_chain.post(self.qp.raw(), ready) };
         self.sends.record(sends.drain(..accepted));
         posted.and(admitted)
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use rdma_sys::{ibv_dealloc_pd, ibv_pd, ibv_td};
 
-use crate::domain::Domain;
-use crate::extended;
+use crate::device::domain::Domain;
+use crate::sys::extended;
 
 /// A thread domain, wrapped in a parent domain. It must be dropped after its QP.
 ///

@@ -8,7 +8,7 @@ use ib2roce_core::verbs::{Errno, VerbsError};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::SigSet;
 
-use crate::os::failed;
+use crate::sys::os::failed;
 
 /// A call that never returns keeps its thread, so their number in the process is limited.
 const MOST_THREADS: usize = 64;

@@ -14,8 +14,8 @@ use ib2roce_core::verbs::{
 };
 use ib2roce_core::wire::PREFIX_LEN;
 
-use crate::domain::{Address, Domain, Registration};
-use crate::pool::Pool;
+use crate::device::domain::{Address, Domain, Registration};
+use crate::device::pool::Pool;
 use crate::queue::Queue;
 use ids::Ids;
 

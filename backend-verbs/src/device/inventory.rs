@@ -1,8 +1,6 @@
 //! Lists the host's RDMA ports and network interfaces.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
-use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::{fs, mem, slice};
 
@@ -12,10 +10,12 @@ use ib2roce_core::verbs::{
 use ib2roce_core::wire::Gid;
 use rdma_sys::*;
 
-use crate::events::discard_unwatched;
-use crate::interfaces;
-use crate::os::failed;
-use crate::udev::{self, Arrivals};
+use crate::device::async_event::discard_unwatched;
+use crate::device::attributes::{self, mtu_bytes};
+use crate::device::interfaces;
+use crate::device::sysfs::{device_directory, device_name};
+use crate::device::udev::Arrivals;
+use crate::sys::os::failed;
 
 // The header calls this from an inline function, so `rdma-sys` does not bind it.
 unsafe extern "C" {
@@ -113,7 +113,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         (device, device_name(context), device_directory(context))
     };
     let mut template = PortInfo::default();
-    template.device_attributes = crate::attributes::of_device(&device);
+    template.device_attributes = attributes::of_device(&device);
     template.limits.work_requests = device.max_qp_wr.try_into().unwrap_or(0);
     template.limits.completions = device.max_cqe.try_into().unwrap_or(0);
     template.limits.groups = device.max_mcast_grp.try_into().unwrap_or(0);
@@ -134,7 +134,7 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         port.active = state.state == ibv_port_state::IBV_PORT_ACTIVE;
         port.mtu = mtu_bytes(state.active_mtu);
         port.pkey_violations = state.bad_pkey_cntr.try_into().unwrap_or(u16::MAX);
-        port.port_attributes = crate::attributes::of_port(&state);
+        port.port_attributes = attributes::of_port(&state);
         gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
         ports.push(port);
     }
@@ -146,16 +146,6 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         }
     }
     Some(ports)
-}
-
-/// The bytes that an `ibv_mtu` stands for.
-pub(crate) fn mtu_bytes(code: u32) -> u16 {
-    if (1..=5).contains(&code) { 128 << code } else { 0 }
-}
-
-/// A sysfs file that holds a number such as `0x8001`.
-pub(crate) fn read_hex(path: &Path) -> Option<u16> {
-    u16::from_str_radix(fs::read_to_string(path).ok()?.trim_end().strip_prefix("0x")?, 16).ok()
 }
 
 /// The entries in use on all ports, in one system call.
@@ -189,26 +179,6 @@ fn gid_entry(entry: &ibv_gid_entry, names: &Names) -> Option<GidEntry> {
     }
     let netdev = names.get(&entry.ndev_ifindex).cloned();
     Some(GidEntry { index: entry.gid_index, gid, kind, netdev })
-}
-
-/// # Safety
-/// The context must be open.
-pub(crate) unsafe fn device_name(context: *mut ibv_context) -> String {
-    // SAFETY: an open context keeps its device, whose names end in a NUL.
-    let [node, first_name] = unsafe {
-        let device = &*(*context).device;
-        [&device.dev_name, &device.name].map(|name| CStr::from_ptr(name.as_ptr()).to_string_lossy())
-    };
-    udev::current_name(&node).unwrap_or_else(|| first_name.into_owned())
-}
-
-/// The device's directory in sysfs.
-///
-/// # Safety
-/// The context must be open.
-pub(crate) unsafe fn device_directory(context: *mut ibv_context) -> PathBuf {
-    // SAFETY: the context is open.
-    Path::new("/sys/class/infiniband").join(unsafe { device_name(context) })
 }
 
 #[cfg(test)]

@@ -1,5 +1,8 @@
 //! An open side: its memberships, its registrations, and the events of its rdma_cm id.
 
+pub(crate) mod events;
+pub(crate) mod unicast;
+
 use std::collections::HashMap;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,15 +17,15 @@ use ib2roce_core::wire::Gid;
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
-use crate::background::Background;
-use crate::domain::{Domain, Registration};
-use crate::layout::SockaddrIb;
-use crate::os::{check_errno, returned_errno};
-use crate::pair::QueueControl;
-use crate::pool::Pool;
+use crate::device::domain::{Domain, Registration};
+use crate::device::pool::Pool;
+use crate::device::umad::Umad;
+use crate::port::unicast::Unicast;
+use crate::queue::queue_pair::QueueControl;
 use crate::queue::{Identity, Queue};
-use crate::umad::Umad;
-use crate::unicast::Unicast;
+use crate::sys::background::Background;
+use crate::sys::layout::SockaddrIb;
+use crate::sys::os::{check_errno, returned_errno};
 
 #[derive(Debug)]
 struct Join {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rdma_sys::{ibv_values_ex, ibv_values_mask};
 
-use crate::domain::Domain;
-use crate::extended;
+use crate::device::domain::Domain;
+use crate::sys::extended;
 
 /// How to read a device's timestamps.
 #[derive(Clone, Copy, Debug)]

@@ -12,11 +12,12 @@ use ib2roce_core::verbs::{Errno, Feature, Path, Pkey, PortName, VerbsError};
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
 use rdma_sys::*;
 
-use crate::inventory::{device_directory, device_name, mtu_bytes, read_hex};
-use crate::os::{
+use crate::device::attributes::mtu_bytes;
+use crate::device::pool::Pool;
+use crate::device::sysfs::{device_directory, device_name, read_hex};
+use crate::sys::os::{
     check_code, check_errno, check_pinned, check_pointer, is_refusal, set_nonblocking,
 };
-use crate::pool::Pool;
 
 /// An rdma_cm id that is bound to a port, with its own event channel and a PD.
 ///

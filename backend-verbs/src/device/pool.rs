@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ib2roce_core::verbs::{self, Buffer, Errno, PoolId, VerbsError};
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
-use crate::os::failed;
+use crate::sys::os::failed;
 
 const HUGE_PAGE: usize = 2 << 20;
 

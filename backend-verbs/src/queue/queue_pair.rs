@@ -9,11 +9,11 @@ use ib2roce_core::verbs::{Errno, Feature, Features, Lid, Path, QueueSpec, QueueS
 use ib2roce_core::wire::Gid;
 use rdma_sys::*;
 
-use crate::cq::{CompletionQueue, blame};
-use crate::domain::Domain;
-use crate::extended;
-use crate::os::{check_code, check_pinned, is_refusal};
-use crate::thread_domain::ThreadDomain;
+use crate::device::domain::Domain;
+use crate::device::thread_domain::ThreadDomain;
+use crate::queue::cq::{CompletionQueue, blame};
+use crate::sys::extended;
+use crate::sys::os::{check_code, check_pinned, is_refusal};
 
 const STATE: i32 = ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
 
@@ -74,7 +74,7 @@ impl State {
 }
 
 /// Owns a UD QP. It must be dropped before the CQs, buffers and addresses that the QP uses.
-pub(crate) struct Pair {
+pub(crate) struct QueuePair {
     /// A copy for the packet path, valid until `destroy` succeeds.
     qp: NonNull<ibv_qp>,
     /// The longest send that goes inline.
@@ -83,35 +83,36 @@ pub(crate) struct Pair {
     _threads: Option<ThreadDomain>,
 }
 
-impl Pair {
+impl QueuePair {
     /// A QP that is ready to send.
     pub(crate) fn new(
         domain: &Arc<Domain>,
         receive_cq: &CompletionQueue,
         send_cq: &CompletionQueue,
         spec: &QueueSpec,
-    ) -> Result<Pair, VerbsError> {
+    ) -> Result<QueuePair, VerbsError> {
         let create = |features: Features| {
             // No attribute gives the inline limit, so it is found by asking for less and less.
             let sizes = if features.has(Feature::Inline) { &INLINE_SIZES[..] } else { &[0] };
-            let attempt = |size| Pair::create(domain, [receive_cq, send_cq], spec, features, size);
+            let attempt =
+                |size| QueuePair::create(domain, [receive_cq, send_cq], spec, features, size);
             sizes[1..].iter().fold(attempt(sizes[0]), |made, &size| match made {
                 Err(error) if is_refusal(&error) => attempt(size),
                 made => made,
             })
         };
         // The same errors may mean a queue too deep, so see whether a feature was at fault.
-        let pair = create(spec.features).map_err(|error| match error {
+        let qp = create(spec.features).map_err(|error| match error {
             _ if is_refusal(&error) => blame(OPTIONAL, spec.features, create).unwrap_or(error),
             _ => error,
         })?;
         let (mut initial, mask) = domain.initial_attributes()?;
-        let state = pair.shared.lock();
+        let state = qp.shared.lock();
         state.modify(&mut initial, mask)?;
         state.enter(ibv_qp_state::IBV_QPS_RTR, STATE)?;
         state.enter(ibv_qp_state::IBV_QPS_RTS, STATE | ibv_qp_attr_mask::IBV_QP_SQ_PSN.0 as i32)?;
         drop(state);
-        Ok(pair)
+        Ok(qp)
     }
 
     fn create(
@@ -120,7 +121,7 @@ impl Pair {
         spec: &QueueSpec,
         features: Features,
         inline: u32,
-    ) -> Result<Pair, VerbsError> {
+    ) -> Result<QueuePair, VerbsError> {
         use ibv_qp_init_attr_mask as Mask;
         let threads = features.has(Feature::ThreadDomain).then(|| ThreadDomain::new(domain));
         let threads = threads
@@ -158,7 +159,7 @@ impl Pair {
         // Providers round up, and some offer inline room that nobody asked for.
         let inline =
             if inline == 0 { 0 } else { attributes.cap.max_inline_data.min(INLINE_SIZES[0]) };
-        Ok(Pair {
+        Ok(QueuePair {
             qp,
             inline: inline as u16,
             shared: Arc::new(Shared(Mutex::new(state))),
@@ -190,7 +191,7 @@ impl Pair {
                 let _ = state.detach(gid, lid);
             }
         }
-        // SAFETY: the QP is live. The owner of the pair also owns the CQs, so nobody polls them
+        // SAFETY: the QP is live. The owner of the QP also owns the CQs, so nobody polls them
         // while the provider cleans them. Async events are acknowledged as they are read.
         let code = unsafe { ibv_destroy_qp(qp.as_ptr()) };
         // EIO: the kernel destroyed it when it took the device away.
@@ -202,7 +203,7 @@ impl Pair {
     }
 }
 
-impl Drop for Pair {
+impl Drop for QueuePair {
     fn drop(&mut self) {
         // A QP that survives this keeps only slots whose handles are dropped with it.
         let _ = self.destroy(true);
@@ -215,12 +216,12 @@ impl Drop for Pair {
 pub struct QueueControl(Arc<Shared>);
 
 impl QueueControl {
-    pub(crate) fn of(pair: &Pair) -> QueueControl {
-        QueueControl(pair.shared.clone())
+    pub(crate) fn of(qp: &QueuePair) -> QueueControl {
+        QueueControl(qp.shared.clone())
     }
 
-    pub(crate) fn controls(&self, pair: &Pair) -> bool {
-        Arc::ptr_eq(&self.0, &pair.shared)
+    pub(crate) fn controls(&self, qp: &QueuePair) -> bool {
+        Arc::ptr_eq(&self.0, &qp.shared)
     }
 
     pub(crate) fn attach(&mut self, path: &Path) -> Result<(), VerbsError> {

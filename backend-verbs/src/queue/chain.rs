@@ -8,8 +8,8 @@ use ib2roce_core::verbs::{Buffer, Errno, Immediate, Outgoing, QueueError};
 use ib2roce_core::wire::PREFIX_LEN;
 use rdma_sys::*;
 
-use crate::domain::Address;
-use crate::os::returned_errno;
+use crate::device::domain::Address;
+use crate::sys::os::returned_errno;
 
 /// The most requests in one post.
 pub(crate) const CHAIN: usize = 128;
