@@ -7,14 +7,14 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use common::{Bridge, PATIENCE, Site, outcome, until};
+use common::{Bridge, Site, TEST_TIMEOUT, outcome, until};
 use ib2roce_core::stats::DropReason;
 use serde_json::Value;
 
 /// The status and the body.
 fn get(address: &str, path: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
     let response = io::read_to_string(stream).unwrap();
     let (head, body) = response.split_once("\r\n\r\n").unwrap();

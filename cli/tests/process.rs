@@ -10,13 +10,13 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use common::{BINARY, PATIENCE, Site, outcome, until};
+use common::{BINARY, Site, TEST_TIMEOUT, outcome, until};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 fn send(site: &Site, bytes: &[u8]) -> UnixStream {
     let mut client = UnixStream::connect(site.socket()).unwrap();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     // The bridge may hang up on an oversize request before all of it is sent.
     _ = client.write_all(bytes);
     client

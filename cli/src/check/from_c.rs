@@ -51,9 +51,9 @@ fn behaviour(settings: &Settings) -> Vec<(bool, &'static str)> {
         ),
         (
             config.workers > 1,
-            "Groups are dealt to the threads in turn. The C tool fills one thread's QP first",
+            "Groups go to the workers round-robin. The C tool fills one worker's QP first",
         ),
-        (config.workers > 8, "There are more than 8 threads, which the C tool refuses"),
+        (config.workers > 8, "There are more than 8 workers, which the C tool refuses"),
         (config.groups.len() > 1000, "There are more than 1000 groups, which the C tool refuses"),
         (
             choices().any(|choice| choice.device.is_some()),
@@ -72,7 +72,7 @@ fn behaviour(settings: &Settings) -> Vec<(bool, &'static str)> {
         ),
         (
             settings.config.meter,
-            "latency measures the threads' stalls. In the C tool it shows zeros",
+            "latency measures the workers' stalls. In the C tool it shows zeros",
         ),
         (
             settings.mode != Mode::Foreground,

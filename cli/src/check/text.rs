@@ -34,7 +34,7 @@ pub(super) fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     for (name, value) in [
         ("Process", mode.to_owned()),
         ("Ports", format!("InfiniBand {}, RoCE {}", report.ib_port, report.roce_port)),
-        ("Threads", format!("{}, with {} polling", report.threads, report.poll)),
+        ("Workers", format!("{}, with {} polling", report.threads, report.poll)),
         ("Lanes", format!("{}, with {} buffers a ring", report.lanes, count(report.ring_buffers))),
         (
             "Memory a lane",

@@ -14,7 +14,7 @@ use super::addresses::Addresses;
 const IFF_UP: u32 = 1;
 
 /// What the bridge would find, and how far that can be told.
-pub(super) struct Survey {
+pub(super) struct Discovery {
     pub(super) inventory: Inventory,
     /// Whether the ports have their MTU and their count of P_Key violations, which no file has.
     pub(super) ports_from_verbs: bool,
@@ -24,7 +24,7 @@ pub(super) struct Survey {
     pub(super) has_address_order: bool,
 }
 
-pub(super) fn survey(system: &System) -> Survey {
+pub(super) fn discover(system: &System) -> Discovery {
     let asked = system.is_real().then(crate::devices::inventory).and_then(Result::ok);
     let has_address_order = asked.is_some();
     let mut inventory = asked.unwrap_or_default();
@@ -40,7 +40,7 @@ pub(super) fn survey(system: &System) -> Survey {
         inventory.interfaces = names.map(|name| interface(system, name, &addresses)).collect();
         inventory.interfaces.sort_by_key(|it| it.index);
     }
-    Survey { inventory, ports_from_verbs, has_all_addresses, has_address_order }
+    Discovery { inventory, ports_from_verbs, has_all_addresses, has_address_order }
 }
 
 pub(super) fn folder(name: &PortName) -> String {

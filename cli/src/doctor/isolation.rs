@@ -3,10 +3,10 @@
 use ib2roce_core::PollMode;
 use ib2roce_host::{cpu_list, parse_cpus};
 
-use super::{CPUS, Check, Finding, Patient};
+use super::{CPUS, Check, Finding, Host};
 use crate::jitter::plural;
 
-impl Patient<'_> {
+impl Host<'_> {
     pub(super) fn isolation(&self) -> Vec<Finding> {
         vec![
             self.choice(),
@@ -65,7 +65,10 @@ impl Patient<'_> {
         } else if self.online.iter().all(|cpu| self.cpus.contains(cpu)) {
             check.warning("the workers leave no CPU for anything else", "lower -k, or add CPUs")
         } else if self.cpus.contains(&0) {
-            check.warning("CPU 0 has chores that cannot be moved", "name others with --cpus")
+            check.warning(
+                "CPU 0 does kernel housekeeping that cannot be moved",
+                "name others with --cpus",
+            )
         } else if !self.settings.cpus.is_empty() {
             check.ok(format!("the workers run on CPU {listed}"))
         } else if !self.isolated().is_empty() && self.outside(&self.isolated()).is_some() {

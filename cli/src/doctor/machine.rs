@@ -5,7 +5,7 @@ use ib2roce_core::Plan;
 use ib2roce_core::verbs::Buffer;
 use ib2roce_host::cpu_list;
 
-use super::{CPUS, Check, Finding, Patient};
+use super::{CPUS, Check, Finding, Host};
 
 /// An idle state that takes more microseconds than this to leave is too deep.
 const SLOWEST_WAKE: u64 = 10;
@@ -13,7 +13,7 @@ const CAP_IPC_LOCK: u32 = 14;
 const MIB: u64 = 1 << 20;
 const SYSCTLS: &str = "proc/sys/kernel";
 
-impl Patient<'_> {
+impl Host<'_> {
     pub(super) fn machine(&self) -> Result<Vec<Finding>> {
         let plan = crate::memory::plan(self.settings)?;
         let mut findings = vec![
@@ -163,7 +163,7 @@ impl Patient<'_> {
     fn memory(&self, plan: &Plan) -> Finding {
         let (check, need) = (Check("memory"), plan.total_bytes.div_ceil(MIB));
         match self.system.memory_limit() {
-            None => check.unknown(format!("the host's is not told; the bridge takes {need} MiB")),
+            None => check.unknown(format!("the host's is unknown; the bridge takes {need} MiB")),
             Some(limit) if limit >= plan.total_bytes => {
                 check.ok(format!("{} MiB, of {need} needed", limit / MIB))
             }
@@ -185,7 +185,7 @@ impl Patient<'_> {
         let soft = limits.as_deref().and_then(|line| line.split_whitespace().next());
         match soft.and_then(|it| it.parse::<u64>().ok()).map(|bytes| bytes / MIB) {
             None if soft == Some("unlimited") => check.ok("unlimited"),
-            None => check.unknown(format!("the limit is not told; the bridge needs {need} MiB")),
+            None => check.unknown(format!("the limit is unknown; the bridge needs {need} MiB")),
             Some(limit) if limit >= need => check.ok(format!("{limit} MiB, of {need} needed")),
             Some(limit) => check.problem(
                 format!("this user may lock {limit} MiB, and the bridge needs {need}"),

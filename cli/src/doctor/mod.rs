@@ -20,7 +20,7 @@ use serde::Serialize;
 
 use crate::jitter::{plural, wrap};
 use crate::options::{self, Settings};
-use inventory::Survey;
+use inventory::Discovery;
 
 const CPUS: &str = "sys/devices/system/cpu";
 
@@ -29,14 +29,14 @@ struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Judge the host whose proc, sys and etc are copied to, or mounted in, this folder
+    /// Check the host whose proc, sys and etc are copied to, or mounted in, this folder
     #[arg(long, value_name = "DIR")]
     sysroot: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
 struct Report {
-    /// The workers' CPUs, which are the ones judged.
+    /// The workers' CPUs, which are the ones checked.
     cpus: Vec<usize>,
     findings: Vec<Finding>,
 }
@@ -84,19 +84,19 @@ impl Check {
 }
 
 /// A host, and what the bridge would use of it.
-struct Patient<'a> {
+struct Host<'a> {
     system: System,
     settings: &'a Settings,
     online: Vec<usize>,
     cpus: Vec<usize>,
-    survey: &'a Survey,
+    discovery: &'a Discovery,
     /// Of each side that is switched on.
     ports: Vec<(Side, Result<&'a PortInfo, ChoiceError>)>,
 }
 
-impl<'a> Patient<'a> {
-    fn new(system: System, settings: &'a Settings, survey: &'a Survey) -> Patient<'a> {
-        let inventory = &survey.inventory;
+impl<'a> Host<'a> {
+    fn new(system: System, settings: &'a Settings, discovery: &'a Discovery) -> Host<'a> {
+        let inventory = &discovery.inventory;
         let chosen =
             Side::BOTH.into_iter().zip(ib2roce_core::choose(inventory, &settings.config).0);
         let ports = chosen.filter_map(|(side, name)| {
@@ -118,7 +118,7 @@ impl<'a> Patient<'a> {
             allowed.retain(|cpu| online.contains(cpu));
             cpus = ib2roce_runtime::nearest_cpus(allowed, settings.config.workers, near);
         }
-        Patient { system, settings, online, cpus, survey, ports }
+        Host { system, settings, online, cpus, discovery, ports }
     }
 
     fn chosen_ports(&self) -> impl Iterator<Item = &'a PortInfo> {
@@ -144,7 +144,7 @@ impl<'a> Patient<'a> {
 pub(crate) fn command() -> Command {
     let examples = "Examples:
   ib2roce doctor -k 2 --cpus 6,7           judge these CPUs
-  ib2roce doctor -c /etc/rdma/ib2roce.cfg  judge the CPUs and ports of a config file";
+  ib2roce doctor -c /etc/rdma/ib2roce.cfg  check the CPUs and ports of a config file";
     Arguments::augment_args(Command::new("doctor"))
         .args(options::bridge_arguments())
         .about("Check this host's set-up for the bridge, and print the fixes; it changes nothing")
@@ -155,18 +155,18 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let (arguments, settings) =
         (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
     let system = arguments.sysroot.as_ref().map_or_else(System::real, System::at);
-    let survey = inventory::survey(&system);
-    let patient = Patient::new(system, &settings, &survey);
+    let discovery = inventory::discover(&system);
+    let host = Host::new(system, &settings, &discovery);
     ensure!(
-        !patient.cpus.is_empty() && !patient.online.is_empty(),
+        !host.cpus.is_empty() && !host.online.is_empty(),
         "{} lists no CPU: are proc and sys there? --sysroot follows no link out of its folder, and \
          needs Linux 5.6",
         arguments.sysroot.unwrap_or("/".into()).join(CPUS).join("online").display()
     );
-    let mut findings = patient.isolation();
-    findings.extend(patient.machine()?);
-    findings.extend(patient.adapters());
-    crate::check::print(&Report { cpus: patient.cpus, findings }, arguments.json, Report::write)?;
+    let mut findings = host.isolation();
+    findings.extend(host.machine()?);
+    findings.extend(host.adapters());
+    crate::check::print(&Report { cpus: host.cpus, findings }, arguments.json, Report::write)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -2,9 +2,9 @@
 
 use ib2roce_core::verbs::{Interface, PortInfo};
 
-use super::{Check, Finding, Patient, inventory};
+use super::{Check, Finding, Host, inventory};
 
-impl Patient<'_> {
+impl Host<'_> {
     pub(super) fn partition(&self, port: &PortInfo, interface: Option<&Interface>) -> Finding {
         let (check, name) = (Check("partition"), &port.name);
         if !port.active {
@@ -14,7 +14,7 @@ impl Patient<'_> {
         let Some(((interface, partition), table)) =
             wanted.zip(inventory::pkeys(&self.system, name))
         else {
-            return check.unknown(format!("the partition of {name} is not told"));
+            return check.unknown(format!("the partition of {name} is unknown"));
         };
         let fix = format!(
             "make the port a full member of {:#06x} in the subnet manager's partitions.conf",
@@ -38,7 +38,7 @@ impl Patient<'_> {
     }
 
     pub(super) fn violations(&self, port: &PortInfo) -> Finding {
-        violations(port, self.survey.ports_from_verbs)
+        violations(port, self.discovery.ports_from_verbs)
     }
 }
 

@@ -5,14 +5,14 @@ use std::net::Ipv4Addr;
 use ib2roce_core::verbs::{GidEntry, GidKind, Interface, LinkLayer, PortInfo};
 use ib2roce_core::{PortChoice, Side, choose_interface};
 
-use super::{Check, Finding, Patient, inventory};
+use super::{Check, Finding, Host, inventory};
 
-impl Patient<'_> {
+impl Host<'_> {
     pub(super) fn adapters(&self) -> Vec<Finding> {
         if self.lacks("sys/class") {
             return vec![Check("port_state").unknown("sys/class is missing")];
         }
-        if self.survey.inventory.ports.is_empty() {
+        if self.discovery.inventory.ports.is_empty() {
             let fix = "load the adapter's driver, ib_uverbs and rdma_ucm";
             return vec![Check("port_state").problem("there is no RDMA device", fix)];
         }
@@ -67,7 +67,7 @@ impl Patient<'_> {
 
     /// The bridge's interface on `port`, or else the one that it would take with an address.
     fn interface(&self, port: &PortInfo, choice: &PortChoice) -> Chosen<'_> {
-        let inventory = &self.survey.inventory;
+        let inventory = &self.discovery.inventory;
         if let Some((interface, address)) = choose_interface(inventory, port, choice) {
             return Some((interface, Some(address)));
         }
@@ -95,7 +95,7 @@ impl Patient<'_> {
         let carrier = self.system.read(&format!("sys/class/net/{name}/carrier"));
         match address {
             _ if interface.down => down(check, name),
-            None if !self.survey.has_all_addresses => check
+            None if !self.discovery.has_all_addresses => check
                 .unknown(format!("the files do not tell whether {name} has {}", wanted(choice))),
             None => check.problem(
                 format!("{name} lacks {}, which joins need", wanted(choice)),
@@ -107,7 +107,7 @@ impl Patient<'_> {
                  port has: see partitions.conf and the subnet manager's log",
             ),
             Some(address) => {
-                let is_guess = !self.survey.has_address_order
+                let is_guess = !self.discovery.has_address_order
                     && choice.address.is_none()
                     && interface.addresses.iter().filter(|it| !it.addr().is_link_local()).count()
                         > 1;
@@ -124,7 +124,7 @@ impl Patient<'_> {
             LinkLayer::InfiniBand => group_mtu.is_some(),
             LinkLayer::Ethernet => interface.mtu.is_some(),
         };
-        let is_known = port.active && (is_told || self.survey.ports_from_verbs);
+        let is_known = port.active && (is_told || self.discovery.ports_from_verbs);
         is_known.then(|| port.payload_mtu(interface, group_mtu))
     }
 }

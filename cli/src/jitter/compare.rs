@@ -14,7 +14,7 @@ use super::{Arguments, PRINTED_STALLS};
 use crate::units::metric;
 
 /// Runs of one set-up differ by less than this factor, as a rule.
-const CLEARLY: f64 = 2.0;
+const SIGNIFICANT_FACTOR: f64 = 2.0;
 const NAMES: [&str; 2] = ["A", "B"];
 
 #[derive(Serialize)]
@@ -60,7 +60,7 @@ fn quieter([a, b]: [&Cpu; 2]) -> Option<usize> {
     let measures = |it: &Cpu| [it.worst_stall_ns.max(1000) as f64, it.stolen_share.max(1e-7)];
     let [worst, stolen] = [0, 1].map(|index| (measures(a)[index] / measures(b)[index]).ln());
     let lead = if worst.abs() > stolen.abs() { worst } else { stolen };
-    (lead.abs() >= CLEARLY.ln()).then_some(usize::from(lead > 0.0))
+    (lead.abs() >= SIGNIFICANT_FACTOR.ln()).then_some(usize::from(lead > 0.0))
 }
 
 impl Comparison {

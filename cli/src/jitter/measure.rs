@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use ib2roce_core::Time;
 use ib2roce_core::meter::{Meter, Reading};
-use ib2roce_host::thread::{keep_off, quieten};
+use ib2roce_host::thread::{keep_off, prepare};
 use ib2roce_host::{Clock, Suspects, System, Watch};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
@@ -22,7 +22,7 @@ use super::run::{Cpu, FORMAT, QUANTILES, Run, Stall, Turns, VERSION};
 use crate::units::nanos;
 
 /// The stalls that are kept of one CPU, and of all together.
-const MOST_STALLS: (usize, usize) = (20_000, 200_000);
+const MAX_STALLS: (usize, usize) = (20_000, 200_000);
 
 pub(super) struct Plan {
     pub(super) cpus: Vec<usize>,
@@ -55,12 +55,13 @@ pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
     let (began, results) = thread::scope(|scope| -> Result<_> {
         let (mut links, mut watched) = (Vec::new(), Vec::new());
         for &cpu in &plan.cpus {
-            let ((tell, ready), (go, gate), (give, result)) = (channel(), channel(), channel());
+            let ((tell, ready), (go, start_signal), (give, result)) =
+                (channel(), channel(), channel());
             let body = move || {
-                let quiet = quieten(Some(cpu), plan.priority);
-                let longest = room(plan);
-                _ = tell.send(quiet);
-                attend(plan, clock, stop, longest, &gate, &give);
+                let prepared = prepare(Some(cpu), plan.priority);
+                let longest = preallocate(plan);
+                _ = tell.send(prepared);
+                measure_cpu(plan, clock, stop, longest, &start_signal, &give);
             };
             let builder = thread::Builder::new().name(format!("ib2roce-j{cpu}"));
             builder.spawn_scoped(scope, body).context("cannot start a thread")?;
@@ -93,9 +94,9 @@ pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
 
 fn is_interrupted(signals: &SignalFd, clock: Clock, until: Time) -> bool {
     // A stopped process would otherwise sleep its time out after it has been continued.
-    const NAP: Duration = Duration::from_secs(1);
+    const MAX_SLEEP: Duration = Duration::from_secs(1);
     while clock.now() < until {
-        let left = until.since(clock.now()).min(NAP) + Duration::from_millis(1);
+        let left = until.since(clock.now()).min(MAX_SLEEP) + Duration::from_millis(1);
         let fds = &mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)];
         if poll(fds, left.try_into().unwrap_or(PollTimeout::MAX)) == Ok(1) {
             return true;
@@ -104,24 +105,24 @@ fn is_interrupted(signals: &SignalFd, clock: Clock, until: Time) -> bool {
     false
 }
 
-/// Room for one CPU's stalls, with every page touched.
-fn room(plan: &Plan) -> Longest {
-    let mut room = vec![Reverse((1, 1)); MOST_STALLS.0.min(MOST_STALLS.1 / plan.cpus.len())];
-    std::hint::black_box(&mut room).clear();
-    room.into()
+/// Storage for one CPU's stalls, with every page touched.
+fn preallocate(plan: &Plan) -> Longest {
+    let mut preallocate = vec![Reverse((1, 1)); MAX_STALLS.0.min(MAX_STALLS.1 / plan.cpus.len())];
+    std::hint::black_box(&mut preallocate).clear();
+    preallocate.into()
 }
 
-/// Measures once the `gate` opens, and then stays until it closes, for its counts to be read.
-fn attend(
+/// Measures from the `start_signal`. The thread lives until that closes, for its counts to be read.
+fn measure_cpu(
     plan: &Plan,
     clock: Clock,
     stop: &AtomicBool,
     mut longest: Longest,
-    gate: &Receiver<Time>,
+    start_signal: &Receiver<Time>,
     result: &Sender<Measured>,
 ) {
     let mut meter = Meter::new(plan.threshold, Time::ZERO);
-    let Ok(began) = gate.recv() else { return };
+    let Ok(began) = start_signal.recv() else { return };
     let end = began + plan.duration;
     meter.resume(clock.now());
     let ended = loop {
@@ -142,7 +143,7 @@ fn attend(
     };
     meter.publish();
     _ = result.send(Measured { reading: meter.stats().read(), longest, ended });
-    _ = gate.recv();
+    _ = start_signal.recv();
 }
 
 impl Measured {

@@ -27,7 +27,7 @@ pub(crate) struct Run {
     pub(super) started: String,
     pub(crate) duration_ns: u64,
     pub(super) stall_threshold_ns: u64,
-    /// The settings that bear on stalls. `None` is one that is not set, or not told.
+    /// The settings that bear on stalls. `None` is one that is not set, or unknown.
     pub(super) kernel: BTreeMap<String, Option<String>>,
     /// What the verdicts are for.
     pub(crate) load: Load,

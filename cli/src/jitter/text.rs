@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use ib2roce_host::Tally;
+use ib2roce_host::Breakdown;
 
 use super::run::{Cpu, QUANTILES, Run};
 use super::verdict::{Cause, Load};
@@ -12,7 +12,7 @@ use crate::units::{self, count, metric, span};
 const WIDTH: usize = 79;
 const BAR: f64 = 48.0;
 /// With more CPUs than this, only the best and the worst are shown in full.
-const MOST_IN_FULL: usize = 4;
+const MAX_IN_FULL: usize = 4;
 
 pub(super) fn time(nanos: u64) -> String {
     span(Duration::from_nanos(nanos))
@@ -74,7 +74,7 @@ impl Cpu {
                  {peak} packets."
             ),
             Some(Cause::Overload) => {
-                "Even without a stall, this is more than the other link or one thread can pass on."
+                "Even without a stall, this is more than the other link or one worker can pass on."
                     .to_owned()
             }
         };
@@ -92,7 +92,7 @@ impl Cpu {
 
 pub(super) fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
     let mut cpus: Vec<_> = run.cpus.iter().collect();
-    if cpus.len() > MOST_IN_FULL {
+    if cpus.len() > MAX_IN_FULL {
         cpus.sort_by_key(|it| it.verdict.peak_backlog);
         cpus.drain(1..cpus.len() - 1);
         writeln!(out, "The best and the worst of {} CPUs:\n", run.cpus.len())?;
@@ -132,12 +132,13 @@ fn details(run: &Run, cpu: &Cpu, out: &mut dyn Write) -> io::Result<()> {
     wrap(out, "  Stalls     ", &stalls)?;
     let remedy = it.likeliest.map(|it| format!(": {}", it.remedy())).unwrap_or_default();
     wrap(out, "  Suspect    ", &format!("{}{remedy}", cpu.suspect()))?;
-    let tally = |tally: &Option<Tally>| known(tally.as_ref().map(|it| it.summary(57)));
+    let breakdown =
+        |breakdown: &Option<Breakdown>| known(breakdown.as_ref().map(|it| it.summary(57)));
     let waited = it.waited_ns.map(|it| format!(" ({} of waiting)", time(it))).unwrap_or_default();
     let counts = [
         ("timer ticks", known(it.timer_ticks.map(count))),
-        ("other interrupts", tally(&it.interrupts)),
-        ("softirqs", tally(&it.softirqs)),
+        ("other interrupts", breakdown(&it.interrupts)),
+        ("softirqs", breakdown(&it.softirqs)),
         ("switches", known(it.involuntary_switches.map(count)) + &waited),
         ("page faults", known(it.page_faults.map(count))),
         ("steal time", known(it.steal_ns.map(time))),

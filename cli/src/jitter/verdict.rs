@@ -1,4 +1,4 @@
-//! What a trace of stalls would cost a bridge, with its backlog taken as a fluid.
+//! What a trace of stalls would cost a bridge, in a fluid model of its backlog.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Stall;
 
-/// What arrives on each side of a bridge with one thread and one lane.
+/// What arrives on each side of a bridge with one worker and one lane.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Load {
     pub(crate) rate_bits_per_second: u64,
@@ -52,7 +52,7 @@ impl Load {
         Flow {
             offered: offered[0].max(offered[1]),
             link: link[0].min(link[1]),
-            // A thread serves both directions.
+            // A worker serves both directions.
             thread: 0.5 / cost,
         }
     }
@@ -72,9 +72,9 @@ impl Flow {
         self.link.min(self.thread) - self.offered
     }
 
-    /// What `backlog` has become after running for `calm_ns`, and then stalling for `stall_ns`.
-    pub(crate) fn after(&self, backlog: f64, calm_ns: u64, stall_ns: u64) -> f64 {
-        (backlog - self.spare() * calm_ns as f64 / 1e9).max(0.0)
+    /// What `backlog` has become after running for `running_ns`, and then stalling for `stall_ns`.
+    pub(crate) fn after(&self, backlog: f64, running_ns: u64, stall_ns: u64) -> f64 {
+        (backlog - self.spare() * running_ns as f64 / 1e9).max(0.0)
             + self.offered * stall_ns as f64 / 1e9
     }
 

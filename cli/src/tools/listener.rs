@@ -10,8 +10,8 @@ use ib2roce_core::{Application, Control, Role, Time};
 use ib2roce_feed::{Latency, Listener, ListenerConfig, ListenerControl, ListenerReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{HEADING, Lent, Loan, conclude, line, since_1970};
-use ib2roce_runtime::{Extension, Wish};
+use super::{HEADING, Handover, OnWorker, conclude, line, since_1970};
+use ib2roce_runtime::{Extension, Step};
 
 /// The most streams in the text. JSON has all.
 const LISTED: usize = 20;
@@ -65,14 +65,14 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     (config.count, config.duration) = (options.count, options.duration);
     (config.linger, config.streams) = (options.linger, options.max_streams);
     let (listener, control) = ib2roce_feed::listener(&config)?;
-    super::run(settings, Tool { options, loan: Loan::new(Stamping(listener)), control })
+    super::run(settings, Tool { options, handover: Handover::new(Timestamping(listener)), control })
 }
 
 /// Reads the clock for each packet. The worker's reading is from before its poll, and would
-/// flatter the latency.
-struct Stamping(Listener);
+/// understate the latency.
+struct Timestamping(Listener);
 
-impl Application for Stamping {
+impl Application for Timestamping {
     #[inline]
     fn receive(&mut self, _: Time, group: GroupId, payload: &[u8]) {
         self.0.receive(Time::ZERO + since_1970(), group, payload);
@@ -81,23 +81,23 @@ impl Application for Stamping {
 
 struct Tool {
     options: Options,
-    loan: Loan<Stamping>,
+    handover: Handover<Timestamping>,
     control: ListenerControl,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
-    type Application = Lent<Stamping>;
+    type Application = OnWorker<Timestamping>;
 
-    fn application(&mut self) -> Lent<Stamping> {
-        self.loan.lend()
+    fn application(&mut self) -> OnWorker<Timestamping> {
+        self.handover.hand_over()
     }
 
-    fn step(&mut self, core: &mut Control<V>, _: &Settings, now: Time, stop: bool) -> Wish {
+    fn step(&mut self, core: &mut Control<V>, _: &Settings, now: Time, stop: bool) -> Step {
         if stop {
             self.control.stop(now);
         }
         let due = self.control.drive(core, now);
-        Wish { due, wake_workers: false, finished: due.is_none() }
+        Step { due, wake_workers: false, finished: due.is_none() }
     }
 
     fn quits_at_end_of_input(&self) -> bool {
@@ -110,7 +110,7 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn finish(self) -> Result<ExitCode> {
-        let report = self.control.report(&self.loan.collect()?.0);
+        let report = self.control.report(&self.handover.collect()?.0);
         conclude(self.options.json, &report, || text(&report), &report.failures)
     }
 }
@@ -152,7 +152,9 @@ fn text(report: &ListenerReport) -> String {
     }
     if let Some(latency) = report.latency.filter(|latency| latency.negative > 0) {
         let early = units::count(latency.negative);
-        text += &format!("         {early} arrived before their stamp: are the clocks in step?\n");
+        text += &format!(
+            "         {early} arrived before their timestamp: are the clocks synchronised?\n"
+        );
     }
     text
 }

@@ -50,42 +50,42 @@ fn count(text: &str) -> Result<u64> {
     units::number(text, 1..=u64::MAX)
 }
 
-/// An application on loan to the worker's thread, which gives it back for the report as it ends.
-struct Lent<A> {
+/// An application on the worker's thread. Dropping it sends it back, for the report.
+struct OnWorker<A> {
     application: Option<A>,
-    home: mpsc::Sender<A>,
+    back: mpsc::Sender<A>,
 }
 
-/// The lender's side.
-struct Loan<A> {
-    lent: Option<Lent<A>>,
+/// The control thread's side.
+struct Handover<A> {
+    on_worker: Option<OnWorker<A>>,
     returned: mpsc::Receiver<A>,
 }
 
-impl<A> Loan<A> {
-    fn new(application: A) -> Loan<A> {
-        let (home, returned) = mpsc::channel();
-        Loan { lent: Some(Lent { application: Some(application), home }), returned }
+impl<A> Handover<A> {
+    fn new(application: A) -> Handover<A> {
+        let (back, returned) = mpsc::channel();
+        Handover { on_worker: Some(OnWorker { application: Some(application), back }), returned }
     }
 
-    fn lend(&mut self) -> Lent<A> {
-        self.lent.take().expect("a tool has one worker")
+    fn hand_over(&mut self) -> OnWorker<A> {
+        self.on_worker.take().expect("a tool has one worker")
     }
 
     fn collect(self) -> Result<A> {
-        drop(self.lent);
+        drop(self.on_worker);
         self.returned.try_recv().context("the worker has not ended, so there is no report")
     }
 }
 
-impl<A> Drop for Lent<A> {
+impl<A> Drop for OnWorker<A> {
     fn drop(&mut self) {
-        // The lender is gone only if the run has failed.
-        _ = self.application.take().map(|application| self.home.send(application));
+        // The receiver is gone only if the run has failed.
+        _ = self.application.take().map(|application| self.back.send(application));
     }
 }
 
-impl<A: Application> Application for Lent<A> {
+impl<A: Application> Application for OnWorker<A> {
     #[inline]
     fn receive(&mut self, now: Time, group: GroupId, payload: &[u8]) {
         self.application.iter_mut().for_each(|it| it.receive(now, group, payload));

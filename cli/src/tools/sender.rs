@@ -12,8 +12,8 @@ use ib2roce_core::{Control, Role, Time};
 use ib2roce_feed::{Sender, SenderConfig, SenderControl, SenderReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{HEADING, Lent, Loan, conclude, line, since_1970};
-use ib2roce_runtime::{Extension, Wish};
+use super::{HEADING, Handover, OnWorker, conclude, line, since_1970};
+use ib2roce_runtime::{Extension, Step};
 
 const AFTER_HELP: &str = "\
 The rate and the size are features, which the console can change: -e sendrate=N packets a second
@@ -60,25 +60,28 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     config.session = RandomState::new().hash_one(()) as u32;
     config.host = nix::unistd::gethostname().unwrap_or_default().into_vec();
     let (sender, control) = ib2roce_feed::sender(&config)?;
-    super::run(settings, Tool { options, loan: Loan::new(sender), control, epoch: Duration::MAX })
+    super::run(
+        settings,
+        Tool { options, handover: Handover::new(sender), control, epoch: Duration::MAX },
+    )
 }
 
 struct Tool {
     options: Options,
-    loan: Loan<Sender>,
+    handover: Handover<Sender>,
     control: SenderControl,
     /// The wall clock's reading at [`Time::ZERO`].
     epoch: Duration,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
-    type Application = Lent<Sender>;
+    type Application = OnWorker<Sender>;
 
-    fn application(&mut self) -> Lent<Sender> {
-        self.loan.lend()
+    fn application(&mut self) -> OnWorker<Sender> {
+        self.handover.hand_over()
     }
 
-    fn step(&mut self, core: &mut Control<V>, settings: &Settings, now: Time, stop: bool) -> Wish {
+    fn step(&mut self, core: &mut Control<V>, settings: &Settings, now: Time, stop: bool) -> Step {
         // `now` was read a moment ago, which can only add to the difference.
         self.epoch = self.epoch.min(since_1970().saturating_sub(now.since(Time::ZERO)));
         self.control.set_epoch(self.epoch);
@@ -89,7 +92,7 @@ impl<V: Verbs> Extension<V> for Tool {
         // A NAK that has woken this thread is answered in this round, not the next.
         core.step(now);
         let due = self.control.drive(core, now);
-        Wish { due, wake_workers: self.control.take_wake(), finished: due.is_none() }
+        Step { due, wake_workers: self.control.take_wake(), finished: due.is_none() }
     }
 
     fn quits_at_end_of_input(&self) -> bool {
@@ -101,7 +104,7 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn finish(self) -> Result<ExitCode> {
-        let report = self.control.report(&self.loan.collect()?);
+        let report = self.control.report(&self.handover.collect()?);
         conclude(self.options.json, &report, || text(&report), &report.failures)
     }
 }

@@ -61,7 +61,7 @@ impl Fetcher {
 
     fn ask<T: DeserializeOwned>(&self, command: &str) -> Result<T> {
         let reply = ib2roce_service::ask(&self.socket, command, true, TIMEOUT)?;
-        // `health` fails when the bridge is ill, and still has its report.
+        // `health` fails when the bridge is unhealthy, and still has its report.
         let parsed = serde_json::from_str(&reply.body);
         if parsed.is_err() && !reply.ok {
             let body = serde_json::from_str::<serde_json::Value>(&reply.body).unwrap_or_default();

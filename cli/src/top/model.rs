@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
 use ib2roce_console::json::{
-    Core, GroupLine, Health, Keyed, LogLine, SideName, SideStatus, Status,
+    GroupLine, Health, Keyed, LogLine, SideName, SideStatus, Status, Worker,
 };
 use ib2roce_core::stats::DropReason;
 
@@ -74,7 +74,7 @@ pub(super) struct Group {
     pub(super) name: String,
     pub(super) address: Ipv4Addr,
     /// The first side on which it is not joined, and its state there.
-    pub(super) trouble: Option<(SideName, String)>,
+    pub(super) not_joined: Option<(SideName, String)>,
     /// In the order of the sides.
     pub(super) received: Vec<Count>,
     pub(super) lost: Count,
@@ -96,7 +96,7 @@ pub(super) struct Model {
     pub(super) health: Health,
     /// In the order of `status.sides`.
     pub(super) traffic: Vec<Traffic>,
-    pub(super) cores: Vec<Core>,
+    pub(super) cores: Vec<Worker>,
     pub(super) groups: Vec<Group>,
     /// The bridge's uptime when it listed them.
     pub(super) listed_at: f64,
@@ -140,9 +140,9 @@ impl Model {
             }
             let total = sides.iter().fold(0, |sum, it| unintended(&it.dropped).saturating_add(sum));
             lost.update(total, seconds);
-            let trouble = sides.into_iter().find(|it| it.state != "Joined");
-            let trouble = trouble.map(|it| (it.side, it.state.into_owned()));
-            self.groups.push(Group { name, address, trouble, received, lost });
+            let not_joined = sides.into_iter().find(|it| it.state != "Joined");
+            let not_joined = not_joined.map(|it| (it.side, it.state.into_owned()));
+            self.groups.push(Group { name, address, not_joined, received, lost });
         }
     }
 }

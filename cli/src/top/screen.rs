@@ -77,7 +77,7 @@ impl View {
             if spare {
                 lines.next();
             }
-            // The latest events are all that anyone expects, but a hidden core or drop is news.
+            // The latest events are all that anyone expects, but a hidden worker or drop is news.
             if let (1..=3, hidden @ 1..) = (index, wanted[index].saturating_sub(height)) {
                 section.columns[0].heading += &format!(" (+{hidden})");
             }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ib2roce_console::json::{Core, SideName};
+use ib2roce_console::json::{SideName, Worker};
 use ib2roce_core::Side;
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
@@ -13,7 +13,7 @@ use super::model::{Count, Group, Model, OUT_OF_BUFFER, PGM_MISSED, is_intended, 
 use crate::units;
 
 pub(super) const BAD: Style = Style::new().red().bold();
-const DOUBTFUL: Style = Style::new().yellow();
+const WARNING: Style = Style::new().yellow();
 const GOOD: Style = Style::new().green();
 
 /// The age from which the bridge logs a backlog.
@@ -108,8 +108,8 @@ pub(super) fn headline(model: &Model) -> Vec<Line<'static>> {
             vec![name, Span::styled("NO ANSWER", BAD), "  trying again; below is the last".into()];
         return vec![title.into(), Line::styled(escape(failure), BAD)];
     }
-    let duty = match (status.standing.active, status.standing.lease_seconds) {
-        (false, _) => Span::styled("STANDBY", DOUBTFUL.bold()),
+    let lease = match (status.lease.active, status.lease.lease_seconds) {
+        (false, _) => Span::styled("STANDBY", WARNING.bold()),
         (true, None) => Span::styled("active", GOOD),
         (true, Some(left)) => Span::styled(format!("active for {}", seconds(left)), GOOD),
     };
@@ -121,11 +121,11 @@ pub(super) fn headline(model: &Model) -> Vec<Line<'static>> {
     let (hours, minutes) = (up / 3600 % 24, up / 60 % 60);
     let rest =
         format!("  up {days}{hours}:{minutes:02}:{:02}  {joined} of {all} groups joined", up % 60);
-    let title = vec![name, duty, "  ".into(), Span::styled(word, style), rest.into()];
-    let ailments: Vec<_> = health.ailments.iter().map(|it| escape(&it.text)).collect();
-    let style = if health.healthy { DOUBTFUL } else { BAD };
-    let ailments = (!ailments.is_empty()).then(|| Line::styled(ailments.join("; "), style));
-    [title.into()].into_iter().chain(ailments).collect()
+    let title = vec![name, lease, "  ".into(), Span::styled(word, style), rest.into()];
+    let issues: Vec<_> = health.issues.iter().map(|it| escape(&it.text)).collect();
+    let style = if health.healthy { WARNING } else { BAD };
+    let issues = (!issues.is_empty()).then(|| Line::styled(issues.join("; "), style));
+    [title.into()].into_iter().chain(issues).collect()
 }
 
 pub(super) fn traffic(model: &Model, width: u16) -> Section {
@@ -167,13 +167,14 @@ fn trend(rates: Vec<f64>) -> String {
 
 /// The least headroom first.
 pub(super) fn cores(model: &Model) -> Section {
-    let headroom = |core: &Core| core.meter.as_ref().and_then(|it| it.headroom).unwrap_or(f64::MAX);
+    let headroom =
+        |worker: &Worker| worker.meter.as_ref().and_then(|it| it.headroom).unwrap_or(f64::MAX);
     let mut cores: Vec<_> = model.cores.iter().collect();
     cores.sort_by(|one, other| headroom(one).total_cmp(&headroom(other)));
-    let rows = cores.into_iter().map(|core| {
-        let cpu = core.cpu.map_or(String::new(), |cpu| format!(" on CPU {cpu}"));
-        let name = Span::from(format!("{}{cpu}", core.core));
-        let Some(meter) = &core.meter else { return vec![name, "latency off".into()] };
+    let rows = cores.into_iter().map(|worker| {
+        let cpu = worker.cpu.map_or(String::new(), |cpu| format!(" on CPU {cpu}"));
+        let name = Span::from(format!("{}{cpu}", worker.worker));
+        let Some(meter) = &worker.meter else { return vec![name, "latency off".into()] };
         // Rounded down, so that 1.00 is never a little less.
         let headroom = match meter.headroom {
             None => "-".into(),
@@ -182,7 +183,7 @@ pub(super) fn cores(model: &Model) -> Section {
             }
             Some(it) => Span::styled(
                 units::metric((it * 100.0).floor() / 100.0),
-                if it < 2.0 { DOUBTFUL } else { GOOD },
+                if it < 2.0 { WARNING } else { GOOD },
             ),
         };
         vec![
@@ -197,7 +198,7 @@ pub(super) fn cores(model: &Model) -> Section {
     });
     let numbers = ["HEADROOM", "TOLERANCE", "WORST STALL", "STALLS/s", "STOLEN", "WORKING"];
     let numbers = numbers.into_iter().zip([11, 10, 12, 9, 8, 8].map(Number));
-    let columns = columns([("CORE", Text(14))].into_iter().chain(numbers));
+    let columns = columns([("WORKER", Text(14))].into_iter().chain(numbers));
     Section { columns, rows: rows.collect(), empty: "not known yet" }
 }
 
@@ -218,7 +219,7 @@ pub(super) fn drops(model: &Model) -> Section {
             PGM_MISSED => "lost upstream, or in a full ring",
             name => reason(name).map_or("", |reason| reason.meaning()),
         };
-        let style = when(lost, if now.is_rising() { BAD } else { DOUBTFUL });
+        let style = when(lost, if now.is_rising() { BAD } else { WARNING });
         let cells = [escape(name).into(), rate(now)].into_iter();
         let cells = cells.chain(counts.iter().map(|count| total(count.total)));
         cells.map(|cell: Span<'_>| cell.style(style)).chain([meaning.into()]).collect()
@@ -241,10 +242,10 @@ pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> S
             Order::Lost => Reverse((it.lost.total as i64, 0)),
             Order::Address => Reverse((0, 0)),
         };
-        (it.trouble.is_none() || order == Order::Address, rank, it.address)
+        (it.not_joined.is_none() || order == Order::Address, rank, it.address)
     });
     let rows = groups.into_iter().skip(skip).take(take).map(|it| {
-        let lost = when(it.lost.total > 0, if it.lost.is_rising() { BAD } else { DOUBTFUL });
+        let lost = when(it.lost.total > 0, if it.lost.is_rising() { BAD } else { WARNING });
         let cells =
             [escape(&it.name).into()].into_iter().chain(it.received.iter().copied().map(rate));
         cells.chain([total(it.packets()), total(it.lost.total).style(lost), state(it)]).collect()
@@ -261,11 +262,11 @@ pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> S
 }
 
 fn state(group: &Group) -> Span<'static> {
-    match &group.trouble {
+    match &group.not_joined {
         Some((side, state)) => {
             Span::styled(format!("{} on {}", escape(state), side_name(*side)), BAD)
         }
-        None if group.packets() == 0 => Span::styled("joined, silent", DOUBTFUL),
+        None if group.packets() == 0 => Span::styled("joined, silent", WARNING),
         None => "joined".into(),
     }
 }
@@ -275,7 +276,7 @@ pub(super) fn events(model: &Model) -> Section {
     let rows = model.events.iter().rev().map(|event| {
         let time = escape(event.at.get(11..23).unwrap_or(&event.at));
         let text = format!("{}{}", if event.warning { "! " } else { "" }, escape(&event.text));
-        vec![time.into(), Span::styled(text, when(event.warning, DOUBTFUL))]
+        vec![time.into(), Span::styled(text, when(event.warning, WARNING))]
     });
     let columns = columns([("EVENTS (UTC)", Text(12)), ("", Rest)]);
     Section { columns, rows: rows.collect(), empty: "none" }

@@ -15,7 +15,7 @@ const SIMPLE_PACKET: u32 = 3;
 const ENHANCED_PACKET: u32 = 6;
 const RESOLUTION_OPTION: u16 = 9;
 const OFFSET_OPTION: u16 = 14;
-const MOST_INTERFACES: usize = 65_536;
+const MAX_INTERFACES: usize = 65_536;
 
 /// A packet's time and link type, and where it is in its record.
 pub(crate) type Found = (Duration, DataLink, Range<usize>);
@@ -104,7 +104,7 @@ impl Section {
     }
 
     fn add_interface(&mut self, body: &[u8]) -> Result<(), Damage> {
-        if self.interfaces.len() == MOST_INTERFACES {
+        if self.interfaces.len() == MAX_INTERFACES {
             return Err("it describes over 65,536 interfaces");
         }
         let snapshot = Some(self.word(body, 12)?).filter(|&bytes| bytes > 0).unwrap_or(u32::MAX);

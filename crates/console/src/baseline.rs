@@ -1,4 +1,4 @@
-//! What `zap` sets aside. The bridge's counters never fall, so the console subtracts.
+//! The counts at the last `zap`. The bridge's counters never fall, so the console subtracts.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;

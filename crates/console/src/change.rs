@@ -15,7 +15,7 @@ use crate::report::Message;
 use crate::{Console, Job};
 
 /// The groups of one kind that the text of a reload names. Its JSON has them all.
-const NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 
 /// What a reload did.
 #[derive(Serialize)]
@@ -35,8 +35,8 @@ impl fmt::Display for Reloaded {
         write!(f, "Reloaded. Groups: {new} added, {gone} removed, {other} changed")?;
         for (title, groups) in [("Added", added), ("Removed", removed), ("Changed", changed)] {
             if !groups.is_empty() {
-                let more = if groups.len() > NAMED { ", ..." } else { "" };
-                write!(f, "\n{title}: {}{more}", groups[..groups.len().min(NAMED)].join(", "))?;
+                let more = if groups.len() > MAX_NAMED { ", ..." } else { "" };
+                write!(f, "\n{title}: {}{more}", groups[..groups.len().min(MAX_NAMED)].join(", "))?;
             }
         }
         for (title, names) in [("Applied", applied), ("Unchanged until a restart", needs_restart)] {
@@ -51,7 +51,7 @@ impl fmt::Display for Reloaded {
 impl Console {
     pub(crate) fn zap<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Job {
         let previous = std::mem::replace(&mut self.baseline, Baseline::take(control, now).into());
-        self.rates.forget_peaks();
+        self.rates.reset_peaks();
         control.zap(now);
         let streams = self.baseline.streams.clone();
         let stats = control.stats().clone();
@@ -82,9 +82,9 @@ impl Console {
             },
             _ => bail!("add takes one group at a time"),
         };
-        let mut settings = self.regroupable()?;
+        let mut settings = self.bridge_settings()?;
         let group = settings.add_group(text, flow)?;
-        self.adopt(settings, control)?;
+        self.apply(settings, control)?;
         Ok(format!(
             "Added {group}. A reload or a restart removes it, unless the config file has it"
         ))
@@ -95,9 +95,9 @@ impl Console {
         text: &str,
         control: &mut Control<V>,
     ) -> Result<String> {
-        let mut settings = self.regroupable()?;
+        let mut settings = self.bridge_settings()?;
         let group = settings.remove_group(text)?;
-        self.adopt(settings, control)?;
+        self.apply(settings, control)?;
         Ok(format!("Removed {group}"))
     }
 
@@ -109,15 +109,15 @@ impl Console {
     ) -> Result<String> {
         let mut settings = Settings::clone(&self.settings);
         let line = settings.change_feature(text, enable)?;
-        self.adopt(settings, control).map(|_| line)
+        self.apply(settings, control).map(|_| line)
     }
 
     pub(crate) fn reload<V: Verbs>(&mut self, control: &mut Control<V>) -> Result<Reloaded> {
-        let old = self.regroupable()?;
+        let old = self.bridge_settings()?;
         let mut new = old.reload().context("nothing was changed")?;
         let fixed = new.keep_until_restart(&old);
         let warnings = new.warnings.clone();
-        let changes = self.adopt(new, control).context("nothing was changed")?;
+        let changes = self.apply(new, control).context("nothing was changed")?;
         let features = old.features().into_iter().zip(self.settings.features());
         let mut applied = changes.applied;
         for (_, new) in features.filter(|(old, new)| old != new) {
@@ -134,13 +134,13 @@ impl Console {
         })
     }
 
-    fn regroupable(&self) -> Result<Settings> {
+    fn bridge_settings(&self) -> Result<Settings> {
         let bridge = self.settings.config.role == Role::Bridge;
         ensure!(bridge, "mcsender and mclisten keep the groups that they were started with");
         Ok(Settings::clone(&self.settings))
     }
 
-    fn adopt<V: Verbs>(
+    fn apply<V: Verbs>(
         &mut self,
         mut settings: Settings,
         control: &mut Control<V>,

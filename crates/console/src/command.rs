@@ -64,7 +64,7 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
 ];
 
 /// The most of an unknown word that is repeated in the answer.
-const QUOTED: usize = 40;
+const MAX_QUOTED: usize = 40;
 
 /// A line that names a command, with parameters that it can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +101,7 @@ pub fn parse<'a>(line: &'a str, extras: &[(&'static str, &str)]) -> Result<Optio
     let all = usual.chain(extras.iter().map(|&(word, _)| (Name::Extra(word), word, "[]")));
     let Some((name, whole, takes)) = all.clone().find(|(_, whole, _)| whole.starts_with(&word))
     else {
-        let word: String = word.chars().take(QUOTED).collect();
+        let word: String = word.chars().take(MAX_QUOTED).collect();
         let nearest = ib2roce_settings::nearest(&word, all.map(|(_, word, _)| word));
         let hint = nearest.map_or(String::new(), |nearest| format!(" Did you mean {nearest:?}?"));
         bail!("Command {word:?} not found.{hint} Try \"help\".");

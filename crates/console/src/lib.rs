@@ -10,7 +10,7 @@
 mod baseline;
 mod change;
 mod command;
-mod duty;
+mod health;
 mod job;
 mod rates;
 mod recent;
@@ -35,16 +35,16 @@ use report::{Message, Snapshot};
 /// The JSON answers that a client can read back. A key that is added needs `#[serde(default)]`,
 /// since the client may be newer than the bridge.
 pub mod json {
-    pub use crate::duty::{Health, HealthIssue, Standing};
+    pub use crate::health::{Health, HealthIssue, LeaseStatus};
     pub use crate::recent::{LogLine, Recent};
-    pub use crate::report::cores::{Core, Cores, LaneHeadroom, Metered};
+    pub use crate::report::cores::{Cores, LaneHeadroom, Stalls, Worker};
     pub use crate::report::groups::{GroupLine, Member, Multicast};
     pub use crate::report::status::{SideStatus, Status};
     pub use crate::report::streams::PgmCounts;
     pub use crate::report::{Keyed, SideName};
 }
 
-/// What a command came to.
+/// A command's result.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
@@ -108,7 +108,7 @@ impl WallClock {
     }
 }
 
-/// The state that commands share: the settings, and what `zap` has set aside.
+/// The state that commands share: the settings, and the counts at the last `zap`.
 #[derive(Debug)]
 pub struct Console {
     settings: Arc<Settings>,
@@ -220,13 +220,13 @@ impl Console {
         Ok(match name {
             Name::Quit => Job::silent().with_effect(Effect::Quit),
             Name::Health => {
-                let health = duty::health(control, now);
+                let health = health::report(control, now);
                 let healthy = health.healthy;
                 Job::show(health).with_status(healthy)
             }
             // No effect to log: the control plane logs activations, and renewals are too many.
-            Name::Activate => Job::show(duty::change(control, Some(parameters), now)?),
-            Name::Standby => Job::show(duty::change(control, None, now)?),
+            Name::Activate => Job::show(health::set_lease(control, Some(parameters), now)?),
+            Name::Standby => Job::show(health::set_lease(control, None, now)?),
             Name::Recent => Job::show(self.recent.clone()),
             Name::Zap => self.zap(control, now).with_effect(Effect::Changed),
             Name::Add => changed(self.add(parameters, control)?),

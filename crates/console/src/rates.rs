@@ -12,14 +12,14 @@ use crate::report::side_name;
 pub(crate) struct Rate {
     count: u64,
     pub(crate) now: u64,
-    pub(crate) most: u64,
+    pub(crate) peak: u64,
 }
 
 impl Rate {
     fn sample(&mut self, count: u64, seconds: f64) {
         self.now =
             ((count - std::mem::replace(&mut self.count, count)) as f64 / seconds).round() as u64;
-        self.most = self.most.max(self.now);
+        self.peak = self.peak.max(self.now);
     }
 }
 
@@ -59,9 +59,9 @@ impl Rates {
         }
     }
 
-    pub(crate) fn forget_peaks(&mut self) {
+    pub(crate) fn reset_peaks(&mut self) {
         for channel in self.lanes.iter_mut().flat_map(|lane| &mut lane.0) {
-            (channel.received.most, channel.sent.most) = (0, 0);
+            (channel.received.peak, channel.sent.peak) = (0, 0);
         }
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-const KEPT: usize = 200;
+const MAX_LINES: usize = 200;
 
 /// The answer to `recent`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct LogLine {
 
 impl Recent {
     pub(crate) fn push(&mut self, at: String, warning: bool, text: &str) {
-        if self.events.len() == KEPT {
+        if self.events.len() == MAX_LINES {
             self.events.pop_front();
         }
         self.events.push_back(LogLine { at, warning, text: text.replace(char::is_control, " ") });

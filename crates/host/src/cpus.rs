@@ -1,7 +1,7 @@
 //! Lists of CPUs, as the kernel reads and writes them.
 
 /// The kernel's own limit.
-const MOST_CPUS: usize = 8192;
+const MAX_CPUS: usize = 8192;
 
 /// The CPUs in a list such as `2,4-6`, `2 4-6` or `4-15:2/4`, in order. Other words, such as the
 /// flags of `isolcpus` or `(null)`, are passed over.
@@ -11,14 +11,14 @@ pub fn parse_cpus(text: &str) -> Vec<usize> {
 
 /// The same, with `N` and `all` if the `last` possible CPU is known.
 pub(crate) fn parse(text: &str, last: Option<usize>) -> Vec<usize> {
-    let mut listed = [false; MOST_CPUS];
+    let mut listed = [false; MAX_CPUS];
     let words = text.split(|c: char| c == ',' || c.is_ascii_whitespace());
-    for region in words.filter(|word| !word.is_empty()).take(MOST_CPUS) {
+    for region in words.filter(|word| !word.is_empty()).take(MAX_CPUS) {
         for cpu in cpu_range(region, last).into_iter().flatten() {
             listed[cpu] = true;
         }
     }
-    (0..MOST_CPUS).filter(|&cpu| listed[cpu]).collect()
+    (0..MAX_CPUS).filter(|&cpu| listed[cpu]).collect()
 }
 
 /// One item of a list: `FIRST[-END[:USED/GROUP]]`, which takes the first `USED` of every `GROUP`
@@ -33,7 +33,7 @@ pub fn cpu_range(region: &str, last: Option<usize>) -> Option<impl Iterator<Item
     else {
         return None;
     };
-    let is_valid = first <= end && end < MOST_CPUS && group > 0 && used <= group;
+    let is_valid = first <= end && end < MAX_CPUS && group > 0 && used <= group;
     is_valid.then(|| (first..=end).filter(move |cpu| (cpu - first) % group < used))
 }
 

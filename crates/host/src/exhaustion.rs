@@ -23,21 +23,21 @@ static TERMINAL: OnceLock<libc::termios> = OnceLock::new();
 #[derive(Debug)]
 pub struct Allocator;
 
-// SAFETY: every call goes to `System` unchanged, and `granted` does not unwind.
+// SAFETY: every call goes to `System` unchanged, and `exit_if_null` does not unwind.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        granted(unsafe { System.alloc(layout) }, layout.size())
+        exit_if_null(unsafe { System.alloc(layout) }, layout.size())
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        granted(unsafe { System.alloc_zeroed(layout) }, layout.size())
+        exit_if_null(unsafe { System.alloc_zeroed(layout) }, layout.size())
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
         // SAFETY: the caller keeps the same contract, and `memory` came from `System`.
-        granted(unsafe { System.realloc(memory, layout, bytes) }, bytes)
+        exit_if_null(unsafe { System.realloc(memory, layout, bytes) }, bytes)
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
@@ -47,7 +47,7 @@ unsafe impl GlobalAlloc for Allocator {
 }
 
 #[inline]
-fn granted(memory: *mut u8, bytes: usize) -> *mut u8 {
+fn exit_if_null(memory: *mut u8, bytes: usize) -> *mut u8 {
     if memory.is_null() {
         end(format_args!("cannot allocate {bytes} bytes"));
     }

@@ -2,6 +2,7 @@
 //! undisturbed, and the kernel's counts of what disturbed it all the same.
 
 mod clock;
+mod compat;
 mod cpus;
 pub mod exhaustion;
 pub mod memory;
@@ -11,7 +12,9 @@ pub mod thread;
 mod watch;
 
 pub use clock::Clock;
+#[doc(hidden)]
+pub use compat::Tally;
 pub use cpus::{cpu_list, cpu_range, parse_cpus};
-pub use suspects::{Suspect, Suspects, Tally};
+pub use suspects::{Breakdown, Suspect, Suspects};
 pub use system::System;
 pub use watch::Watch;

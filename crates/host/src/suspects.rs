@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// What an interrupt or a page fault is taken to cost, and the most that it can on average.
-const EVENT: (u64, u64) = (3_000, 100_000);
+const EVENT_COST_NS: (u64, u64) = (3_000, 100_000);
 /// The same for a switch, where the kernel does not say how long the thread waited.
-const SWITCH: (u64, u64) = (100_000, 10_000_000);
+const SWITCH_COST_NS: (u64, u64) = (100_000, 10_000_000);
 
 /// The kernel's counts for one thread and its CPU. `None` is what the kernel does not tell.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,9 +19,9 @@ pub struct Suspects {
     /// The CPU's timer ticks.
     pub timer_ticks: Option<u64>,
     /// Its other interrupts.
-    pub interrupts: Option<Tally>,
+    pub interrupts: Option<Breakdown>,
     /// Its softirqs.
-    pub softirqs: Option<Tally>,
+    pub softirqs: Option<Breakdown>,
     /// How often the thread had to give way to another.
     pub involuntary_switches: Option<u64>,
     /// How long it was ready while another ran.
@@ -35,14 +35,14 @@ pub struct Suspects {
 /// A count, and its largest parts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Tally {
+pub struct Breakdown {
     /// All of them.
     pub total: u64,
     /// The commonest by name, the largest first.
     pub sources: Vec<(String, u64)>,
 }
 
-impl Tally {
+impl Breakdown {
     /// Such as `12 (TLB shootdowns 9, ...)`, with the sources that fit in `width`.
     pub fn summary(&self, width: usize) -> String {
         let named: Vec<_> =
@@ -107,17 +107,20 @@ impl Suspects {
         let counted = |count: Option<u64>, (usual, most): (u64, u64)| {
             count.map(|count| (count.saturating_mul(usual), count.saturating_mul(most)))
         };
-        let total = |tally: &Option<Tally>| tally.as_ref().map(|it| it.total);
+        let total = |breakdown: &Option<Breakdown>| breakdown.as_ref().map(|it| it.total);
         let timed = |nanos: Option<u64>| nanos.map(|nanos| (nanos, nanos));
         // Without a switch, the thread has waited only on waking.
         let switches = self.involuntary_switches.filter(|&count| count > 0);
-        let switches = switches.and(timed(self.waited_ns)).or(counted(switches, SWITCH));
+        let switches = switches.and(timed(self.waited_ns)).or(counted(switches, SWITCH_COST_NS));
         // Ticks raise softirqs, so of equals the later one is named.
         let costs = [
-            (Suspect::Softirqs, counted(total(&self.softirqs), (EVENT.0 / 3, EVENT.1))),
-            (Suspect::PageFaults, counted(self.page_faults, EVENT)),
-            (Suspect::Interrupts, counted(total(&self.interrupts), EVENT)),
-            (Suspect::TimerTicks, counted(self.timer_ticks, EVENT)),
+            (
+                Suspect::Softirqs,
+                counted(total(&self.softirqs), (EVENT_COST_NS.0 / 3, EVENT_COST_NS.1)),
+            ),
+            (Suspect::PageFaults, counted(self.page_faults, EVENT_COST_NS)),
+            (Suspect::Interrupts, counted(total(&self.interrupts), EVENT_COST_NS)),
+            (Suspect::TimerTicks, counted(self.timer_ticks, EVENT_COST_NS)),
             (Suspect::Steal, timed(self.steal_ns)),
             (Suspect::InvoluntarySwitches, switches),
         ];

@@ -9,16 +9,19 @@ use nix::unistd::{Pid, gettid};
 
 use crate::{System, memory};
 
+#[doc(hidden)]
+pub use crate::compat::thread::*;
+
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The kernel's number for a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ThreadId(pub(crate) i32);
 
-/// A thread that is ready to run undisturbed.
+/// A thread that is set up to run as a worker.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Quiet {
+pub struct Prepared {
     /// Which one it is.
     pub id: ThreadId,
     /// Whether its stack is locked. It has been touched either way.
@@ -27,7 +30,7 @@ pub struct Quiet {
 
 /// Pins this thread to `cpu`, blocks all signals, locks its stack and gives it a real-time
 /// `priority`. An error names what was refused, and the remedy.
-pub fn quieten(cpu: Option<usize>, priority: Option<u8>) -> io::Result<Quiet> {
+pub fn prepare(cpu: Option<usize>, priority: Option<u8>) -> io::Result<Prepared> {
     SigSet::all().thread_block()?;
     if let Some(cpu) = cpu {
         pin(THIS_THREAD, &[cpu]).map_err(|error| {
@@ -45,7 +48,7 @@ pub fn quieten(cpu: Option<usize>, priority: Option<u8>) -> io::Result<Quiet> {
             ))
         })?;
     }
-    Ok(Quiet { id: ThreadId(gettid().as_raw()), stack_lock })
+    Ok(Prepared { id: ThreadId(gettid().as_raw()), stack_lock })
 }
 
 fn take_priority(priority: u8) -> io::Result<()> {

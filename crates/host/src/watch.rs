@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::thread::ThreadId;
-use crate::{Suspects, System, Tally};
+use crate::{Breakdown, Suspects, System};
 
-/// The sources that a tally names.
-const NAMED: usize = 5;
+/// The sources that a breakdown names.
+const MAX_SOURCES: usize = 5;
 /// The unit of `/proc/stat`.
 const JIFFY_NANOS: u64 = 10_000_000;
 const TIMERS: [&str; 2] = ["Local timer interrupts", "arch_timer"];
@@ -104,7 +104,7 @@ fn column(table: &str, cpu: usize) -> Option<Column> {
 }
 
 /// The rows that are `wanted`, by their growth.
-fn tally(now: &Column, before: &Column, wanted: impl Fn(&str) -> bool) -> Tally {
+fn breakdown(now: &Column, before: &Column, wanted: impl Fn(&str) -> bool) -> Breakdown {
     let grown = now.iter().filter(|((_, name), _)| wanted(name)).map(|(key, &now)| {
         let before = before.get(key).copied().unwrap_or(0);
         // A count that has fallen has wrapped at 32 bits, or belongs to a new device.
@@ -114,8 +114,8 @@ fn tally(now: &Column, before: &Column, wanted: impl Fn(&str) -> bool) -> Tally 
     let mut sources: Vec<_> = grown.filter(|&(_, count)| count > 0).collect();
     sources.sort_by_key(|&(_, count)| Reverse(count));
     let total = sources.iter().map(|(_, count)| count).sum();
-    sources.truncate(NAMED);
-    Tally { total, sources }
+    sources.truncate(MAX_SOURCES);
+    Breakdown { total, sources }
 }
 
 impl Counts {
@@ -128,9 +128,9 @@ impl Counts {
             likeliest: None,
             timer_ticks: interrupts
                 .filter(|(now, _)| now.keys().any(|(_, name)| is_timer(name)))
-                .map(|(now, before)| tally(now, before, is_timer).total),
-            interrupts: interrupts.map(|(now, before)| tally(now, before, |it| !is_timer(it))),
-            softirqs: softirqs.map(|(now, before)| tally(now, before, |_| true)),
+                .map(|(now, before)| breakdown(now, before, is_timer).total),
+            interrupts: interrupts.map(|(now, before)| breakdown(now, before, |it| !is_timer(it))),
+            softirqs: softirqs.map(|(now, before)| breakdown(now, before, |_| true)),
             involuntary_switches: grown(|it| it.switches),
             waited_ns: grown(|it| it.waited),
             page_faults: grown(|it| it.faults),
@@ -175,8 +175,8 @@ mod tests {
         let expected = Suspects {
             likeliest: None,
             timer_ticks: Some(20),
-            interrupts: Some(Tally { total: 8, sources }),
-            softirqs: Some(Tally { total: 2, sources: vec![named("RCU", 2)] }),
+            interrupts: Some(Breakdown { total: 8, sources }),
+            softirqs: Some(Breakdown { total: 2, sources: vec![named("RCU", 2)] }),
             involuntary_switches: Some(2),
             waited_ns: Some(2000),
             page_faults: Some(4),

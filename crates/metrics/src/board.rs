@@ -73,7 +73,7 @@ fn is_joined(group: &GroupView) -> bool {
 pub(crate) struct Board {
     pub(crate) stats: Arc<Stats>,
     pub(crate) survey: Arc<Survey>,
-    duty: LeaseState,
+    lease: LeaseState,
     pub(crate) activations: u64,
     /// When it was posted, on both clocks.
     posted: (Time, Instant),
@@ -84,7 +84,7 @@ impl Board {
         Board {
             stats: control.stats().clone(),
             survey,
-            duty: control.lease_state(now),
+            lease: control.lease_state(now),
             activations: control.activations(),
             posted: (now, Instant::now()),
         }
@@ -97,9 +97,9 @@ impl Board {
 
     /// A lease ends on time, whether or not the control thread says so.
     pub(crate) fn lease_state(&self, now: Time) -> LeaseState {
-        match self.duty {
+        match self.lease {
             LeaseState::Leased(until) if now >= until => LeaseState::Standby,
-            duty => duty,
+            lease => lease,
         }
     }
 

@@ -18,11 +18,11 @@ const MAX_HEADERS: usize = 100;
 /// Of all the responses that are on their way, together.
 const MAX_UNSENT: usize = 128 << 20;
 /// From a client's arrival to its last byte.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 /// So few that a client's request is looked for several times before newer ones push it out.
 const ACCEPTS_A_ROUND: usize = 8;
 /// After a failure that would come again at once, such as a lack of descriptors.
-const PAUSE: Duration = Duration::from_millis(50);
+const ERROR_BACKOFF: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(crate) struct Response {
@@ -74,15 +74,20 @@ impl Server {
     }
 }
 
-fn serve(listener: &TcpListener, lifeline: &UnixStream, mut answer: impl FnMut(&str) -> Response) {
+fn serve(
+    listener: &TcpListener,
+    stop_socket: &UnixStream,
+    mut answer: impl FnMut(&str) -> Response,
+) {
     // The oldest first.
     let mut clients = Vec::<Client>::new();
     loop {
-        let own = [lifeline.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let mut fds: Vec<_> = own.into_iter().chain(clients.iter().map(Client::wish)).collect();
+        let own =
+            [stop_socket.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut fds: Vec<_> = own.into_iter().chain(clients.iter().map(Client::poll_fd)).collect();
         let timeout = if clients.is_empty() { PollTimeout::NONE } else { 1000u16.into() };
         if poll(&mut fds, timeout).is_err() {
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(ERROR_BACKOFF);
         }
         let ready: Vec<_> = fds.iter().map(|fd| fd.any().unwrap_or(true)).collect();
         if ready[0] {
@@ -91,22 +96,22 @@ fn serve(listener: &TcpListener, lifeline: &UnixStream, mut answer: impl FnMut(&
         let mut ready = ready.into_iter().skip(2);
         clients.retain_mut(|client| {
             (ready.next() == Some(false) || client.advance(&mut answer))
-                && client.came_at.elapsed() < PATIENCE
+                && client.came_at.elapsed() < CLIENT_TIMEOUT
         });
-        while clients.iter().map(Client::holds).sum::<usize>() > MAX_UNSENT {
-            evict(&mut clients, |client| client.holds() > 0);
+        while clients.iter().map(Client::buffered).sum::<usize>() > MAX_UNSENT {
+            evict(&mut clients, |client| client.buffered() > 0);
         }
         for _ in 0..ACCEPTS_A_ROUND {
             match listener.accept().and_then(|(stream, _)| Client::new(stream)) {
                 Ok(client) => {
                     if clients.len() == MAX_CLIENTS {
-                        evict(&mut clients, |client| client.holds() == 0);
+                        evict(&mut clients, |client| client.buffered() == 0);
                     }
                     clients.push(client);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => {
-                    std::thread::sleep(PAUSE);
+                    std::thread::sleep(ERROR_BACKOFF);
                     break;
                 }
             }
@@ -140,7 +145,7 @@ impl Client {
         Ok(Client { stream, came_at: Instant::now(), state: State::Asking(Vec::new()) })
     }
 
-    fn wish(&self) -> PollFd<'_> {
+    fn poll_fd(&self) -> PollFd<'_> {
         let taking = matches!(self.state, State::Taking(..));
         PollFd::new(
             self.stream.as_fd(),
@@ -149,7 +154,7 @@ impl Client {
     }
 
     /// The size of the response that it keeps alive.
-    fn holds(&self) -> usize {
+    fn buffered(&self) -> usize {
         if let State::Taking(response, _) = &self.state { response.body.len() } else { 0 }
     }
 
@@ -230,8 +235,8 @@ mod tests {
 
     fn send(address: SocketAddr, request: &str) -> TcpStream {
         let mut stream = TcpStream::connect(address).unwrap();
-        // Less than the server's patience, so that no test passes by waiting that out.
-        stream.set_read_timeout(Some(PATIENCE * 2 / 3)).unwrap();
+        // Less than the server's timeout, so that no test passes by waiting that out.
+        stream.set_read_timeout(Some(CLIENT_TIMEOUT * 2 / 3)).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
         stream
     }

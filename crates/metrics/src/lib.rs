@@ -28,7 +28,7 @@ use silence::Silence;
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Scrapes this close together share one page, so that many cost no more than a few.
-const SHARED_FOR: Duration = Duration::from_millis(100);
+const PAGE_CACHE_TIME: Duration = Duration::from_millis(100);
 
 /// The control thread's end of the metrics. Dropping it closes the port.
 #[derive(Debug)]
@@ -53,8 +53,8 @@ impl Exporter {
         let survey = Arc::new(Survey::take(control, groups, &mut silence, now));
         let board = Arc::new(Mutex::new(Board::new(control, survey, now)));
         let started_at = SystemTime::now() - now.since(Time::ZERO);
-        let mut site = Site { board: board.clone(), started_at, page: None };
-        let server = http::Server::start(listener, move |path| site.answer(path))?;
+        let mut handler = Handler { board: board.clone(), started_at, page: None };
+        let server = http::Server::start(listener, move |path| handler.answer(path))?;
         Ok(Exporter { board, silence, next_survey: now + PERIOD, _server: server })
     }
 
@@ -85,14 +85,14 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// The serving thread's end.
-struct Site {
+struct Handler {
     board: Arc<Mutex<Board>>,
     started_at: SystemTime,
     /// The last page, and until when it is good.
     page: Option<(Instant, Response)>,
 }
 
-impl Site {
+impl Handler {
     fn answer(&mut self, path: &str) -> Response {
         let board = self.board.lock().unwrap_or_else(PoisonError::into_inner).clone();
         match path {
@@ -114,7 +114,7 @@ impl Site {
         let text = series::write(board, self.started_at, board.now());
         let page = Response::new("200 OK", "text/plain; version=0.0.4; charset=utf-8", text);
         // However large the page, making it takes a fifth of this thread's time at most.
-        self.page = Some((Instant::now() + SHARED_FOR.max(4 * began.elapsed()), page.clone()));
+        self.page = Some((Instant::now() + PAGE_CACHE_TIME.max(4 * began.elapsed()), page.clone()));
         page
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps watch on the groups that have no series, so that the cap hides no silent one.
+//! Tracks the groups that have no series, so that `--metrics-groups` hides no silent one.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use ib2roce_core::Time;
 
-/// The time between looks, each of which may read the counters of 16,384 groups.
+/// The time between checks, each of which may read the counters of 16,384 groups.
 const PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
 pub(crate) struct Silence {
-    /// Each group's packets, and the look that first saw that count.
+    /// Each group's packets, and the check that first saw that count.
     seen: HashMap<Ipv4Addr, (u64, Time)>,
-    next_look: Time,
+    next_check: Time,
     longest: Duration,
 }
 
@@ -24,12 +24,12 @@ impl Silence {
         groups: impl Iterator<Item = (Ipv4Addr, u64)>,
         now: Time,
     ) -> Duration {
-        if now >= self.next_look {
+        if now >= self.next_check {
             let seen = groups.map(|(group, packets)| {
                 let same = self.seen.get(&group).filter(|(before, _)| *before == packets);
                 (group, same.copied().unwrap_or((packets, now)))
             });
-            (self.seen, self.next_look) = (seen.collect(), now + PERIOD);
+            (self.seen, self.next_check) = (seen.collect(), now + PERIOD);
             self.longest = self.seen.values().map(|it| now.since(it.1)).max().unwrap_or_default();
         }
         self.longest

@@ -1,4 +1,4 @@
-//! The control thread's part: from the workers' account and the bridge's state to entries.
+//! The control thread's part: from the workers' timeline and the bridge's state to entries.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,12 +7,14 @@ use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, JoinState, PerSide, Side, Time};
 use ib2roce_settings::{Settings, units};
 
-use crate::entry::{Entry, Gap, Link, MILLISECOND, Note, SECOND, Sample, Setup, Stall, Tally, Utc};
+use crate::entry::{
+    Entry, Gap, Increase, Link, MILLISECOND, Note, SECOND, Sample, Setup, Stall, Utc,
+};
 use crate::setup;
 
 /// The time between batches while there is traffic, and while there is none.
-const BUSY: Duration = Duration::from_millis(20);
-const IDLE: Duration = Duration::from_millis(100);
+const BUSY_PERIOD: Duration = Duration::from_millis(20);
+const IDLE_PERIOD: Duration = Duration::from_millis(100);
 
 /// Shorter stalls come by the thousand, and fill no ring. `cores` counts them.
 const SHORTEST_STALL: Duration = Duration::from_micros(50);
@@ -20,8 +22,8 @@ const SHORTEST_STALL: Duration = Duration::from_micros(50);
 /// The wall clock is followed once it is this far from where it was expected.
 const DRIFT_NS: u128 = 100_000;
 
-/// An outage is recorded again this often, so that it outlasts its ring.
-const REMINDER: Duration = Duration::from_secs(60);
+/// An outage is recorded again this often, since the ring overwrites old entries.
+const REPEAT_PERIOD: Duration = Duration::from_secs(60);
 
 const NAMED_GROUPS: usize = 64;
 const LONGEST_NOTE: usize = 500;
@@ -33,16 +35,16 @@ pub struct Batch {
     pub(crate) entries: Vec<Entry>,
 }
 
-/// What the last sample left of one direction.
+/// One direction, as of its last sample.
 #[derive(Clone, Copy, Debug, Default)]
 struct Direction {
     ended: Option<Time>,
     sending: u32,
 }
 
-/// What the last look saw of one side.
+/// One side, as of the last collection.
 #[derive(Debug, Default)]
-struct Seen {
+struct SideState {
     link: Option<Link>,
     late: u64,
     queue_failures: u64,
@@ -55,15 +57,15 @@ pub struct Collector {
     offset: i128,
     entries: Vec<Entry>,
     directions: Vec<PerSide<Direction>>,
-    sides: PerSide<Seen>,
+    sides: PerSide<SideState>,
     setup: Setup,
-    /// Since when the setup may have been out of date, and when it may next be looked at.
+    /// Since when the setup may have been out of date, and when it may next be rebuilt.
     changed_at: Option<Time>,
     next_setup: Time,
     unreported: u64,
     /// Since when batches have been lost.
     missed_from: Option<Utc>,
-    looked_at: Time,
+    collected_at: Time,
     sent_at: Time,
     due: Time,
     stopping: bool,
@@ -82,7 +84,7 @@ impl Collector {
             next_setup: now,
             unreported: 0,
             missed_from: None,
-            looked_at: now,
+            collected_at: now,
             sent_at: now,
             due: now,
             stopping: false,
@@ -148,18 +150,18 @@ impl Collector {
             let entry = self.translate(event);
             self.entries.extend(entry);
         }
-        Side::BOTH.into_iter().for_each(|side| self.watch(control, side, now));
-        self.own_up(control, now);
+        Side::BOTH.into_iter().for_each(|side| self.record_side(control, side, now));
+        self.record_missed(control, now);
 
-        self.looked_at = now;
-        self.due = now + if self.entries.is_empty() { IDLE } else { BUSY };
+        self.collected_at = now;
+        self.due = now + if self.entries.is_empty() { IDLE_PERIOD } else { BUSY_PERIOD };
         (!self.entries.is_empty() || now >= self.sent_at + SECOND).then(|| {
             self.sent_at = now;
             Batch { at: self.utc(now), entries: std::mem::take(&mut self.entries) }
         })
     }
 
-    /// The last batch, of a bridge that has stopped in good order.
+    /// The last batch, of a bridge that has stopped cleanly.
     pub fn finish<V: Verbs>(
         mut self,
         control: &mut Control<V>,
@@ -178,9 +180,9 @@ impl Collector {
             Entry::Missed(from, _) => Some(*from),
             _ => None,
         });
-        self.missed_from = Some(earlier.fold(batch.at - IDLE, Utc::min));
+        self.missed_from = Some(earlier.fold(batch.at - IDLE_PERIOD, Utc::min));
         if batch.entries.iter().any(|entry| matches!(entry, Entry::Setup(_))) {
-            (self.setup.lanes, self.changed_at) = (0, Some(self.looked_at));
+            (self.setup.lanes, self.changed_at) = (0, Some(self.collected_at));
         }
         if batch.entries.iter().any(|entry| matches!(entry, Entry::Link(_))) {
             self.sides.0.iter_mut().for_each(|seen| seen.link = None);
@@ -209,7 +211,7 @@ impl Collector {
                 count: gap.count,
             }),
             TimelineEvent::OutOfBuffer(side, count, from, to) => {
-                Entry::OutOfBuffer(Tally { from: self.utc(from), to: self.utc(to), side, count })
+                Entry::OutOfBuffer(Increase { from: self.utc(from), to: self.utc(to), side, count })
             }
             _ => return None,
         })
@@ -242,25 +244,26 @@ impl Collector {
         }
     }
 
-    /// Records what the workers' account does not tell of one side.
-    fn watch<V: Verbs>(&mut self, control: &Control<V>, side: Side, now: Time) {
+    /// Records what the workers' timeline does not tell of one side.
+    fn record_side<V: Verbs>(&mut self, control: &Control<V>, side: Side, now: Time) {
         let Some(port) = control.port(side) else { return };
-        let (from, to, stats) = (self.utc(self.looked_at), self.utc(now), control.stats());
+        let (from, to, stats) = (self.utc(self.collected_at), self.utc(now), control.stats());
         let seen = &mut self.sides[side];
-        let tally = |last: &mut u64, total: u64| {
+        let increase = |last: &mut u64, total: u64| {
             let count = total.saturating_sub(std::mem::replace(last, total));
-            (count > 0).then_some(Tally { from, to, side, count })
+            (count > 0).then_some(Increase { from, to, side, count })
         };
         let pgm = stats.pgm(side);
-        self.entries.extend(tally(&mut seen.late, pgm.reordered + pgm.retracted).map(Entry::Late));
-        let failed = tally(&mut seen.queue_failures, stats.port(side).queue_failures.get());
+        self.entries
+            .extend(increase(&mut seen.late, pgm.reordered + pgm.retracted).map(Entry::Late));
+        let failed = increase(&mut seen.queue_failures, stats.port(side).queue_failures.get());
         self.entries.extend(failed.map(Entry::QueueFailed));
 
         let (open, groups) = (port.mtu > 0, control.config().groups.len() as u32);
         let down = groups.saturating_sub(control.joined(side) as u32);
         let is_known = |link: &Link| {
             (link.open, link.groups, link.down) == (open, groups, down)
-                && (down == 0 || to < link.at + REMINDER)
+                && (down == 0 || to < link.at + REPEAT_PERIOD)
         };
         if !self.stopping && !seen.link.as_ref().is_some_and(is_known) {
             let named = control.groups().filter(|it| it.joins[side] != Some(JoinState::Joined));
@@ -271,11 +274,11 @@ impl Collector {
     }
 
     /// Records that entries were lost, by a worker or on the way to the writer.
-    fn own_up<V: Verbs>(&mut self, control: &Control<V>, now: Time) {
+    fn record_missed<V: Verbs>(&mut self, control: &Control<V>, now: Time) {
         let stats = control.stats();
         let unreported = stats.workers().iter().map(|worker| worker.unreported.get()).sum();
         if std::mem::replace(&mut self.unreported, unreported) != unreported {
-            self.missed_from.get_or_insert(self.utc(self.looked_at));
+            self.missed_from.get_or_insert(self.utc(self.collected_at));
             for (directions, lane) in self.directions.iter_mut().zip(stats.lanes()) {
                 for side in Side::BOTH {
                     directions[side].sending = lane.directions[side].unfinished() as u32;

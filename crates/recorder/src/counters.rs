@@ -26,11 +26,11 @@ const OF_DRIVER: &str = "rx_icrc_encapsulated";
 const OF_INTERFACE: [&str; 4] = ["rx_missed_errors", "rx_crc_errors", "rx_dropped", "tx_dropped"];
 
 /// A port whose counters stand still is recorded this often, to show that they are there.
-const REMINDER: Duration = Duration::from_secs(60);
+const REPEAT_PERIOD: Duration = Duration::from_secs(60);
 
 type Reading = BTreeMap<String, u64>;
 
-/// Where the ports' counters are read. By default nowhere, as befits simulated ports.
+/// Where the ports' counters are read. By default nowhere, for simulated ports.
 #[derive(Debug, Default)]
 pub struct PortCounters {
     sysfs: Option<PathBuf>,
@@ -74,7 +74,7 @@ impl PortCounters {
             let known = last.0.len() as u32;
             let changed =
                 last.0.len() != before.len() || !saturated(&before).eq(saturated(&last.0));
-            if !grown.is_empty() || changed || now >= last.1 + REMINDER {
+            if !grown.is_empty() || changed || now >= last.1 + REPEAT_PERIOD {
                 last.1 = now;
                 grown.extend(saturated(&last.0).map(|name| (name.to_owned(), 0)));
                 let from = if before.is_empty() { now } else { from };

@@ -73,23 +73,23 @@ pub(crate) enum SideName {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Entry {
     Millisecond(Sample),
-    /// The sum of the milliseconds that began in one second. Latecomers make a second entry.
+    /// The sum of the milliseconds that began in one second. Late samples make a second entry.
     Second(Sample),
     Gap(Gap),
     Stall(Stall),
     /// The adapter's `out_of_buffer` grew.
-    OutOfBuffer(Tally),
+    OutOfBuffer(Increase),
     /// PGM data came late, and filled gaps.
-    Late(Tally),
+    Late(Increase),
     /// Queues failed, and were replaced.
-    QueueFailed(Tally),
+    QueueFailed(Increase),
     Link(Link),
     Counters(Counters),
     Note(Note),
     Setup(Box<Setup>),
-    /// Entries between these times found no room on their way to the file.
+    /// Entries between these times were dropped from a full queue before they reached the file.
     Missed(Utc, Utc),
-    /// The bridge has ended in good order.
+    /// The bridge has ended cleanly.
     Stopped,
 }
 
@@ -127,7 +127,7 @@ impl Sample {
     }
 
     /// Adds counts, and keeps the worst of the rest.
-    pub(crate) fn absorb(&mut self, other: &Sample) {
+    pub(crate) fn merge(&mut self, other: &Sample) {
         if other.lost > self.lost || self.lost == 0 && other.filtered > self.filtered {
             self.reason.clone_from(&other.reason);
         }
@@ -167,7 +167,7 @@ pub(crate) struct Stall {
 
 /// How much one side's counter grew between two readings.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub(crate) struct Increase {
     pub(crate) from: Utc,
     pub(crate) to: Utc,
     #[serde(with = "SideName")]

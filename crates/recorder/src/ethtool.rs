@@ -12,9 +12,9 @@ const STATISTICS_SET: u32 = 1;
 const NAME_BYTES: usize = 32;
 
 /// Room for 32,767 names. Only what the driver fills is ever resident.
-const ROOM: usize = 1 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 /// A multiple of every page size.
-const GUARD: usize = 1 << 16;
+const GUARD_BYTES: usize = 1 << 16;
 
 /// The buffer for the answers. It is kept, since unmapping it would flush the workers' TLBs.
 #[derive(Debug)]
@@ -23,10 +23,10 @@ pub(crate) struct Ethtool(MmapMut);
 impl Ethtool {
     /// The kernel is not told the buffer's size. With a guard, too long an answer is an error.
     pub(crate) fn new() -> Option<Ethtool> {
-        let mut buffer = MmapMut::map_anon(ROOM + GUARD).ok()?;
-        let guard = buffer.as_mut_ptr().wrapping_add(ROOM);
+        let mut buffer = MmapMut::map_anon(BUFFER_BYTES + GUARD_BYTES).ok()?;
+        let guard = buffer.as_mut_ptr().wrapping_add(BUFFER_BYTES);
         // SAFETY: the range is the mapping's end, which `ask` never reads or writes.
-        (unsafe { libc::mprotect(guard.cast(), GUARD, libc::PROT_NONE) } == 0)
+        (unsafe { libc::mprotect(guard.cast(), GUARD_BYTES, libc::PROT_NONE) } == 0)
             .then_some(Ethtool(buffer))
     }
 
@@ -71,7 +71,7 @@ fn ask<'a>(
     if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut call) } != 0 {
         return None;
     }
-    let (head, items) = buffer[..ROOM].split_at(head.len());
+    let (head, items) = buffer[..BUFFER_BYTES].split_at(head.len());
     let count = u32::from_ne_bytes(*head.last_chunk()?) as usize;
     Some(items.get(..count.checked_mul(size)?)?.chunks_exact(size))
 }

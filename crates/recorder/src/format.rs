@@ -21,7 +21,7 @@ pub(crate) const ALIGN: usize = 4;
 /// Each kind of entry has its own ring, so that a flood of one leaves the others alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ring {
-    /// Uneventful milliseconds and harmless stalls. An empty frame is a sign of life.
+    /// Uneventful milliseconds and harmless stalls. An empty frame is a heartbeat.
     Milliseconds,
     /// Milliseconds with a backlog.
     Backlogs,
@@ -93,7 +93,7 @@ pub(crate) fn frame(number: u64, at: Utc, body: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// A frame whose head is sound.
+/// A frame whose head has a valid checksum.
 pub(crate) struct Frame<'a> {
     pub(crate) number: u64,
     pub(crate) at: Utc,

@@ -1,6 +1,6 @@
 //! The flight recorder.
 //!
-//! A [`Collector`] on the control thread turns the workers' account into batches, and does no I/O.
+//! A [`Collector`] on the control thread turns the workers' timeline into batches, and does no I/O.
 //! A [`Writer`] on another thread puts them into the file. A [`Recording`] is such a file, read
 //! back, and a [`Report`] says what was lost in it, and where.
 

@@ -1,4 +1,4 @@
-//! Reading a file back, whatever has become of it.
+//! Reading a file back, even a damaged one.
 
 use std::fs::File;
 use std::io::Read;
@@ -13,11 +13,11 @@ use crate::format::{ALIGN, Frame, HEADER_BYTES, Header, MAGIC, RINGS, Ring, VERS
 use crate::{Error, file};
 
 /// Well above the largest file that is written, and the most entries that it could hold.
-const MOST_BYTES: u64 = 128 << 20;
-const MOST_ENTRIES: usize = 5_000_000;
+const MAX_BYTES: u64 = 128 << 20;
+const MAX_ENTRIES: usize = 5_000_000;
 
 /// An entry reaches the file within this time, as a rule.
-pub(crate) const DELAY: Duration = Duration::from_millis(1100);
+pub(crate) const WRITE_DELAY: Duration = Duration::from_millis(1100);
 
 /// What became of the bridge that wrote a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -26,7 +26,7 @@ pub(crate) const DELAY: Duration = Duration::from_millis(1100);
 pub enum State {
     /// It is still recording.
     Running,
-    /// It stopped in good order.
+    /// It stopped cleanly.
     Stopped,
     /// The recording breaks off: it was killed or crashed, or could write no more.
     Interrupted,
@@ -54,7 +54,7 @@ impl Recording {
             return Err(Error::Foreign);
         }
         let (live, mut bytes) = (file::is_live(&file), Vec::new());
-        file.take(MOST_BYTES).read_to_end(&mut bytes)?;
+        file.take(MAX_BYTES).read_to_end(&mut bytes)?;
         let mut recording = Recording::parse(&bytes)?;
         if live && recording.state != State::Stopped {
             recording.state = State::Running;
@@ -121,7 +121,7 @@ impl Recording {
     fn decode(&mut self, mut body: &[u8]) -> Option<()> {
         while !body.is_empty() {
             let (entry, rest) = postcard::take_from_bytes(body).ok()?;
-            (self.entries.len() < MOST_ENTRIES).then(|| self.entries.push(entry))?;
+            (self.entries.len() < MAX_ENTRIES).then(|| self.entries.push(entry))?;
             body = rest;
         }
         Some(())
@@ -129,7 +129,7 @@ impl Recording {
 
     fn miss(&mut self, frames: u64, from: Utc, to: Utc) {
         self.damaged = self.damaged.saturating_add(frames);
-        self.entries.push(Entry::Missed(from - DELAY, to));
+        self.entries.push(Entry::Missed(from - WRITE_DELAY, to));
     }
 
     /// What became of its bridge.
@@ -142,7 +142,7 @@ impl Recording {
         self.started
     }
 
-    /// The last sign of life.
+    /// The last heartbeat.
     pub fn ended(&self) -> Utc {
         self.ended
     }

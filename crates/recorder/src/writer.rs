@@ -124,7 +124,7 @@ impl Writer {
                 let direction = (sample.lane, sample.side);
                 self.seconds
                     .entry((at, sample.lane, sample.side))
-                    .and_modify(|sum| sum.absorb(sample))
+                    .and_modify(|sum| sum.merge(sample))
                     .or_insert_with(|| Sample { at, quiet_us: 0, ..sample.clone() });
                 let stuck =
                     sample.blocked && [sample.received, sample.forwarded, sample.lost] == [0; 3];

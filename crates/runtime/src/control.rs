@@ -17,8 +17,8 @@ use tracing::{debug, info, warn};
 use super::recorder::Recorder;
 use super::reporter::{Reporter, Requester};
 use super::systemd::Systemd;
-use super::wait::{Bell, Clock, readable};
-use super::{Backend, Extension, Wish, worker};
+use super::wait::{Clock, Wakeup, readable};
+use super::{Backend, Extension, Step, worker};
 
 /// After this, the kernel is left to clean up behind a worker or a device that does not respond.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 enum Phase {
     Running,
     /// The extension is finishing its work.
-    Asked,
+    Stopping,
     /// The groups are being left, until this time at most.
     Leaving(Time),
 }
@@ -38,8 +38,8 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) extension: &'a mut E,
     pub(super) clock: Clock,
     pub(super) signals: SignalFd,
-    /// Rung by workers that have reported, and by the reporter.
-    pub(super) bell: Arc<Bell>,
+    /// Signalled by workers that have reported, and by the reporter.
+    pub(super) wakeup: Arc<Wakeup>,
     pub(super) server: Option<Server>,
     pub(super) prompt: Option<Prompt>,
     /// A slow command from the prompt, until the reporter is free.
@@ -68,16 +68,16 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     pub(super) fn run(mut self) -> Result<()> {
         let mut phase = Phase::Running;
         loop {
-            self.bell.clear();
+            self.wakeup.clear();
             self.console.set_wall_clock(self.clock.now(), SystemTime::now());
-            if let Some(cause) = self.listen()?
+            if let Some(cause) = self.handle_input()?
                 && phase == Phase::Running
             {
                 self.announce(Severity::Info, &format!("{cause}: leaving the groups"));
                 self.systemd.stopping();
-                phase = Phase::Asked;
+                phase = Phase::Stopping;
             }
-            let (now, mut wish) = (self.clock.now(), Wish::default());
+            let (now, mut outcome) = (self.clock.now(), Step::default());
             if let Phase::Leaving(limit) = phase {
                 ensure!(
                     now < limit,
@@ -85,14 +85,15 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
                 );
             } else {
                 let settings = self.console.settings();
-                wish = self.extension.step(&mut self.control, settings, now, phase == Phase::Asked);
+                outcome =
+                    self.extension.step(&mut self.control, settings, now, phase == Phase::Stopping);
             }
-            if wish.finished {
+            if outcome.finished {
                 self.control.stop();
                 self.recorder.iter_mut().for_each(|it| it.collector.stopping());
                 phase = Phase::Leaving(now + STOP_TIMEOUT);
             }
-            let Some(due) = self.step(now, wish) else { break };
+            let Some(due) = self.step(now, outcome) else { break };
             self.wait(due)?;
         }
         self.server.iter_mut().for_each(Server::drain);
@@ -103,7 +104,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     }
 
     /// Reads signals and carries out commands. Returns what asks the program to end, if anything.
-    fn listen(&mut self) -> Result<Option<&'static str>> {
+    fn handle_input(&mut self) -> Result<Option<&'static str>> {
         let mut cause = match self.signals.read_signal()? {
             Some(signal) => Some(Signal::try_from(signal.ssi_signo as i32)?.as_str()),
             None => None,
@@ -170,17 +171,18 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     }
 
     /// Returns when to step again, or `None` once the bridge has stopped.
-    fn step(&mut self, now: Time, wish: Wish) -> Option<Time> {
+    fn step(&mut self, now: Time, outcome: Step) -> Option<Time> {
         let due = self.control.step_with_clock(|| self.clock.now());
-        let petting = self.systemd.step(&mut self.control, now);
+        let watchdog = self.systemd.step(&mut self.control, now);
         let groups = self.console.settings().metrics_groups;
         let survey = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));
         if let Some(rates) = self.console.sample(&self.control, now) {
             info!("{rates}");
         }
-        std::iter::from_fn(|| self.control.poll_wake()).for_each(|at| self.threads[at].bell.ring());
-        if wish.wake_workers {
-            self.threads.iter().for_each(|thread| thread.bell.ring());
+        std::iter::from_fn(|| self.control.poll_wake())
+            .for_each(|at| self.threads[at].wakeup.wake());
+        if outcome.wake_workers {
+            self.threads.iter().for_each(|thread| thread.wakeup.wake());
         }
         while let Some(notice) = self.control.poll_notice() {
             self.announce(notice.severity, &notice.to_string());
@@ -189,7 +191,8 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let serving = serving.map(|at| now + at.saturating_duration_since(Instant::now()));
         let settings = self.console.settings();
         let recording = self.recorder.as_mut().map(|it| it.step(&mut self.control, settings));
-        let others = [wish.due, recording, petting, survey, serving, Some(self.console.deadline())];
+        let others =
+            [outcome.due, recording, watchdog, survey, serving, Some(self.console.deadline())];
         Some(others.into_iter().flatten().fold(due?, Time::min))
     }
 
@@ -206,7 +209,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     }
 
     fn wait(&self, until: Time) -> nix::Result<()> {
-        let always = [self.control.verbs().as_fd(), self.signals.as_fd(), self.bell.0.as_fd()];
+        let always = [self.control.verbs().as_fd(), self.signals.as_fd(), self.wakeup.0.as_fd()];
         let optional =
             [self.server.as_ref().map(AsFd::as_fd), self.prompt.as_ref().map(AsFd::as_fd)];
         let fds: Vec<_> = always.into_iter().chain(optional.into_iter().flatten()).collect();

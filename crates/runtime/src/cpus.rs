@@ -7,7 +7,7 @@ use ib2roce_host::System;
 use ib2roce_host::thread::{self, allowed};
 use tracing::{info, warn};
 
-/// The CPUs of the first workers, or of all. Workers that only sleep stay free unless `given` some.
+/// The CPUs of the first workers, or of all. Workers that sleep are pinned only to `given` CPUs.
 pub(super) fn place(
     given: &[usize],
     workers: usize,
@@ -20,7 +20,7 @@ pub(super) fn place(
     let cpus = nearest(allowed().context("cannot read the CPU affinity")?, workers, near);
     if cpus.len() < workers {
         warn!(
-            "{workers} spinning threads share {} CPUs, and will stall each other: lower -k",
+            "{workers} busy-polling workers share {} CPUs, and will stall each other: lower -k",
             cpus.len()
         );
     }
@@ -37,7 +37,7 @@ pub fn nearest(mut allowed: Vec<usize>, count: usize, near: [&[usize]; 2]) -> Ve
 }
 
 /// Moves every thread that there is, and so all later ones, off the CPUs that workers will take.
-pub(super) fn clear(taken: &[usize], realtime: bool) {
+pub(super) fn reserve(taken: &[usize], realtime: bool) {
     match thread::keep_off(taken) {
         Ok(true) => {}
         Ok(false) if realtime => {

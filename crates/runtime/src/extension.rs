@@ -7,9 +7,9 @@ use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Application, Control, Time};
 use ib2roce_settings::Settings;
 
-/// What an [`Extension`] wants after a step.
+/// The result of one step of an [`Extension`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wish {
+pub struct Step {
     /// When to step it again at the latest.
     pub due: Option<Time>,
     /// The workers have new work from it.
@@ -28,8 +28,8 @@ pub trait Extension<V: Verbs>: Sized {
 
     /// Runs on every round of the control thread, until it has finished. `stopping`: a signal,
     /// `quit` or the end of the input has come.
-    fn step(&mut self, _: &mut Control<V>, _: &Settings, _now: Time, stopping: bool) -> Wish {
-        Wish { finished: stopping, ..Wish::default() }
+    fn step(&mut self, _: &mut Control<V>, _: &Settings, _now: Time, stopping: bool) -> Step {
+        Step { finished: stopping, ..Step::default() }
     }
 
     /// Without `-x` or `-s` it neither forks nor reads its input, and has a socket only if

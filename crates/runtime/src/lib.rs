@@ -10,12 +10,12 @@ mod cpus;
 mod extension;
 mod memory;
 mod metrics;
-mod quiet;
 mod recorder;
 mod reporter;
 mod systemd;
 mod wait;
 mod worker;
+mod worker_memory;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;
@@ -35,12 +35,12 @@ use tracing::{error, info, warn};
 
 use control::ControlThread;
 pub use cpus::nearest as nearest_cpus;
-pub use extension::{Extension, Wish};
+pub use extension::{Extension, Step};
 pub use memory::explain;
 use recorder::Recorder;
 use reporter::Reporter;
 use systemd::Systemd;
-use wait::{Bell, Clock};
+use wait::{Clock, Wakeup};
 
 /// A backend whose events can be waited for, and whose queues can go to other threads.
 pub trait Backend:
@@ -105,28 +105,28 @@ fn serve<V: Backend>(
     let config = &mut settings.config;
     config.timeline = recording.is_some();
     config.seed = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64);
-    memory::admit(config, simulated, System::real().memory_limit())?;
+    memory::check_limit(config, simulated, System::real().memory_limit())?;
     let mut verbs = backend()?;
-    let mappings = quiet::prepare(&mut verbs, config);
+    let mappings = worker_memory::prepare(&mut verbs, config);
     let Bridge { mut control, workers, .. } = ib2roce_core::start(verbs, config, clock.now())?;
     config.clone_from(control.config());
 
     let near = Side::BOTH.map(|side| control.local_cpus(side));
     let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
-    let (bell, mut threads, mut placements) = (Bell::new()?, Vec::new(), Vec::new());
+    let (wakeup, mut threads, mut placements) = (Wakeup::new()?, Vec::new(), Vec::new());
     let workers: Vec<_> = workers.into_iter().map(|it| (it, extension.application())).collect();
     let (mut locks, mut watched) = (vec![mappings.lock_growth()], Vec::new());
-    cpus::clear(&cpus, settings.realtime.is_some());
+    cpus::reserve(&cpus, settings.realtime.is_some());
     for (index, (worker, application)) in workers.into_iter().enumerate() {
         let (cpu, priority) = (cpus.get(index).copied(), settings.realtime);
-        let (thread, quiet) =
-            worker::spawn(index, worker, application, cpu, priority, clock, bell.clone())?;
+        let (thread, prepared) =
+            worker::spawn(index, worker, application, cpu, priority, clock, wakeup.clone())?;
         threads.push(thread);
-        locks.push(quiet.stack_lock);
-        watched.push((quiet.id, cpu));
+        locks.push(prepared.stack_lock);
+        watched.push((prepared.id, cpu));
         placements.push(Placement { cpu, node: cpu.and_then(cpus::node) });
     }
-    quiet::report(locks.into_iter());
+    worker_memory::warn_if_unlocked(locks.into_iter());
 
     let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
     let (role, stats) = (config.role, control.stats().clone());
@@ -135,7 +135,7 @@ fn serve<V: Backend>(
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
     let (prompt, console) = (prompt.transpose()?, Console::new(settings, placements, clock.now()));
     let console = console.watching(Watch::new(System::real(), watched));
-    let reporter = Reporter::start(bell.clone())?;
+    let reporter = Reporter::start(wakeup.clone())?;
     daemon.into_iter().for_each(Daemon::started);
     ControlThread {
         control,
@@ -143,7 +143,7 @@ fn serve<V: Backend>(
         extension,
         clock,
         signals,
-        bell,
+        wakeup,
         server,
         prompt,
         deferred_line: None,

@@ -21,9 +21,9 @@ pub fn explain(error: &anyhow::Error) -> String {
 }
 
 /// Refuses a bridge that can never fit in `limit` bytes. The kernel would grant its memory, and
-/// then kill it without a word. Simulated adapters touch only the buffers that they fill.
-pub(crate) fn admit(config: &Config, simulated: bool, limit: Option<u64>) -> Result<()> {
-    // What is wrong with the settings is for the start to say, which knows the adapters.
+/// then OOM-kill it. Simulated adapters touch only the buffers that they fill.
+pub(crate) fn check_limit(config: &Config, simulated: bool, limit: Option<u64>) -> Result<()> {
+    // Invalid settings are reported by `ib2roce_core::start`, which knows the adapters.
     let (Ok(plan), Some(limit)) = (Plan::new(config), limit) else {
         return Ok(());
     };
@@ -45,10 +45,17 @@ mod tests {
 
     #[test]
     fn a_bridge_that_cannot_fit_is_refused_before_it_is_killed() {
-        let admit = |simulated, mebibytes: u64| {
-            admit(&Config::default(), simulated, Some(mebibytes << 20)).map_err(|it| it.to_string())
+        let check_limit = |simulated, mebibytes: u64| {
+            check_limit(&Config::default(), simulated, Some(mebibytes << 20))
+                .map_err(|it| it.to_string())
         };
-        assert!(admit(false, 200).unwrap_err().contains("cgroup has 200.00 MiB. Raise the limit"));
-        assert!(admit(false, 400).is_ok() && admit(true, 200).is_ok() && admit(true, 1).is_err());
+        assert!(
+            check_limit(false, 200).unwrap_err().contains("cgroup has 200.00 MiB. Raise the limit")
+        );
+        assert!(
+            check_limit(false, 400).is_ok()
+                && check_limit(true, 200).is_ok()
+                && check_limit(true, 1).is_err()
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! The flight recorder's thread, and the control thread's hand on it.
+//! The flight recorder's thread, and the control thread's handle to it.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
@@ -14,13 +14,13 @@ use tracing::{debug, warn};
 use super::wait::Clock;
 
 /// Batches that wait for a slow disk: five seconds' worth.
-const WAITING: usize = 256;
+const MAX_QUEUED_BATCHES: usize = 256;
 
 /// How long the end of the program waits for the disk.
-const PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Two readings of the clock that are further apart say little about a third between them.
-const AT_ONCE: Duration = Duration::from_micros(50);
+/// A wall clock reading that took longer, as when preempted, is too inexact to use.
+const MAX_CLOCK_READ_TIME: Duration = Duration::from_micros(50);
 
 /// Where to record, if anywhere. A `simulated` bridge does so only when it is told where.
 pub(super) fn path(settings: &Settings, simulated: bool) -> Option<PathBuf> {
@@ -46,7 +46,8 @@ impl Recorder {
     /// The thread inherits the caller's CPUs. If it fails it warns, and the bridge runs on.
     pub(super) fn start(path: PathBuf, lanes: usize, simulated: bool, clock: Clock) -> Recorder {
         let collector = Collector::new(clock.now(), SystemTime::now());
-        let ((batches, inbox), (alive, ended)) = (mpsc::sync_channel(WAITING), mpsc::channel());
+        let ((batches, inbox), (alive, ended)) =
+            (mpsc::sync_channel(MAX_QUEUED_BATCHES), mpsc::channel());
         let started = collector.utc(Time::ZERO);
         let thread = std::thread::Builder::new().name("recorder".to_owned()).spawn(move || {
             let _alive = alive;
@@ -73,10 +74,10 @@ impl Recorder {
         let now = self.clock.now();
         if now >= self.collector.due() {
             let wall = SystemTime::now();
-            if self.clock.now() < now + AT_ONCE {
+            if self.clock.now() < now + MAX_CLOCK_READ_TIME {
                 self.collector.set_wall_clock(now, wall);
             }
-            // Without a writer the account is still taken, or it would pile up.
+            // Without a writer the timeline is still drained, or it would pile up.
             if let Some(batch) = self.collector.collect(control, settings, now)
                 && let Err(TrySendError::Full(batch)) = self.batches.try_send(batch)
             {
@@ -86,11 +87,11 @@ impl Recorder {
         self.collector.due()
     }
 
-    /// Records that the bridge has stopped in good order.
+    /// Records that the bridge has stopped cleanly.
     pub(super) fn finish<V: Verbs>(self, control: &mut Control<V>, settings: &Settings) {
         _ = self.batches.try_send(self.collector.finish(control, settings, self.clock.now()));
         drop(self.batches);
-        _ = self.ended.recv_timeout(PATIENCE);
+        _ = self.ended.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 

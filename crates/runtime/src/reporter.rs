@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use ib2roce_console::{Answer, Job};
 use ib2roce_service::{ClientId, Reply};
 
-use crate::wait::Bell;
+use crate::wait::Wakeup;
 
 /// Who has asked for a report.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ pub(super) struct Reporter {
 
 impl Reporter {
     /// The thread inherits the caller's CPUs, and wakes `control` when it has a reply.
-    pub(super) fn start(control: Arc<Bell>) -> Result<Reporter> {
+    pub(super) fn start(control: Arc<Wakeup>) -> Result<Reporter> {
         let (jobs, inbox) = mpsc::channel::<Job>();
         let (outbox, replies) = mpsc::channel();
         let thread =
@@ -39,7 +39,7 @@ impl Reporter {
                             Reply::error("the report failed: this is a bug in ib2roce", false)
                         }
                     });
-                    control.ring();
+                    control.wake();
                 }
             });
         thread.context("cannot start a thread")?;

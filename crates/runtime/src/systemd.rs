@@ -1,4 +1,4 @@
-//! What systemd is told: readiness, status and signs of life.
+//! What systemd is told: readiness, status and watchdog keep-alives.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tracing::error;
 
 /// Readiness waits this long for the joins. Waiting on would have systemd kill the bridge, and
 /// with it the groups that did join.
-const JOIN_PATIENCE: Duration = Duration::from_secs(30);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Systemd {
     /// Only with `-s`.
@@ -27,7 +27,7 @@ impl Systemd {
     pub(super) fn new(mode: Mode, now: Time) -> Result<Systemd> {
         Ok(Systemd {
             notifier: (mode == Mode::Systemd).then(Notifier::from_env).transpose()?,
-            ready_by: Some(now + JOIN_PATIENCE),
+            ready_by: Some(now + JOIN_TIMEOUT),
             next_check: now,
             hung: false,
             status: String::new(),

@@ -32,16 +32,16 @@ impl Clock {
     }
 }
 
-/// Wakes a thread. A ring is kept until it is cleared, so one that comes before the sleep counts.
-pub(super) struct Bell(pub(super) EventFd);
+/// An eventfd that wakes a thread. It stays readable until it is cleared, so no wakeup is lost.
+pub(super) struct Wakeup(pub(super) EventFd);
 
-impl Bell {
-    pub(super) fn new() -> Result<Arc<Bell>> {
+impl Wakeup {
+    pub(super) fn new() -> Result<Arc<Wakeup>> {
         let fd = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        Ok(Arc::new(Bell(fd.context("cannot create an eventfd")?)))
+        Ok(Arc::new(Wakeup(fd.context("cannot create an eventfd")?)))
     }
 
-    pub(super) fn ring(&self) {
+    pub(super) fn wake(&self) {
         // Only a full counter fails, and that is readable already.
         _ = self.0.write(1);
     }

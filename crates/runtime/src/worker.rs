@@ -9,16 +9,16 @@ use anyhow::{Context, Result};
 use arrayvec::ArrayVec;
 use ib2roce_core::verbs::{Pool, Queue};
 use ib2roce_core::{Application, Config, Next, Time, Worker};
-use ib2roce_host::thread::{Quiet, quieten};
+use ib2roce_host::thread::{Prepared, prepare};
 use tracing::{error, info};
 
-use super::wait::{Bell, Clock, readable};
+use super::wait::{Clock, Wakeup, readable};
 
-/// Two queues for each lane, and the bell.
-const MOST_FDS: usize = 2 * Config::MAX_LANES + 1;
+/// Two queues for each lane, and the wakeup eventfd.
+const MAX_FDS: usize = 2 * Config::MAX_LANES + 1;
 
 pub(super) struct Thread {
-    pub(super) bell: Arc<Bell>,
+    pub(super) wakeup: Arc<Wakeup>,
     handle: JoinHandle<()>,
 }
 
@@ -29,7 +29,7 @@ impl Thread {
     }
 }
 
-/// Starts `worker`, pinned to `cpu` and at a real-time `priority` if there are any. It rings
+/// Starts `worker`, pinned to `cpu` and at a real-time `priority` if there are any. It wakes
 /// `control` when it has reported.
 pub(super) fn spawn<Q, P>(
     index: usize,
@@ -38,18 +38,18 @@ pub(super) fn spawn<Q, P>(
     cpu: Option<usize>,
     priority: Option<u8>,
     clock: Clock,
-    control: Arc<Bell>,
-) -> Result<(Thread, Quiet)>
+    control: Arc<Wakeup>,
+) -> Result<(Thread, Prepared)>
 where
     Q: Queue<Address: Send> + AsFd + Send + 'static,
     P: Pool + Send + 'static,
 {
-    let (bell, (tell, ready)) = (Bell::new()?, mpsc::channel());
-    let own_bell = bell.clone();
+    let (wakeup, (tell, ready)) = (Wakeup::new()?, mpsc::channel());
+    let own_wakeup = wakeup.clone();
     let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
-        _ = tell.send(quieten(cpu, priority));
+        _ = tell.send(prepare(cpu, priority));
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            run(&mut worker, &mut application, clock, &own_bell, &control)
+            run(&mut worker, &mut application, clock, &own_wakeup, &control)
         }));
         // A bridge that has lost a worker must not look alive.
         if !matches!(outcome, Ok(Ok(()))) {
@@ -60,29 +60,29 @@ where
         }
     });
     let handle = handle.context("cannot start a thread")?;
-    let quiet = ready.recv()??;
+    let prepared = ready.recv()??;
     if let Some(cpu) = cpu {
         info!("worker {index} runs on CPU {cpu}");
     }
-    Ok((Thread { bell, handle }, quiet))
+    Ok((Thread { wakeup, handle }, prepared))
 }
 
 fn run<Q: Queue + AsFd, P: Pool>(
     worker: &mut Worker<Q, P>,
     application: &mut impl Application,
     clock: Clock,
-    bell: &Bell,
-    control: &Bell,
+    wakeup: &Wakeup,
+    control: &Wakeup,
 ) -> nix::Result<()> {
     loop {
         let next = worker.step_with(clock.now(), application);
         if worker.take_signal() {
-            control.ring();
+            control.wake();
         }
         match next {
             Next::Work => {}
             Next::Spin(_) => std::hint::spin_loop(),
-            Next::Sleep(until) => sleep(worker, clock, bell, until)?,
+            Next::Sleep(until) => sleep(worker, clock, wakeup, until)?,
             Next::Exit => return Ok(()),
         }
     }
@@ -92,16 +92,16 @@ fn run<Q: Queue + AsFd, P: Pool>(
 fn sleep<Q: Queue + AsFd, P: Pool>(
     worker: &mut Worker<Q, P>,
     clock: Clock,
-    bell: &Bell,
+    wakeup: &Wakeup,
     until: Option<Time>,
 ) -> nix::Result<()> {
-    let mut fds: ArrayVec<_, MOST_FDS> =
-        worker.queues().map(readable).chain([readable(&bell.0)]).collect();
+    let mut fds: ArrayVec<_, MAX_FDS> =
+        worker.queues().map(readable).chain([readable(&wakeup.0)]).collect();
     clock.wait(&mut fds, until)?;
-    let mut raised: ArrayVec<_, MOST_FDS> =
+    let mut raised: ArrayVec<_, MAX_FDS> =
         fds.into_iter().map(|fd| fd.any() != Some(false)).collect();
     if raised.pop() == Some(true) {
-        bell.clear();
+        wakeup.clear();
     }
     let mut raised = raised.into_iter();
     worker.take_events(|_| raised.next() == Some(true));

@@ -49,7 +49,7 @@ pub fn daemonize(state_dir: &Path, port: Option<u16>) -> Result<Daemon> {
     // SAFETY: the process has one thread, so the child inherits no lock that is held.
     if let ForkResult::Parent { child } = unsafe { fork() }.map_err(cannot("fork"))? {
         drop(writer);
-        await_verdict(child, reader);
+        await_start(child, reader);
     }
     drop(reader);
     let mut daemon = Daemon { pid_file: None, report: Some(writer) };
@@ -81,12 +81,12 @@ impl Daemon {
     }
 }
 
-/// The rest of the original process's life.
-fn await_verdict(child: Pid, mut reader: PipeReader) -> ! {
+/// Runs in the original process: exits with the result of the daemon's start-up.
+fn await_start(child: Pid, mut reader: PipeReader) -> ! {
     _ = waitpid(child, None);
-    let mut verdict = Vec::new();
-    _ = reader.read_to_end(&mut verdict);
-    let text = match &verdict[..] {
+    let mut message = Vec::new();
+    _ = reader.read_to_end(&mut message);
+    let text = match &message[..] {
         STARTED => std::process::exit(0),
         [] => "the daemon ended during start-up: see the system log, or run it with -x".into(),
         text => String::from_utf8_lossy(text),

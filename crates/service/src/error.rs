@@ -27,7 +27,7 @@ pub enum Error {
         /// The holder of its lock; 0 if that is in another pid namespace.
         pid: i32,
     },
-    /// systemd wants signs of life faster than they can be promised.
+    /// systemd's watchdog period is too short to be met reliably.
     #[error("the watchdog period of {0:?} is under 100 ms: raise WatchdogSec in the unit")]
     WatchdogTooShort(Duration),
     /// One of systemd's variables makes no sense.
@@ -53,7 +53,7 @@ pub enum Error {
     /// No daemon is at the socket.
     #[error("nothing listens on {0}. Start ib2roce, or name its socket with --socket")]
     NotListening(PathBuf),
-    /// The socket's mode shuts this user out.
+    /// The socket's mode denies this user access.
     #[error("no permission to use {0}. Run as root, or as a member of the socket's group")]
     NoPermission(PathBuf),
     /// The daemon took too long.

@@ -53,7 +53,7 @@ pub(crate) enum Attempt {
 }
 
 pub(crate) fn try_lock(path: &Path, owner: Owner) -> io::Result<Attempt> {
-    // A turn is repeated only when a holder left in the middle of it.
+    // Retried only if the holder released the lock during the attempt.
     for _ in 0..100 {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
@@ -83,5 +83,5 @@ pub(crate) fn try_lock(path: &Path, owner: Owner) -> io::Result<Attempt> {
             Err(error) => return Err(error.into()),
         }
     }
-    Err(io::Error::other("its lock keeps changing hands"))
+    Err(io::Error::other("other processes keep taking and releasing its lock"))
 }

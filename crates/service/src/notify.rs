@@ -12,12 +12,12 @@ use crate::error::{Error, Result, cannot};
 use crate::log::one_line;
 
 const SHORTEST_WATCHDOG: Duration = Duration::from_millis(100);
-/// How long a change of state may wait for room. A pet or a status never waits: another follows.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// For READY and STOPPING. A keep-alive or a status never blocks, since another follows.
+const SEND_TIMEOUT: Duration = Duration::from_secs(1);
 /// systemd ignores a message of over 4096 bytes.
 const LONGEST_STATUS: usize = 1024;
 
-/// The line to systemd. The default one, like one made outside systemd, sends nothing.
+/// systemd's notification socket. The default one, like one made outside systemd, sends nothing.
 #[derive(Debug, Default)]
 pub struct Notifier {
     socket: Option<(UnixDatagram, SocketAddr)>,
@@ -73,9 +73,9 @@ impl Notifier {
         }
     }
 
-    fn send(&self, message: &str, patient: bool) -> std::io::Result<()> {
+    fn send(&self, message: &str, blocking: bool) -> std::io::Result<()> {
         let Some((socket, address)) = &self.socket else { return Ok(()) };
-        socket.set_nonblocking(!patient)?;
+        socket.set_nonblocking(!blocking)?;
         socket.send_to_addr(message.as_bytes(), address).map(drop)
     }
 }
@@ -96,7 +96,7 @@ fn open(name: &OsStr) -> Result<(UnixDatagram, SocketAddr)> {
         problem: format!("{name:?} is not the address of a Unix socket"),
     })?;
     let socket = UnixDatagram::unbound().map_err(cannot("create a socket"))?;
-    socket.set_write_timeout(Some(PATIENCE)).map_err(cannot("set a time-out"))?;
+    socket.set_write_timeout(Some(SEND_TIMEOUT)).map_err(cannot("set a time-out"))?;
     Ok((socket, address))
 }
 

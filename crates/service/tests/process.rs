@@ -18,7 +18,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::termios::tcgetattr;
 use tracing::info;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 macro_rules! trials {
     ($($test:ident),* $(,)?) => {
@@ -132,7 +132,7 @@ fn subject(role: &str, dir: &Path) -> Command {
 fn until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it did not happen");
+        assert!(start.elapsed() < TEST_TIMEOUT, "it did not happen");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -160,7 +160,7 @@ fn a_daemon_holds_its_pid_file_until_it_ends(dir: &Path) {
 
     assert!(failure("daemon", dir).contains(&format!("already running as process {pid},")));
     assert_eq!(fs::read_to_string(&pid_file).unwrap(), pid);
-    assert_eq!(ask(&dir.join("state/socket"), "", false, PATIENCE).unwrap().body.trim(), pid);
+    assert_eq!(ask(&dir.join("state/socket"), "", false, TEST_TIMEOUT).unwrap().body.trim(), pid);
     until(|| fs::read_dir(dir.join("state")).unwrap().count() == 0);
 }
 

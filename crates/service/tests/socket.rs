@@ -15,7 +15,7 @@ use ib2roce_service::{Error, Limits, MAX_REQUEST, Reply, Request, Server, ask};
 use nix::poll::{PollFd, PollFlags, poll};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 const BIG: usize = 3 << 20;
 
 struct Rig {
@@ -43,7 +43,7 @@ impl Rig {
 
     fn send(&self, bytes: &[u8]) -> UnixStream {
         let mut client = UnixStream::connect(&self.path).unwrap();
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        client.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         client.write_all(bytes).unwrap();
         client
     }
@@ -285,7 +285,7 @@ fn ask_falls_back_for_a_daemon_that_does_not_know_the_length_word() {
             String::from_utf8_lossy(&request[..length]).into_owned()
         })
     });
-    assert_eq!(ask(&path, "a", false, PATIENCE).unwrap(), Reply::ok("Active\n"));
+    assert_eq!(ask(&path, "a", false, TEST_TIMEOUT).unwrap(), Reply::ok("Active\n"));
     assert_eq!(daemon.join().unwrap(), ["--status --length a\n", "--status a\n"]);
 }
 
@@ -315,7 +315,7 @@ fn ask_returns_the_status_and_the_whole_body() {
     let mut rig = Rig::new(|limits| limits.buffered = 1);
     let path = rig.path.clone();
     rig.during(|| {
-        let ask = |line, json| ask(&path, line, json, PATIENCE);
+        let ask = |line, json| ask(&path, line, json, TEST_TIMEOUT);
         assert_eq!(ask("a b", true).unwrap(), Reply::ok("<a b> true\n"));
         assert_eq!(ask("fail", false).unwrap(), Reply::error("no\n", false));
         assert_eq!(ask("quiet", false).unwrap(), Reply::ok(""));
@@ -327,7 +327,7 @@ fn ask_returns_the_status_and_the_whole_body() {
 #[test]
 fn ask_tells_why_no_reply_came() {
     let (_dir, path) = place();
-    assert!(matches!(ask(&path, "a", false, PATIENCE), Err(Error::NotListening(_))));
+    assert!(matches!(ask(&path, "a", false, TEST_TIMEOUT), Err(Error::NotListening(_))));
     let listener = UnixListener::bind(&path).unwrap();
     let answered = |reply: &str| {
         thread::scope(|scope| {
@@ -336,7 +336,7 @@ fn ask_tells_why_no_reply_came() {
                 assert!(client.read(&mut [0; 80]).unwrap() > 0);
                 client.write_all(reply.as_bytes()).unwrap();
             });
-            ask(&path, "a", false, PATIENCE)
+            ask(&path, "a", false, TEST_TIMEOUT)
         })
     };
     assert!(matches!(answered("unknown: --status\n"), Err(Error::NoStatus(_))));

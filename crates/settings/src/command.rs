@@ -13,7 +13,7 @@ Examples:
   ib2roce sim                                     try it without hardware
   ib2roce devices                                 list the ports, and which would be chosen
   ib2roce -x 239.1.2.3                            bridge one group in the foreground
-  ib2roce -d mlx5_0 -r mlx5_1 -k 1 -i 239.1.2.3   InfiniBand to RoCE only, on a spinning core
+  ib2roce -d mlx5_0 -r mlx5_1 -k 1 -i 239.1.2.3   InfiniBand to RoCE only, with busy polling
   ib2roce check -c /etc/rdma/ib2roce.cfg          see what a config file would run
   ib2roce ctl status                              ask the running bridge";
 

@@ -13,8 +13,8 @@ use crate::groups::Parts;
 use crate::host::{Host, System};
 use crate::{Mode, Settings, default_poll_mode, features};
 
-/// The most warnings that are kept, and the most departures.
-const MOST_NOTES: usize = 100;
+/// The most warnings that are kept, and the most differences from the C tool.
+const MAX_NOTES: usize = 100;
 
 /// A command line, kept so that it can be evaluated again.
 pub(crate) struct Input {
@@ -172,7 +172,7 @@ impl Draft {
     pub(crate) fn finish(mut self) -> Result<Settings> {
         let role = self.settings.input.role;
         if role != Role::Bridge {
-            self.confine_tool()?;
+            self.limit_tool()?;
         }
         let pgm = self.config().pgm;
         for (name, on) in [("pgm_nak", pgm.relay_naks), ("pgm_strict", pgm.strict)] {
@@ -190,10 +190,10 @@ impl Draft {
         let (groups, most) = (config.groups.len(), config.max_groups);
         ensure!(groups <= most, "there are {groups} groups, and --max-groups is {most}: raise it");
         config.validate()?;
-        let (cpus, threads) = (settings.cpus.len(), config.workers);
+        let (cpus, workers) = (settings.cpus.len(), config.workers);
         ensure!(
-            cpus == 0 || cpus >= threads,
-            "--cpus lists {cpus} for {threads} threads: give one CPU for each"
+            cpus == 0 || cpus >= workers,
+            "--cpus lists {cpus} for {workers} workers: give one CPU for each"
         );
         settings.mode = if self.debug || !config.bridging || role != Role::Bridge {
             Mode::Foreground
@@ -205,8 +205,8 @@ impl Draft {
         Ok(settings)
     }
 
-    /// Leaves a tool one thread, one lane and the side that was named.
-    fn confine_tool(&mut self) -> Result<()> {
+    /// Leaves a tool one worker, one lane and the side that was named.
+    fn limit_tool(&mut self) -> Result<()> {
         match (self.named[Side::Ib], self.named[Side::Roce]) {
             (true, true) => bail!("a tool uses one port: give -d or -r, or - for the other"),
             (true, false) => self.config().ports[Side::Roce] = None,
@@ -214,7 +214,7 @@ impl Draft {
             (false, false) => {}
         }
         if self.cores > 1 || self.lanes.is_some_and(|lanes| lanes > 1) {
-            self.warn("a tool has one thread and one lane, whatever --cores and --lanes say");
+            self.warn("a tool has one worker and one lane, whatever --cores and --lanes say");
         }
         (self.cores, self.lanes) = (self.cores.min(1), None);
         Ok(())
@@ -223,9 +223,9 @@ impl Draft {
 
 fn note(notes: &mut Vec<String>, place: Option<impl Display>, text: impl Display) {
     let line = match (notes.len(), place) {
-        (..MOST_NOTES, Some(place)) => format!("{place}: {text}"),
-        (..MOST_NOTES, None) => text.to_string(),
-        (MOST_NOTES, _) => format!("only the first {MOST_NOTES} of these are shown"),
+        (..MAX_NOTES, Some(place)) => format!("{place}: {text}"),
+        (..MAX_NOTES, None) => text.to_string(),
+        (MAX_NOTES, _) => format!("only the first {MAX_NOTES} of these are shown"),
         _ => return,
     };
     if !notes.contains(&line) {

@@ -73,7 +73,7 @@ static FEATURES: &[Feature] = features! {
     "hwrate", Live, Number { on: 6, off: 0, allowed: 0..=255 }, number!(config.static_rate),
         "limit the sends of later joins to this ibv_rate; 0 is the fabric's";
     "loopbackprev", Restart, Switch, switch!(config.block_loopback),
-        "ask the adapter not to echo our sends";
+        "block multicast loopback of our own sends";
     "ppsdisplay", Live, Switch, switch!(pps_display),
         "log the packet rates every statint";
     "statint", Live, Number { on: 60, off: 1, allowed: 1..=u32::MAX },
@@ -81,7 +81,7 @@ static FEATURES: &[Feature] = features! {
             |it, seconds| it.stat_interval = Duration::from_secs(seconds.into())),
         "the seconds over which rates are sampled";
     "latency", Live, Switch, switch!(config.meter),
-        "measure how long the threads stall";
+        "measure how long the workers stall";
     "loglevel", Live, Number { on: 5, off: 3, allowed: 0..=7 }, number!(log_level),
         "the syslog level up to which lines are logged";
     "buffers", Restart, Number { on: 1_000_000, off: 10_000, allowed: 1..=u32::MAX },
@@ -111,11 +111,11 @@ static FEATURES: &[Feature] = features! {
     "pgm_strict", Live, Switch, switch!(config.pgm.strict),
         "drop all but the valid, fresh PGM of a side's own senders, as the C tool does";
     "inline", Restart, Switch, switch!(config.inline),
-        "copy small packets into their work requests";
+        "send small packets inline, in their work requests";
     "thread_domain", Restart, Switch, switch!(config.thread_domains),
-        "create queue pairs without locks";
+        "create QPs in a thread domain, without locks";
     "relaxed_order", Restart, Switch, switch!(config.relaxed_ordering),
-        "let the adapter reorder its writes to the buffers";
+        "register the buffers with PCIe relaxed ordering";
 };
 
 /// What a feature is set to. In JSON it is a plain boolean or number.

@@ -9,9 +9,9 @@ use crate::draft::Draft;
 use crate::line::{self, Line};
 
 /// For all files together. The most groups there can be, with a comment on each, take a fifth.
-const MOST_BYTES: usize = 8 << 20;
-const MOST_FILES: usize = 20_000;
-const DEEPEST: usize = 16;
+const MAX_BYTES: usize = 8 << 20;
+const MAX_FILES: usize = 20_000;
+const MAX_DEPTH: usize = 16;
 const LONGEST_LINE: usize = 4096;
 
 /// A line of a file that is being read.
@@ -64,19 +64,19 @@ impl Draft {
         if files.open.iter().any(|place| place.identity == identity) {
             bail!("{name} includes itself: remove this line");
         }
-        ensure!(files.open.len() < DEEPEST, "config files nest more than {DEEPEST} deep");
-        ensure!(files.count < MOST_FILES, "more than {MOST_FILES} config files are included");
+        ensure!(files.open.len() < MAX_DEPTH, "config files nest more than {MAX_DEPTH} deep");
+        ensure!(files.count < MAX_FILES, "more than {MAX_FILES} config files are included");
         ensure!(
             !(files.again && host.is_stream(&path)),
             "{name} is a pipe or a device, and cannot be read again: restart with a regular file"
         );
-        let bytes = host.read(&path, MOST_BYTES - files.bytes + 1);
+        let bytes = host.read(&path, MAX_BYTES - files.bytes + 1);
         let bytes = bytes.with_context(|| format!("cannot read config file {}", path.display()))?;
         (files.count, files.bytes) = (files.count + 1, files.bytes + bytes.len());
         ensure!(
-            files.bytes <= MOST_BYTES,
+            files.bytes <= MAX_BYTES,
             "{name} is too large: config files may have {} MiB in all",
-            MOST_BYTES >> 20
+            MAX_BYTES >> 20
         );
         // An editor empties the file before it writes it, and that must not end every feed.
         let emptied = files.again && bytes.is_empty();

@@ -119,46 +119,46 @@ pub(crate) static FLAGS: &[Flag] = flags! {
             "Where RoCE senders may be besides the interface's subnets; repeatable",
             |it, text| push(&mut it.config().sources, values::prefix(text));
         "max-age": Value("DURATION"),
-            "Shed a backlog that is older than this; 0 never does [default: 0]",
+            "Drop a backlog that is older than this; 0 never does [default: 0]",
             |it, text| set(&mut it.config().max_age, values::age(text));
     }
     "PGM" {
         "port" 'p': Value("PORT"),
             "The port for NAKs, which also names the pid file. Never a group's [default: 4711]",
             |it, text| set(&mut it.settings.port, values::port(text));
-        "streams": Value("N"), "The most streams that one lane tracks [default: 16384]",
+        "streams": Value("N"), "The most PGM streams that one lane tracks [default: 16384]",
             |it, text| set(&mut it.config().pgm.streams, number(text, 1..=Config::MAX_STREAMS));
     }
-    "Threads and polling" {
+    "Workers and polling" {
         "cores" 'k': Value("N"),
-            "Spinning threads; 0 is one thread that sleeps when idle [default: 0]",
+            "Busy-polling workers; 0 is one worker that sleeps when idle [default: 0]",
             |it, text| set(&mut it.cores, number(text, 0..=Config::MAX_LANES));
-        "cpus": Value("LIST"), "The threads' CPUs, such as 2,4-6 [default: near the adapters]",
+        "cpus": Value("LIST"), "The workers' CPUs, such as 2,4-6 [default: near the adapters]",
             |it, text| set(&mut it.settings.cpus, cpu_list(text));
         "realtime": Value("PRIORITY"),
-            "Run the threads under SCHED_FIFO at this priority, from 1 to 99, or off \
+            "Run the workers under SCHED_FIFO at this priority, from 1 to 99, or off \
              [default: off]",
             |it, text| {
                 let priority = values::unless("off", text, |text| number(text, 1..=99));
                 set(&mut it.settings.realtime, priority)
             };
         "lanes": Value("N"),
-            "Pairs of queues, among which the groups are dealt [default: one for each thread]",
+            "Lanes, each with its own groups and a QP on each side [default: one for each worker]",
             |it, text| set(&mut it.lanes, number(text, 1..=Config::MAX_LANES).map(Some));
         "poll": Value("MODE"),
-            "What an idle thread does: event, adaptive or busy \
+            "What an idle worker does: event, adaptive or busy \
              [default: event with -k 0, else busy]",
             |it, text| set(&mut it.poll, poll_mode(text).map(Some));
         "spin": Value("DURATION"),
             "How long adaptive polling spins after the last packet [default: 200us]",
             |it, text| set(&mut it.config().spin, duration(text));
-        "budget": Value("PACKETS"), "The most that one direction takes in a turn [default: 256]",
+        "budget": Value("PACKETS"), "The most packets that a worker takes from one CQ before it serves the next [default: 256]",
             |it, text| set(&mut it.config().budget, number(text, 1..=65_536));
         "batch": Value("PACKETS"),
-            "The size of the poll array, and so of a chain of sends [default: 128]",
+            "The most CQEs in one poll, and so the longest chain of sends [default: 128]",
             |it, text| set(&mut it.config().batch, number(text, 1..=4096));
         "moderation": Value("COUNT,PERIOD"),
-            "Hold an interrupt back for this many packets or this long, such as 16,50us \
+            "CQ moderation: one interrupt for this many CQEs or this period, such as 16,50us \
              [default: off]",
             |it, text| set(&mut it.config().moderation, moderation(text));
         "cq-entries": Value("N"),
@@ -177,7 +177,7 @@ pub(crate) static FLAGS: &[Flag] = flags! {
                 set(&mut it.settings.metrics, values::unless("off", text, values::listener))
             };
         "metrics-groups": Value("N"),
-            "The most groups that have series of their own [default: 256]",
+            "The most groups that have their own Prometheus series [default: 256]",
             |it, text| {
                 set(&mut it.settings.metrics_groups, number(text, 0..=Config::MAX_GROUPS))
             };

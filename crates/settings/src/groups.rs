@@ -30,7 +30,7 @@ impl Settings {
         ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
         ensure!(
             self.config.groups.len() < most,
-            "there is no room for group '{text}': the limit is {most} groups (see --max-groups)"
+            "cannot add group '{text}': the limit is {most} groups (see --max-groups)"
         );
         self.config.groups.push(group);
         self.typed.insert(group.address(), text.to_owned());

@@ -12,7 +12,7 @@ pub trait Host: Send + Sync {
     /// The first IPv4 address of a host name.
     fn address(&self, name: &str) -> Option<Ipv4Addr>;
 
-    /// Says that a command begins in a program that runs, and that cannot wait long for names.
+    /// Starts the lookup timeout of one console command, which must not block the control thread.
     fn hurry(&self) {}
 
     /// The port of a service name.

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use ib2roce_core::Config;
 
 /// What one command may spend on names.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Lookups that are left to finish by themselves.
-const MOST_ABANDONED: usize = 8;
+const MAX_ABANDONED: usize = 8;
 
 pub(crate) struct Names<T> {
     look_up: fn(&str) -> Option<T>,
     /// The last answer for each name. Each lookup under way holds a reference.
     known: Arc<Mutex<HashMap<String, T>>>,
-    /// When the current command's patience ends. At start-up there is no limit.
+    /// When the current command's lookups time out. At start-up there is no limit.
     deadline: Mutex<Option<Instant>>,
 }
 
@@ -32,7 +32,7 @@ impl<T: Copy + Send + 'static> Names<T> {
     }
 
     pub(crate) fn hurry(&self) {
-        *lock(&self.deadline) = Some(Instant::now() + PATIENCE);
+        *lock(&self.deadline) = Some(Instant::now() + LOOKUP_TIMEOUT);
     }
 
     /// What the name server says in time, or else what it said last. An answer that comes too late
@@ -50,9 +50,9 @@ impl<T: Copy + Send + 'static> Names<T> {
         let Some(deadline) = *lock(&self.deadline) else { return ask() };
         let last = || lock(&self.known).get(name).copied();
         // Known names leave half the time to new ones, which have nothing to fall back on.
-        let spared = if last().is_some() { PATIENCE / 2 } else { Duration::ZERO };
+        let spared = if last().is_some() { LOOKUP_TIMEOUT / 2 } else { Duration::ZERO };
         let left = deadline.saturating_duration_since(Instant::now() + spared);
-        if left.is_zero() && last().is_some() || Arc::strong_count(&self.known) > MOST_ABANDONED + 1
+        if left.is_zero() && last().is_some() || Arc::strong_count(&self.known) > MAX_ABANDONED + 1
         {
             return last();
         }
@@ -74,7 +74,7 @@ mod tests {
     static SERVER: RwLock<u8> = RwLock::new(1);
 
     #[test]
-    fn a_silent_name_server_costs_a_command_its_patience_and_no_known_name() {
+    fn a_silent_name_server_costs_a_command_its_timeout_and_no_known_name() {
         let names = Names::new(|_| Some(Ipv4Addr::new(239, 0, 0, *SERVER.read().unwrap())));
         let [first, second] = [1, 2].map(|last| Some(Ipv4Addr::new(239, 0, 0, last)));
         assert_eq!(names.find("prices"), first);
@@ -83,7 +83,7 @@ mod tests {
         names.hurry();
         assert_eq!(names.find("prices"), first);
         assert!((0..100).all(|_| names.find("orders").is_none()));
-        assert!(Arc::strong_count(&names.known) <= MOST_ABANDONED + 1);
+        assert!(Arc::strong_count(&names.known) <= MAX_ABANDONED + 1);
 
         *silent = 2;
         drop(silent);

@@ -27,7 +27,7 @@ pub(super) struct Channel {
     sends_posted: u64,
     sends: u32,
     largest_turn: u64,
-    /// Packets that wait for room in its send queue, and those that were shed there.
+    /// Packets that wait for room in its send queue, and those that were dropped there as too old.
     backlog: u64,
     backlog_drops: u64,
     rates: Keyed<u64>,
@@ -126,8 +126,8 @@ impl Snapshot {
             rates: Keyed::new([
                 ("pps_in", rates.received.now),
                 ("pps_out", rates.sent.now),
-                ("max_pps_in", rates.received.most),
-                ("max_pps_out", rates.sent.most),
+                ("max_pps_in", rates.received.peak),
+                ("max_pps_out", rates.sent.peak),
             ]),
             counters: Keyed::new(counters),
             dropped: Keyed::drops(&arrived.outcomes),

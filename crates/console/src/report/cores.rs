@@ -1,4 +1,4 @@
-//! `cores`: each worker's stalls, and what they leave of its lanes' tolerance.
+//! `cores`: each worker's stalls, and the headroom of its lanes.
 
 use std::fmt;
 use std::sync::PoisonError;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
 use ib2roce_core::{PollMode, Side};
-use ib2roce_host::{Suspects, Tally};
+use ib2roce_host::{Breakdown, Suspects};
 use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
 
@@ -18,27 +18,28 @@ use super::{SideName, Snapshot, brief};
 pub struct Cores {
     poll: String,
     /// Each worker.
-    pub cores: Vec<Core>,
+    pub cores: Vec<Worker>,
 }
 
 /// One worker.
 #[derive(Serialize, Deserialize)]
-pub struct Core {
+pub struct Worker {
     /// Its number.
-    pub core: usize,
+    #[serde(rename = "core")]
+    pub worker: usize,
     /// The CPU that it is pinned to.
     pub cpu: Option<usize>,
     numa_node: Option<usize>,
     /// Left out while the feature `latency` is off.
     #[serde(flatten)]
-    pub meter: Option<Metered>,
+    pub meter: Option<Stalls>,
     #[serde(skip_deserializing)]
     channels: Vec<Channel>,
 }
 
 /// A worker's stalls.
 #[derive(Serialize, Deserialize)]
-pub struct Metered {
+pub struct Stalls {
     /// The least of its lanes'.
     pub headroom: Option<f64>,
     /// The longest.
@@ -112,7 +113,7 @@ fn ratio(headroom: Option<f64>) -> String {
     or(headroom.map(|ratio| format!("{:.2}", (ratio * 100.0).floor() / 100.0)), "none")
 }
 
-impl fmt::Display for Metered {
+impl fmt::Display for Stalls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Turns { min_ns, max_ns, over_5us, over_5us_mean_ns, quantiles_ns, .. } = &self.turns;
         writeln!(
@@ -165,7 +166,7 @@ impl fmt::Display for Metered {
     }
 }
 
-impl Metered {
+impl Stalls {
     fn write_suspects(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let it = &self.suspects;
         match it.likeliest {
@@ -182,8 +183,15 @@ impl Metered {
             or(it.page_faults, "unknown"),
             or(it.steal_ns.map(time), "unknown"),
         )?;
-        let tally = |tally: &Option<Tally>| or(tally.as_ref().map(|it| it.summary(66)), "unknown");
-        writeln!(f, "  Interrupts={}\n  Softirqs={}", tally(&it.interrupts), tally(&it.softirqs))
+        let breakdown = |breakdown: &Option<Breakdown>| {
+            or(breakdown.as_ref().map(|it| it.summary(66)), "unknown")
+        };
+        writeln!(
+            f,
+            "  Interrupts={}\n  Softirqs={}",
+            breakdown(&it.interrupts),
+            breakdown(&it.softirqs)
+        )
     }
 }
 
@@ -195,8 +203,8 @@ impl fmt::Display for Cores {
                 "No cores spin: one worker runs in single threaded mode, and sleeps when idle."
             )?;
         }
-        for Core { core, cpu, numa_node, meter, channels } in &self.cores {
-            writeln!(f, "Core {core}: NUMA={} CPU={}", or(*numa_node, "-1"), or(*cpu, "any"))?;
+        for Worker { worker, cpu, numa_node, meter, channels } in &self.cores {
+            writeln!(f, "Core {worker}: NUMA={} CPU={}", or(*numa_node, "-1"), or(*cpu, "any"))?;
             meter.iter().try_for_each(|meter| meter.fmt(f))?;
             channels.iter().try_for_each(|channel| writeln!(f, " {channel}"))?;
         }
@@ -229,11 +237,11 @@ impl Snapshot {
         let watch = self.watch.as_ref().filter(|_| config.meter);
         let suspects = watch.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner).read());
         let mut suspects = suspects.unwrap_or_default().into_iter();
-        let cores = (0..config.workers).map(|core| {
-            let place = self.placements.get(core).copied().unwrap_or_default();
+        let cores = (0..config.workers).map(|worker| {
+            let place = self.placements.get(worker).copied().unwrap_or_default();
             let meter =
-                config.meter.then(|| self.metered(core, suspects.next().unwrap_or_default()));
-            Core { core, cpu: place.cpu, numa_node: place.node, meter, channels: Vec::new() }
+                config.meter.then(|| self.stalls(worker, suspects.next().unwrap_or_default()));
+            Worker { worker, cpu: place.cpu, numa_node: place.node, meter, channels: Vec::new() }
         });
         let mut cores: Vec<_> = cores.collect();
         for channel in self.channels().channels {
@@ -247,16 +255,16 @@ impl Snapshot {
         Cores { poll: poll.to_owned(), cores }
     }
 
-    fn metered(&self, core: usize, suspects: Suspects) -> Metered {
+    fn stalls(&self, worker: usize, suspects: Suspects) -> Stalls {
         let Snapshot { config, stats, .. } = self;
-        let reading = self.baseline.meter(stats, core);
-        let worst = &self.worst_stalls[core];
+        let reading = self.baseline.meter(stats, worker);
+        let worst = &self.worst_stalls[worker];
         let drain = worst
             .first()
             .filter(|it| it.length == reading.worst_stall)
             .and_then(|it| it.drained_after);
         let mut lanes = Vec::new();
-        for lane in (core..config.lanes).step_by(config.workers) {
+        for lane in (worker..config.lanes).step_by(config.workers) {
             lanes.extend(
                 self.ports()
                     .map(|(side, _)| self.lane(lane, side, stats.headroom(lane, side), drain)),
@@ -268,7 +276,7 @@ impl Snapshot {
             backlog: stall.backlog,
             drain_ns: stall.drained_after.map(nanos),
         };
-        Metered {
+        Stalls {
             headroom: lanes.iter().filter_map(|lane| lane.headroom).min_by(f64::total_cmp),
             worst_stall_ns: nanos(reading.worst_stall),
             stall_threshold_ns: nanos(config.stall_threshold),

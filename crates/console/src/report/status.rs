@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::streams::PgmCounts;
 use super::{Keyed, SideName, Snapshot};
-use crate::duty::Standing;
+use crate::health::LeaseStatus;
 
 /// The answer to `status`.
 #[derive(Default, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub struct Status {
     ready: bool,
     /// Whether it sends.
     #[serde(flatten)]
-    pub standing: Standing,
+    pub lease: LeaseStatus,
     /// How many groups it has.
     pub groups: usize,
     /// The sides that are switched on.
@@ -70,7 +70,7 @@ impl fmt::Display for Status {
             }
             f.write_str(")")?;
         }
-        if self.standing.active { Ok(()) } else { f.write_str(" Standby") }
+        if self.lease.active { Ok(()) } else { f.write_str(" Standby") }
     }
 }
 
@@ -94,7 +94,7 @@ impl Snapshot {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_seconds: self.seconds_since(started_at),
             ready: control.is_ready(),
-            standing: Standing::of(control, self.now),
+            lease: LeaseStatus::of(control, self.now),
             groups: self.config.groups.len(),
             sides: self.ports().map(side).collect(),
         }

@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Keyed, SideName, Snapshot, age};
 
-/// A stream is active this long after its data last moved it on.
-const ACTIVE: Duration = Duration::from_secs(60);
+/// A stream is active this long after its sequence number last advanced.
+const ACTIVE_PERIOD: Duration = Duration::from_secs(60);
 
 /// The most streams in one answer, which is then a few megabytes. The totals cover all.
-const MOST_LISTED: usize = 20_000;
+const MAX_LISTED: usize = 20_000;
 
 /// PGM packets by type, and sequence errors.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -185,12 +185,13 @@ impl Snapshot {
             tsis[stream.key.side] += 1;
             states[stream.state as usize].1 += 1;
             counts = [counts, stream.counts].into_iter().sum();
-            active += usize::from(stream.advanced_at.is_some_and(|at| self.now < at + ACTIVE));
+            active +=
+                usize::from(stream.advanced_at.is_some_and(|at| self.now < at + ACTIVE_PERIOD));
             with_data += usize::from(stream.last.is_some());
             if is_listed(letter, &stream) {
                 listed.insert(stream.key, stream);
             }
-            if listed.len() > MOST_LISTED {
+            if listed.len() > MAX_LISTED {
                 listed.pop_last();
             }
         });

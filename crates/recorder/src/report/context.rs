@@ -9,7 +9,7 @@ use ib2roce_core::Side;
 use ib2roce_settings::units::{count, nanos};
 use serde::Serialize;
 
-use super::Moment;
+use super::Timestamp;
 use super::index::Index;
 use super::spans::Span;
 use crate::entry::{MILLISECOND, SECOND, Sample, Setup, SideName, Utc};
@@ -17,7 +17,7 @@ use crate::format::Ring;
 
 /// A window is cut into at most so many steps.
 const STEPS: u64 = 20;
-const MOST_STALLS: usize = 10;
+const MAX_STALLS: usize = 10;
 
 /// One direction of one lane, step by step.
 #[derive(Debug, Serialize)]
@@ -31,7 +31,7 @@ pub(super) struct Traffic {
 
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Step {
-    pub(super) at: Moment,
+    pub(super) at: Timestamp,
     pub(super) received: u64,
     pub(super) forwarded: u64,
     pub(super) filtered: u64,
@@ -69,7 +69,7 @@ impl Step {
     fn new(at: Utc, samples: &[&Sample]) -> Step {
         let each = |of: fn(&Sample) -> u32| samples.iter().map(move |it| u64::from(of(it)));
         Step {
-            at: Moment(at),
+            at: Timestamp(at),
             received: each(|it| it.received).sum(),
             forwarded: each(|it| it.forwarded).sum(),
             filtered: each(|it| it.filtered).sum(),
@@ -83,7 +83,7 @@ impl Step {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Stall {
-    pub(super) at: Moment,
+    pub(super) at: Timestamp,
     pub(super) worker: u16,
     pub(super) length_ns: u64,
     pub(super) backlog: u32,
@@ -94,10 +94,10 @@ pub(super) fn stalls(index: &Index<'_>, span: Span) -> Vec<Stall> {
     let all = index.stalls.values().flat_map(|stalls| stalls.iter());
     let mut stalls: Vec<_> = all.filter(|it| it.0.meets(span)).map(|(_, stall)| stall).collect();
     stalls.sort_by_key(|stall| std::cmp::Reverse(stall.length_ns));
-    let stalls = stalls.into_iter().take(MOST_STALLS);
+    let stalls = stalls.into_iter().take(MAX_STALLS);
     stalls
         .map(|it| Stall {
-            at: Moment(it.at),
+            at: Timestamp(it.at),
             worker: it.worker,
             length_ns: it.length_ns,
             backlog: it.backlog,
@@ -154,7 +154,7 @@ impl fmt::Display for Counters {
 /// The effective config. Its keys are the report's own, so that the file's types can change.
 #[derive(Debug, Serialize)]
 pub(super) struct Config {
-    pub(super) since: Moment,
+    pub(super) since: Timestamp,
     pub(super) lanes: u16,
     pub(super) workers: u16,
     pub(super) ports: Vec<Port>,
@@ -203,7 +203,7 @@ impl Config {
             },
         });
         Config {
-            since: Moment(setup.at),
+            since: Timestamp(setup.at),
             lanes: setup.lanes,
             workers: setup.workers,
             ports: ports.collect(),

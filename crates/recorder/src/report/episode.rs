@@ -1,8 +1,7 @@
 //! The times at which a ring may have been full, and why.
 //!
-//! Nothing says so at the time: the thread is away, or takes nothing. But what had piled up is
-//! taken afterwards, without a break. So a ring can have been full only if that came to a ring's
-//! worth.
+//! A stalled or blocked worker records nothing, but it polls the whole backlog afterwards. So a
+//! ring can have been full only if that backlog was about as large as the ring.
 
 use std::time::Duration;
 
@@ -59,7 +58,7 @@ fn examine(run: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Option<Episode>
         return None;
     }
     let busy = Span::new(first.at, last.at + MILLISECOND);
-    let cause = blame(run, busy, full_at.unwrap_or(last.at) + MILLISECOND, stalls);
+    let cause = likeliest_cause(run, busy, full_at.unwrap_or(last.at) + MILLISECOND, stalls);
     let from = match cause {
         Cause::Stall(stall, _) => stall.at.min(first.at),
         Cause::Silence(quiet) => first.at - quiet.min(60 * SECOND),
@@ -79,7 +78,7 @@ fn examine(run: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Option<Episode>
 
 /// A backlog also fills the send queue while it drains, and a blocked worker can also be stalled.
 /// So each suspect is weighed by its time.
-fn blame(run: &[&Sample], busy: Span, full_at: Utc, stalls: &Spans<Stall>) -> Cause {
+fn likeliest_cause(run: &[&Sample], busy: Span, full_at: Utc, stalls: &Spans<Stall>) -> Cause {
     let (mut blocked, mut stuck) = (Duration::ZERO, Duration::ZERO);
     for (at, sample) in run.iter().enumerate().filter(|(_, sample)| sample.blocked) {
         let length = run.get(at + 1).map_or(MILLISECOND, |next| next.at.since(sample.at));

@@ -12,13 +12,13 @@ use super::spans::Span;
 use crate::State;
 use crate::entry::{Gap, Link, MILLISECOND, SECOND, Sample, Utc};
 use crate::format::Ring;
-use crate::reader::DELAY;
+use crate::reader::WRITE_DELAY;
 
 /// Drivers cache their counters, and the control thread hears of a fault a little after the lane.
-pub(super) const SLACK: Duration = Duration::from_millis(20);
+pub(super) const TIME_MARGIN: Duration = Duration::from_millis(20);
 
 /// Groups that take longer than this to be joined for the first time are down.
-const JOINING: Duration = Duration::from_secs(2);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Intended drops that receivers miss all the same.
 const WITHHELD: [&str; 3] = ["standby", "test_drop", "bridging_off"];
@@ -41,10 +41,10 @@ pub(super) enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Adapter {
     Dropped(u64),
-    Quiet,
+    NoDrops,
     NoCounter,
     NotYetRead,
-    Forgotten,
+    Overwritten,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -104,16 +104,18 @@ impl Index<'_> {
 
     pub(super) fn adapter(&self, side: Side, span: Span) -> Adapter {
         let recording = self.recording;
-        match total(&self.sides[side].out_of_buffer, span.widened(SLACK)) {
+        match total(&self.sides[side].out_of_buffer, span.widened(TIME_MARGIN)) {
             0 if self.port(side).is_some_and(|port| !port.has_out_of_buffer) => Adapter::NoCounter,
-            0 if self.port(side).is_none() => Adapter::Forgotten,
-            0 if !self.has_all(Ring::Events, Span::new(span.from, span.to + DELAY)) => {
-                Adapter::Forgotten
+            0 if self.port(side).is_none() => Adapter::Overwritten,
+            0 if !self.has_all(Ring::Events, Span::new(span.from, span.to + WRITE_DELAY)) => {
+                Adapter::Overwritten
             }
-            0 if recording.state() != State::Stopped && recording.ended() < span.to + DELAY => {
+            0 if recording.state() != State::Stopped
+                && recording.ended() < span.to + WRITE_DELAY =>
+            {
                 Adapter::NotYetRead
             }
-            0 => Adapter::Quiet,
+            0 => Adapter::NoDrops,
             count => Adapter::Dropped(count),
         }
     }
@@ -142,7 +144,7 @@ impl Index<'_> {
         let mut itemised = BTreeMap::<usize, (u64, Utc)>::new();
         for &gap in gaps {
             let span = Span::new(gap.after, gap.at);
-            found.push(self.judge(Finding {
+            found.push(self.classify_gap(Finding {
                 missing: gap.count.into(),
                 gap: Some(gap),
                 ..new(span)
@@ -167,7 +169,8 @@ impl Index<'_> {
             let (known, after) = itemised.get(&at).copied().unwrap_or((0, quiet_from));
             let missing = u64::from(sample.skipped).saturating_sub(known);
             if missing > 0 {
-                found.push(self.judge(Finding { missing, ..new(Span::new(after, span.to)) }));
+                found
+                    .push(self.classify_gap(Finding { missing, ..new(Span::new(after, span.to)) }));
             }
             found
                 .extend((count > 0).then(|| dropped(span, count.into(), sample.reason.as_deref())));
@@ -177,15 +180,15 @@ impl Index<'_> {
             let span = Span::new(at, at + SECOND);
             if at < self.fine_since() || self.missed.meeting(span).next().is_some() {
                 let unlisted = Finding { missing: missing.max(0) as u64, ..new(span) };
-                found.extend((missing > 0).then(|| self.judge(unlisted)));
+                found.extend((missing > 0).then(|| self.classify_gap(unlisted)));
                 found.extend((count > 0).then(|| dropped(span, count as u64, reason)));
             }
         }
     }
 
     /// Where the packets went that are missing between two that were taken.
-    fn judge<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
-        let (ingress, near) = (&self.sides[gap.side], gap.span.widened(SLACK));
+    fn classify_gap<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
+        let (ingress, near) = (&self.sides[gap.side], gap.span.widened(TIME_MARGIN));
         let names = |link: &Link| gap.gap.is_some_and(|gap| link.named.contains(&gap.group));
         let outages = || ingress.links.meeting(gap.span).filter(|(_, link)| link.down > 0);
         let down = |(span, link): (Span, &&'a Link), certain| {
@@ -201,7 +204,7 @@ impl Index<'_> {
         if let Some((span, episode)) = episodes.next() {
             match self.adapter(gap.side, span) {
                 Adapter::Dropped(_) => return gap.overflow(span, episode, true),
-                Adapter::Quiet => {}
+                Adapter::NoDrops => {}
                 // A small ring can pass a ring's worth in a millisecond, and never be full.
                 _ if episode.cause == Cause::Overload(Duration::ZERO) => return gap,
                 _ => return gap.overflow(span, episode, false),
@@ -223,7 +226,7 @@ impl Index<'_> {
         let has_rings = self.port(gap.side).is_some() && self.has_all(Ring::Backlogs, gap.span);
         let has_events = self.has_all(Ring::Events, gap.span);
         match self.adapter(gap.side, gap.span) {
-            Adapter::Quiet => gap.is(Verdict::Upstream, true),
+            Adapter::NoDrops => gap.is(Verdict::Upstream, true),
             _ if !has_rings || !has_events => gap,
             // This ring was not full. But something was, and it had better be known what.
             Adapter::Dropped(_) if !self.is_explained(gap.side, near) => gap,
@@ -235,33 +238,35 @@ impl Index<'_> {
     fn is_explained(&self, side: Side, span: Span) -> bool {
         let ingress = &self.sides[side];
         let mut readings = ingress.out_of_buffer.meeting(span).take(16);
-        readings.all(|(read, _)| ingress.episodes.meeting(read.widened(SLACK)).next().is_some())
+        readings
+            .all(|(read, _)| ingress.episodes.meeting(read.widened(TIME_MARGIN)).next().is_some())
     }
 
     /// Overflows that need no PGM to show.
     fn read_adapter<'a>(&'a self, side: Side, found: &mut Vec<Finding<'a>>) {
         let ingress = &self.sides[side];
-        let judged: BTreeSet<_> = found
+        let classified: BTreeSet<_> = found
             .iter()
             .filter(|it| it.side == side)
             .filter_map(|it| Some(key(it.episode?)))
             .collect();
-        for (span, episode) in ingress.episodes.iter().filter(|(_, it)| !judged.contains(&key(it)))
+        for (span, episode) in
+            ingress.episodes.iter().filter(|(_, it)| !classified.contains(&key(it)))
         {
             let finding = Finding::new(span, side, Some(episode.lane));
             // A backlog that is still growing has yet to show how full the ring is.
             let suspect = match episode.cause {
                 Cause::Stall(..) | Cause::Blocked(..) if !episode.unfinished => true,
-                _ => episode.unfinished && episode.oldest >= SLACK,
+                _ => episode.unfinished && episode.oldest >= TIME_MARGIN,
             };
             match self.adapter(side, span) {
                 Adapter::Dropped(_) => found.push(finding.overflow(span, episode, true)),
-                Adapter::Quiet => {}
+                Adapter::NoDrops => {}
                 _ => found.extend(suspect.then_some(Finding { episode: Some(episode), ..finding })),
             }
         }
         for (span, _) in ingress.out_of_buffer.iter() {
-            if ingress.episodes.meeting(span.widened(SLACK)).next().is_none() {
+            if ingress.episodes.meeting(span.widened(TIME_MARGIN)).next().is_none() {
                 found.push(Finding::new(span, side, None));
             }
         }
@@ -276,9 +281,9 @@ impl Index<'_> {
             let added =
                 run.iter().map(|it| it.1.groups).max().unwrap_or(0).saturating_sub(groups_before);
             let worst = worst(run.iter().map(|(_, link)| **link));
-            if worst
-                .is_some_and(|it| it.down > added || it.down > 0 && span.to >= span.from + JOINING)
-            {
+            if worst.is_some_and(|it| {
+                it.down > added || it.down > 0 && span.to >= span.from + JOIN_TIMEOUT
+            }) {
                 found.push(
                     Finding { link: worst, ..Finding::new(span, side, None) }
                         .is(Verdict::Down, true),

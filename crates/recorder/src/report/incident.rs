@@ -11,26 +11,26 @@ use ib2roce_settings::units::{count, span as length};
 use serde::Serialize;
 
 use super::episode::{Cause, Episode};
-use super::finding::{Adapter, Finding, SLACK, Verdict, key, worst};
+use super::finding::{Adapter, Finding, TIME_MARGIN, Verdict, key, worst};
 use super::index::{Index, total};
 use super::spans::Span;
-use super::{Moment, context};
+use super::{Timestamp, context};
 use crate::entry::{Link, MILLISECOND, SECOND, SideName};
 use crate::format::Ring;
 
 /// The ranges, backlogs and senders that one incident names.
-const MOST_RANGES: usize = 1000;
-const MOST_EPISODES: usize = 3;
-const MOST_SENDERS: usize = 3;
+const MAX_RANGES: usize = 1000;
+const MAX_EPISODES: usize = 3;
+const MAX_SENDERS: usize = 3;
 
 /// How long the control thread may take to see that a packet came late.
-const LATE: Duration = Duration::from_millis(250);
+const LATE_MARGIN: Duration = Duration::from_millis(250);
 
 /// Losses of one direction that have the same verdict, and lie within a second of each other.
 #[derive(Debug, Serialize)]
 pub(super) struct Incident {
-    pub(super) from: Moment,
-    pub(super) to: Moment,
+    pub(super) from: Timestamp,
+    pub(super) to: Timestamp,
     #[serde(with = "SideName")]
     pub(super) side: Side,
     pub(super) lanes: BTreeSet<u16>,
@@ -52,7 +52,7 @@ pub(super) struct Range {
     pub(super) first: u32,
     pub(super) last: u32,
     pub(super) count: u32,
-    pub(super) seen_at: Moment,
+    pub(super) seen_at: Timestamp,
 }
 
 /// `findings` are in the order of their times.
@@ -85,36 +85,36 @@ impl Incident {
         let (adapter, missing) = (index.adapter(side, span), sum(|it| it.missing));
         let mut gaps: Vec<_> = findings.iter().filter_map(|it| it.gap).collect();
         gaps.sort_by_key(|gap| gap.at);
-        let ranges = gaps.iter().take(MOST_RANGES).map(|gap| Range {
+        let ranges = gaps.iter().take(MAX_RANGES).map(|gap| Range {
             group: gap.group,
             tsi: Tsi(gap.tsi).to_string(),
             first: gap.first,
             last: gap.first.wrapping_add(gap.count).wrapping_sub(1),
             count: gap.count,
-            seen_at: Moment(gap.at),
+            seen_at: Timestamp(gap.at),
         });
-        let late = total(&index.sides[side].late, Span::new(span.from, span.to + LATE));
+        let late = total(&index.sides[side].late, Span::new(span.from, span.to + LATE_MARGIN));
         let reordered = verdict == Verdict::Upstream && late >= missing;
         let mut incident = Incident {
-            from: Moment(span.from),
-            to: Moment(span.to),
+            from: Timestamp(span.from),
+            to: Timestamp(span.to),
             side,
             lanes: findings.iter().filter_map(|it| it.lane).collect(),
             verdict: if reordered { Verdict::Reordered } else { verdict },
-            // The count of latecomers is the whole side's.
+            // The count of late packets is the whole side's.
             certain: !reordered && findings.iter().all(|it| it.certain),
             reason: reason.map(str::to_owned),
             missing,
             dropped: sum(|it| it.dropped),
             out_of_buffer: match adapter {
                 Adapter::Dropped(count) => Some(count),
-                Adapter::Quiet => Some(0),
+                Adapter::NoDrops => Some(0),
                 _ => None,
             },
             ranges: ranges.collect(),
             evidence: Vec::new(),
         };
-        incident.evidence = incident.argue(index, span, findings, adapter);
+        incident.evidence = incident.gather_evidence(index, span, findings, adapter);
         if late > 0 && verdict == Verdict::Upstream {
             incident
                 .evidence
@@ -123,7 +123,7 @@ impl Incident {
         incident
     }
 
-    fn argue(
+    fn gather_evidence(
         &self,
         index: &Index<'_>,
         span: Span,
@@ -133,8 +133,8 @@ impl Incident {
         let (side, mut lines) = (self.side, Vec::new());
         let episodes: BTreeMap<_, _> =
             findings.iter().filter_map(|it| it.episode).map(|it| (key(it), it)).collect();
-        lines.extend(episodes.values().take(MOST_EPISODES).flat_map(|it| backlog(it, side)));
-        if episodes.len() > MOST_EPISODES {
+        lines.extend(episodes.values().take(MAX_EPISODES).flat_map(|it| backlog(it, side)));
+        if episodes.len() > MAX_EPISODES {
             lines.push(format!("there were {} such backlogs in all", episodes.len()));
         }
         match self.verdict {
@@ -148,7 +148,7 @@ impl Incident {
                     lines.extend(unlisted_senders(index, span, side, *reason));
                 }
                 if matches!(known, Some(DropReason::QueueDown | DropReason::NotJoined)) {
-                    let links = index.sides[side.other()].links.meeting(span.widened(SLACK));
+                    let links = index.sides[side.other()].links.meeting(span.widened(TIME_MARGIN));
                     let down = worst(links.map(|(_, link)| *link).filter(|link| link.down > 0));
                     lines.extend(down.map(|link| outage(Some(link), side.other())));
                 }
@@ -157,19 +157,19 @@ impl Incident {
             Verdict::Down => {
                 lines.push(outage(worst(findings.iter().filter_map(|it| it.link)), side));
             }
-            _ if episodes.is_empty() => lines.extend(self.calm(index, span)),
+            _ if episodes.is_empty() => lines.extend(self.ring_evidence(index, span)),
             _ => {}
         }
         if self.verdict != Verdict::Down {
-            lines.extend(self.of_adapter(adapter, episodes.is_empty()));
+            lines.extend(self.adapter_evidence(adapter, episodes.is_empty()));
         }
         let port = if self.verdict == Verdict::BlockedEgress { side.other() } else { side };
-        lines.push(context::counters(index, port, span.widened(SLACK)).to_string());
+        lines.push(context::counters(index, port, span.widened(TIME_MARGIN)).to_string());
         lines
     }
 
     /// What is known of the rings, where none is to blame.
-    fn calm(&self, index: &Index<'_>, span: Span) -> Vec<String> {
+    fn ring_evidence(&self, index: &Index<'_>, span: Span) -> Vec<String> {
         let port = index.port(self.side).filter(|_| index.has_all(Ring::Backlogs, span));
         let Some(port) = port else {
             return vec!["the file no longer has the backlog of that time".to_owned()];
@@ -208,7 +208,7 @@ impl Incident {
         lines
     }
 
-    fn of_adapter(&self, adapter: Adapter, unexplained: bool) -> Vec<String> {
+    fn adapter_evidence(&self, adapter: Adapter, unexplained: bool) -> Vec<String> {
         let name = format!("the {} adapter", self.side);
         let mut lines = vec![match adapter {
             Adapter::Dropped(dropped) => {
@@ -217,10 +217,10 @@ impl Incident {
                     count(dropped)
                 )
             }
-            Adapter::Quiet => format!("{name} found no ring full (out_of_buffer stood still)"),
+            Adapter::NoDrops => format!("{name} found no ring full (out_of_buffer stood still)"),
             Adapter::NoCounter => format!("{name} has no out_of_buffer counter to settle it"),
             Adapter::NotYetRead => format!("the file ends before the next out_of_buffer of {name}"),
-            Adapter::Forgotten => format!("the file no longer has the out_of_buffer of {name}"),
+            Adapter::Overwritten => format!("the file no longer has the out_of_buffer of {name}"),
         }];
         match adapter {
             Adapter::Dropped(_) if unexplained => lines.push(
@@ -245,7 +245,7 @@ fn unlisted_senders(index: &Index<'_>, span: Span, side: Side, reason: DropReaso
     let notes = index.notes.meeting(logged).map(|(_, note)| &note.text);
     let notes = notes.filter(|text| text.starts_with(&side.to_string()) && text.contains(&words));
     let first = "the sender is no listed peer: nothing is lost only if it is another bridge";
-    let notes = notes.take(MOST_SENDERS).map(|text| format!("the log says: {text}"));
+    let notes = notes.take(MAX_SENDERS).map(|text| format!("the log says: {text}"));
     [first.to_owned()].into_iter().chain(notes).collect()
 }
 
@@ -259,7 +259,7 @@ fn backlog(episode: &Episode, side: Side) -> [String; 2] {
             } else {
                 String::new()
             };
-            let (worker, at) = (stall.worker, Moment(stall.at).clock());
+            let (worker, at) = (stall.worker, Timestamp(stall.at).clock());
             format!("worker {worker} was stalled for {} at {at}{more}", length(longest))
         }
         Cause::Silence(quiet) => format!(

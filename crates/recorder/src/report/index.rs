@@ -7,7 +7,7 @@ use ib2roce_core::{PerSide, Side};
 use super::episode::{self, Episode};
 use super::spans::{Span, Spans};
 use crate::Recording;
-use crate::entry::{Counters, Entry, Gap, Link, Note, Port, Sample, Setup, Stall, Tally, Utc};
+use crate::entry::{Counters, Entry, Gap, Increase, Link, Note, Port, Sample, Setup, Stall, Utc};
 use crate::format::Ring;
 
 /// One direction of one lane. Each list is in the order of its times.
@@ -136,7 +136,8 @@ fn directions(recording: &Recording) -> BTreeMap<(Side, u16), Direction<'_>> {
 
 impl<'a> Ingress<'a> {
     fn new(recording: &'a Recording, side: Side) -> Ingress<'a> {
-        let tally = |it: &Tally| (it.side == side).then_some((Span::new(it.from, it.to), it.count));
+        let increase =
+            |it: &Increase| (it.side == side).then_some((Span::new(it.from, it.to), it.count));
         let mut links: Vec<_> = all!(recording, Link).filter(|it| it.side == side).collect();
         links.sort_by_key(|link| link.at);
         let ends = links.iter().skip(1).map(|next| next.at).chain([recording.ended()]);
@@ -144,9 +145,9 @@ impl<'a> Ingress<'a> {
         let unread = all!(recording, Millisecond).filter(|it| it.side == side && it.has_unread());
         Ingress {
             episodes: Spans::from_iter([]),
-            out_of_buffer: all!(recording, OutOfBuffer).filter_map(tally).collect(),
-            late: all!(recording, Late).filter_map(tally).collect(),
-            queue_failures: all!(recording, QueueFailed).filter_map(tally).collect(),
+            out_of_buffer: all!(recording, OutOfBuffer).filter_map(increase).collect(),
+            late: all!(recording, Late).filter_map(increase).collect(),
+            queue_failures: all!(recording, QueueFailed).filter_map(increase).collect(),
             links: links.iter().zip(ends).map(|(it, end)| (Span::new(it.at, end), *it)).collect(),
             counters: counters.map(|it| (Span::new(it.from, it.to), it)).collect(),
             unread: unread.map(|it| (millisecond(it), it)).collect(),
@@ -159,6 +160,6 @@ pub(super) fn millisecond(sample: &Sample) -> Span {
 }
 
 /// The sum of those of `tallies` that meet `span`.
-pub(super) fn total(tallies: &Spans<u64>, span: Span) -> u64 {
-    tallies.meeting(span).fold(0, |sum, (_, count)| sum.saturating_add(*count))
+pub(super) fn total(increases: &Spans<u64>, span: Span) -> u64 {
+    increases.meeting(span).fold(0, |sum, (_, count)| sum.saturating_add(*count))
 }

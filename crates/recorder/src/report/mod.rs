@@ -21,7 +21,7 @@ use index::Index;
 use spans::Span;
 
 /// The latest so many incidents and events are given.
-const MOST: usize = 1000;
+const MAX_LISTED: usize = 1000;
 
 /// What is asked of a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,19 +40,19 @@ pub struct Report {
     release: String,
     pid: u32,
     state: State,
-    started: Moment,
-    ended: Moment,
-    at: Option<Moment>,
-    from: Moment,
-    to: Moment,
+    started: Timestamp,
+    ended: Timestamp,
+    at: Option<Timestamp>,
+    from: Timestamp,
+    to: Timestamp,
     /// Whether the file has anything of that time.
     recorded: bool,
     /// What it lacks of that time.
     caveats: Vec<String>,
     incidents: Vec<Incident>,
     /// When the nearest incidents outside that time ended and began.
-    previous_incident: Option<Moment>,
-    next_incident: Option<Moment>,
+    previous_incident: Option<Timestamp>,
+    next_incident: Option<Timestamp>,
     traffic: Vec<context::Traffic>,
     stalls: Vec<context::Stall>,
     events: Vec<Event>,
@@ -62,22 +62,22 @@ pub struct Report {
 
 #[derive(Debug, Serialize)]
 struct Event {
-    at: Moment,
+    at: Timestamp,
     warning: bool,
     text: String,
 }
 
 /// A time that serializes as RFC 3339.
 #[derive(Clone, Copy, Debug, Default)]
-struct Moment(Utc);
+struct Timestamp(Utc);
 
-impl Serialize for Moment {
+impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
     }
 }
 
-impl Moment {
+impl Timestamp {
     /// Such as `2030-01-02 09:30:00.120`.
     fn dated(self) -> String {
         self.0.to_string()[..23].replace('T', " ")
@@ -92,30 +92,30 @@ impl Moment {
 impl Report {
     /// Answers `question`.
     pub fn new(recording: &Recording, question: Question) -> Report {
-        let (index, life) =
+        let (index, run) =
             (Index::new(recording), Span::new(recording.started(), recording.ended()));
         let (at, asked) = match question {
-            Question::Incidents(None) => (None, life),
+            Question::Incidents(None) => (None, run),
             Question::Incidents(Some(last)) => {
-                (None, Span::new(life.from.max(life.to - last), life.to))
+                (None, Span::new(run.from.max(run.to - last), run.to))
             }
             Question::Around(at, window) => (Some(at), Span::new(at, at).widened(window)),
         };
-        // A rare entry can be a little newer than the last sign of life.
+        // A rare entry can be a little newer than the last heartbeat.
         let span = if at.is_none() { Span::new(asked.from, Utc(u64::MAX)) } else { asked };
         let findings = index.findings();
         let groups = incident::group(findings.iter().copied().filter(|it| it.span.meets(span)));
         let notes: Vec<_> = index.notes.iter().filter(|it| it.0.meets(span)).collect();
         let events = latest(&notes).iter().map(|(_, note)| Event {
-            at: Moment(note.at),
+            at: Timestamp(note.at),
             warning: note.warning,
             text: note.text.clone(),
         });
-        let oldest = recording.horizon(Ring::Seconds).max(life.from);
-        let recorded = asked.meets(Span::new(oldest, life.to)) || !groups.is_empty();
-        let mut caveats = caveats(&index, asked, life, recorded);
-        if groups.len().max(notes.len()) > MOST {
-            caveats.push(format!("Only the last {MOST} incidents and events are given."));
+        let oldest = recording.horizon(Ring::Seconds).max(run.from);
+        let recorded = asked.meets(Span::new(oldest, run.to)) || !groups.is_empty();
+        let mut caveats = caveats(&index, asked, run, recorded);
+        if groups.len().max(notes.len()) > MAX_LISTED {
+            caveats.push(format!("Only the last {MAX_LISTED} incidents and events are given."));
         }
         let spans = || findings.iter().map(|it| it.span);
         Report {
@@ -123,11 +123,11 @@ impl Report {
             release: recording.header.release.clone(),
             pid: recording.header.pid,
             state: recording.state(),
-            started: Moment(life.from),
-            ended: Moment(life.to),
-            at: at.map(Moment),
-            from: Moment(asked.from),
-            to: Moment(asked.to),
+            started: Timestamp(run.from),
+            ended: Timestamp(run.to),
+            at: at.map(Timestamp),
+            from: Timestamp(asked.from),
+            to: Timestamp(asked.to),
             recorded,
             caveats,
             incidents: latest(&groups)
@@ -138,8 +138,8 @@ impl Report {
                 .map(|it| it.to)
                 .filter(|&to| to < span.from)
                 .max()
-                .map(Moment),
-            next_incident: spans().map(|it| it.from).find(|&from| from > span.to).map(Moment),
+                .map(Timestamp),
+            next_incident: spans().map(|it| it.from).find(|&from| from > span.to).map(Timestamp),
             traffic: context::traffic(&index, asked),
             stalls: context::stalls(&index, span),
             events: events.collect(),
@@ -150,18 +150,18 @@ impl Report {
 }
 
 fn latest<T>(items: &[T]) -> &[T] {
-    &items[items.len().saturating_sub(MOST)..]
+    &items[items.len().saturating_sub(MAX_LISTED)..]
 }
 
-/// What the file lacks of the time `asked` for. The bridge ran for `life`.
-fn caveats(index: &Index<'_>, asked: Span, life: Span, recorded: bool) -> Vec<String> {
+/// What the file lacks of the time `asked` for. The bridge ran for `run`.
+fn caveats(index: &Index<'_>, asked: Span, run: Span, recorded: bool) -> Vec<String> {
     let (recording, mut lines) = (index.recording, Vec::new());
-    let dated = |at| Moment(at).dated();
-    if asked.from < life.from {
-        lines.push(format!("Nothing is known before {}, when this run began.", dated(life.from)));
+    let dated = |at| Timestamp(at).dated();
+    if asked.from < run.from {
+        lines.push(format!("Nothing is known before {}, when this run began.", dated(run.from)));
     }
-    if asked.to > life.to {
-        lines.push(format!("Nothing is known after {}, where the file ends.", dated(life.to)));
+    if asked.to > run.to {
+        lines.push(format!("Nothing is known after {}, where the file ends.", dated(run.to)));
     }
     let rings = [
         (Ring::Milliseconds, "Rates by the millisecond"),
@@ -173,7 +173,7 @@ fn caveats(index: &Index<'_>, asked: Span, life: Span, recorded: bool) -> Vec<St
         (Ring::Events, "Events"),
         (Ring::Setups, "Configs"),
     ];
-    for (ring, what) in rings.into_iter().filter(|_| asked.meets(life)) {
+    for (ring, what) in rings.into_iter().filter(|_| asked.meets(run)) {
         let horizon = recording.horizon(ring);
         if horizon > asked.from && (recorded || ring == Ring::Seconds) {
             lines.push(format!("{what} before {} have been overwritten.", dated(horizon)));
@@ -186,7 +186,7 @@ fn caveats(index: &Index<'_>, asked: Span, life: Span, recorded: bool) -> Vec<St
         ));
     }
     if let Some(span) = index.missed.meeting(asked).map(|(span, _)| span).reduce(Span::with) {
-        let (from, to) = (dated(span.from.max(life.from)), dated(span.to.min(life.to)));
+        let (from, to) = (dated(span.from.max(run.from)), dated(span.to.min(run.to)));
         lines.push(format!("Entries are missing between {from} and {to}, so there may be more."));
     }
     lines

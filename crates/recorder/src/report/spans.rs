@@ -1,9 +1,9 @@
-//! Things that last a while, found by time.
+//! Time intervals, and searching them for overlaps.
 
 use crate::entry::Utc;
 
 /// The most that one search looks at, which bounds the time that any file can take.
-const MOST_STEPS: usize = 4096;
+const MAX_STEPS: usize = 4096;
 
 /// From one time to another, both included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,7 +52,7 @@ impl<T> Spans<T> {
     /// Those that meet `span`, the latest first.
     pub(super) fn meeting(&self, span: Span) -> impl Iterator<Item = (Span, &T)> {
         let begun = &self.0[..self.0.partition_point(|item| item.0.from <= span.to)];
-        let near = begun.iter().rev().take_while(move |item| item.1 >= span.from).take(MOST_STEPS);
+        let near = begun.iter().rev().take_while(move |item| item.1 >= span.from).take(MAX_STEPS);
         near.filter(move |item| item.0.meets(span)).map(|(span, _, item)| (*span, item))
     }
 }

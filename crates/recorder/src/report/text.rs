@@ -10,7 +10,7 @@ use ib2roce_settings::units::{self, count, span};
 use super::context::{Config, Step, Traffic};
 use super::finding::Verdict;
 use super::incident::Incident;
-use super::{Moment, Report};
+use super::{Report, Timestamp};
 use crate::State;
 
 /// What the text shows of each list. The JSON has more.
@@ -83,7 +83,7 @@ impl Report {
         )
     }
 
-    fn write_moment(&self, at: Moment, out: &mut String) -> fmt::Result {
+    fn write_moment(&self, at: Timestamp, out: &mut String) -> fmt::Result {
         let window = span(self.to.0.since(at.0));
         if self.incidents.is_empty() {
             writeln!(out, "\nNo loss is recorded within {window} of {}.", at.dated())?;

@@ -21,9 +21,9 @@ use crate::thread;
 
 const LONGEST_LINE: usize = 8 << 10;
 /// The bytes that may wait for a slow log.
-const BACKLOG: usize = 4 << 20;
+const MAX_QUEUED_BYTES: usize = 4 << 20;
 /// How long the program's end waits for a log that is blocked.
-const FLUSH_TIME: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
 
@@ -92,7 +92,7 @@ impl Log {
 
     /// Waits until all lines are written, for two seconds at most.
     pub fn flush(&self) {
-        self.queue.flush(FLUSH_TIME);
+        self.queue.flush(FLUSH_TIMEOUT);
     }
 }
 
@@ -106,7 +106,7 @@ impl Drop for Log {
 ///
 /// Call it once, after [`daemonize`](crate::daemonize). Logging never waits for the target.
 pub fn start_logging(target: Target, level: u8) -> Result<Log> {
-    let (level, queue) = (LogLevel::new(level), Arc::new(Queue::new(BACKLOG)));
+    let (level, queue) = (LogLevel::new(level), Arc::new(Queue::new(MAX_QUEUED_BYTES)));
     tracing::subscriber::set_global_default(Collector(level.clone(), queue.clone()))
         .map_err(std::io::Error::other)
         .map_err(cannot("start the log"))?;
@@ -132,7 +132,7 @@ pub fn start_logging(target: Target, level: u8) -> Result<Log> {
 /// Flushes the process's log, if it has one.
 extern "C" fn flush() {
     if let Some(queue) = QUEUE.get() {
-        queue.flush(FLUSH_TIME);
+        queue.flush(FLUSH_TIMEOUT);
     }
 }
 
@@ -157,7 +157,7 @@ struct Collector(LogLevel, Arc<Queue>);
 
 impl Subscriber for Collector {
     fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
-        // The threshold can change, so no verdict may be cached.
+        // The threshold can change, so the answer must not be cached.
         Interest::sometimes()
     }
 

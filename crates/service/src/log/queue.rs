@@ -101,9 +101,9 @@ impl Queue {
         self.changed.notify_all();
     }
 
-    pub(super) fn flush(&self, patience: Duration) {
+    pub(super) fn flush(&self, timeout: Duration) {
         let busy = |state: &mut State| !state.stuck && (state.writing || !state.lines.is_empty());
-        if let Ok((mut state, wait)) = self.changed.wait_timeout_while(self.state(), patience, busy)
+        if let Ok((mut state, wait)) = self.changed.wait_timeout_while(self.state(), timeout, busy)
         {
             state.stuck |= wait.timed_out();
         }

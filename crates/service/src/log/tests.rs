@@ -23,7 +23,7 @@ fn take(queue: &Queue, count: usize) -> Vec<String> {
 
 #[test]
 fn the_threshold_changes_at_run_time() {
-    let (level, queue) = (LogLevel::new(6), Arc::new(Queue::new(BACKLOG)));
+    let (level, queue) = (LogLevel::new(6), Arc::new(Queue::new(MAX_QUEUED_BYTES)));
     tracing::subscriber::with_default(Collector(level.clone(), queue.clone()), || {
         for threshold in [6, 0, 4, 200] {
             level.set(threshold);
@@ -57,7 +57,7 @@ fn a_full_queue_counts_what_it_drops_and_says_so_once() {
 
 #[test]
 fn a_log_that_comes_back_is_told_what_it_missed() {
-    let queue = Queue::new(BACKLOG);
+    let queue = Queue::new(MAX_QUEUED_BYTES);
     queue.push(line("a"));
     queue.write_next(|_| Err(io::ErrorKind::BrokenPipe.into()));
     queue.push(line("b"));

@@ -16,7 +16,7 @@ use crate::error::{Result, cannot};
 use crate::{MAX_REQUEST, thread};
 
 /// How long the program's end waits for the last answer to be printed.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PRINT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the operator gave.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,11 +32,11 @@ pub enum Input {
 /// Dropping it, or exiting, gives the terminal its modes back.
 #[derive(Debug)]
 pub struct Prompt {
-    bell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
     inputs: Receiver<Input>,
     answers: Sender<Answer>,
     /// A line was handed out, and has no answer yet.
-    owed: bool,
+    awaits_answer: bool,
     /// Disconnects when the last answer has been printed.
     printed: Option<Receiver<()>>,
 }
@@ -49,10 +49,11 @@ impl Prompt {
     /// On a terminal, lines are edited behind `prompt` with a history, the log is printed above
     /// them, and Ctrl-C sends the process SIGINT. Other input is read as plain lines, unprompted.
     pub fn start(prompt: &str) -> Result<Prompt> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        let bell = Arc::new(bell.map_err(cannot("create an eventfd"))?);
+        let wakeup = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
+        let wakeup = Arc::new(wakeup.map_err(cannot("create an eventfd"))?);
         let ((tell, inputs), (answers, answered)) = (mpsc::channel(), mpsc::channel::<Answer>());
-        let console = Prompt { bell: bell.clone(), inputs, answers, owed: false, printed: None };
+        let console =
+            Prompt { wakeup: wakeup.clone(), inputs, answers, awaits_answer: false, printed: None };
         let (prompt, mut editor) = (prompt.to_owned(), Editor::open(prompt));
         thread::spawn("ib2roce-prompt", move || {
             loop {
@@ -62,7 +63,7 @@ impl Prompt {
                 };
                 let Some(input) = input else { return };
                 _ = tell.send(input);
-                _ = bell.write(1);
+                _ = wakeup.write(1);
                 let Ok((answer, _printed)) = answered.recv() else { return };
                 _ = print(&answer);
             }
@@ -72,15 +73,15 @@ impl Prompt {
 
     /// The next input, if there is one. It never waits.
     pub fn poll(&mut self) -> Option<Input> {
-        _ = self.bell.read();
+        _ = self.wakeup.read();
         let input = self.inputs.try_recv().ok()?;
-        self.owed = input != Input::End;
+        self.awaits_answer = input != Input::End;
         Some(input)
     }
 
     /// Prints the answer to the last line, which may be empty, and prompts again. It never waits.
     pub fn answer(&mut self, text: &str) {
-        if std::mem::take(&mut self.owed) {
+        if std::mem::take(&mut self.awaits_answer) {
             let end = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
             let (done, printed) = mpsc::channel();
             _ = self.answers.send((format!("{text}{end}"), done));
@@ -91,14 +92,14 @@ impl Prompt {
 
 impl AsFd for Prompt {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeup.as_fd()
     }
 }
 
 impl Drop for Prompt {
     fn drop(&mut self) {
         if let Some(printed) = &self.printed {
-            _ = printed.recv_timeout(PATIENCE);
+            _ = printed.recv_timeout(PRINT_TIMEOUT);
         }
         terminal::restore();
     }

@@ -103,7 +103,7 @@ pub(super) extern "C" fn restore() {
         // From a thread, because a terminal that Ctrl-S has stopped must not hold up the exit.
         let (done, wiped) = std::sync::mpsc::channel();
         _ = thread::spawn("ib2roce-wipe", move || _ = done.send(print(&typed.wipe(columns()))));
-        _ = wiped.recv_timeout(super::PATIENCE);
+        _ = wiped.recv_timeout(super::PRINT_TIMEOUT);
     }
 }
 

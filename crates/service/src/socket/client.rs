@@ -48,7 +48,7 @@ fn decode(bytes: &[u8], json: bool, path: &Path) -> Result<Reply> {
         }
         OK | ERROR => Err(Error::CutShort(path.to_owned())),
         _ if text.contains(STATUS.trim_end()) => Err(Error::NoStatus(path.to_owned())),
-        // The daemon turned us away before it had read what form of reply we want.
+        // The daemon refused the request before it had read what form of reply we want.
         _ => Ok(Reply::error(text.trim_end(), json)),
     }
 }

@@ -14,7 +14,7 @@ use super::{Form, MAX_REQUEST, Reply, Request};
 #[derive(Debug)]
 pub(super) struct Connection {
     pub(super) stream: UnixStream,
-    /// When it connected, or last took part of its reply. A dripped request does not renew it.
+    /// When it connected, or last took part of its reply. Part of a request does not renew it.
     pub(super) since: Instant,
     state: State,
 }

@@ -26,7 +26,7 @@ const FIRST_PASSED: RawFd = 3;
 
 #[derive(Debug)]
 pub(super) struct Listener {
-    // Unlinked while the socket is open, so that no newcomer finds it stale and replaces it first.
+    // Unlinked while the socket is open, or a new instance could find it stale and replace it.
     _name: Option<OwnedPath>,
     pub(super) socket: UnixListener,
 }
@@ -36,7 +36,7 @@ impl Listener {
     pub(super) fn claim(path: &Path) -> Result<Listener> {
         let failed = |error| Error::Bind(path.to_owned(), error);
         let address = UnixAddr::new(path).map_err(|error| failed(error.into()))?;
-        // Two newcomers could both find the socket stale, and one would unlink the other's.
+        // Two new instances could both find the socket stale, and one would unlink the other's.
         let mut lock_path = path.as_os_str().to_owned();
         lock_path.push(".ib2roce-lock");
         let Attempt::Locked(_lock) = try_lock(lock_path.as_ref(), Owner::File).map_err(failed)?
@@ -111,7 +111,7 @@ impl Listener {
             return None;
         }
         socket.set_nonblocking(true).ok()?;
-        address.as_pathname().inspect(|path| shut_out_others(path));
+        address.as_pathname().inspect(|path| restrict_mode(path));
         Some(Listener { _name: None, socket })
     }
 
@@ -138,7 +138,7 @@ fn is_live(path: &Path) -> io::Result<bool> {
 }
 
 /// A socket unit without `SocketMode`, such as the C tool's, lets every user send `quit`.
-fn shut_out_others(path: &Path) {
+fn restrict_mode(path: &Path) {
     let Ok(mode) = fs::metadata(path).map(|it| it.permissions().mode() & 0o777) else { return };
     if mode & !MODE != 0 {
         let shown = path.display();

@@ -15,21 +15,21 @@ use super::{DEFAULT_SOCKET, Reply, Request, SECOND_SOCKET};
 use crate::error::{Result, cannot};
 
 /// The most clients that one call of `serve` attends to, and so the most commands that it runs.
-const EVENTS: usize = 8;
+const MAX_EVENTS: usize = 8;
 /// The most clients that it accepts from each socket.
-const ACCEPTS: usize = 32;
+const MAX_ACCEPTS: usize = 32;
 /// A client is not idle before this: it may not have had the CPU since it connected.
-const GRACE: Duration = Duration::from_millis(250);
+const IDLE_GRACE: Duration = Duration::from_millis(250);
 /// Likewise for one that is sent a reply, while the replies are over their limit.
 const READ_GRACE: Duration = Duration::from_secs(1);
-const DRAIN_TIME: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What clients may take of the daemon.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
     /// Clients at once, 128. Further ones wait, and take the place of the one idle for longest.
-    /// As many again may have deferred requests, and so keep nobody out.
+    /// As many again may have deferred requests, and do not count here.
     pub clients: usize,
     /// Bytes of unread replies, 64 MiB. Beyond it deferred requests wait, and clients that have read
     /// nothing for a second are dropped.
@@ -142,7 +142,7 @@ impl Server {
         if self.paused.is_some_and(|until| until <= now) {
             self.pause(None);
         }
-        let mut events = [EpollEvent::empty(); EVENTS];
+        let mut events = [EpollEvent::empty(); MAX_EVENTS];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         for token in events[..count].iter().map(EpollEvent::data) {
             if token < self.listeners.len() as u64 {
@@ -193,8 +193,8 @@ impl Server {
         while let Some((&token, _)) = self.clients.iter().find(|(_, it)| it.buffered() == 0) {
             self.dismiss(token, "ib2roce is shutting down");
         }
-        let end = Instant::now() + DRAIN_TIME;
-        let mut events = [EpollEvent::empty(); EVENTS];
+        let end = Instant::now() + DRAIN_TIMEOUT;
+        let mut events = [EpollEvent::empty(); MAX_EVENTS];
         while !self.clients.is_empty() && Instant::now() < end {
             let count = self.epoll.wait(&mut events, 50u8).unwrap_or(0);
             for token in events[..count].iter().map(EpollEvent::data) {
@@ -208,7 +208,7 @@ impl Server {
     }
 
     fn accept(&mut self, listener: usize, now: Instant) {
-        for turn in 0..ACCEPTS {
+        for turn in 0..MAX_ACCEPTS {
             if self.clients.len() - self.deferred() >= self.limits.clients {
                 // Only on the first turn is it known that somebody waits.
                 if turn > 0 || !self.make_room(now) {
@@ -243,12 +243,12 @@ impl Server {
     fn make_room(&mut self, now: Instant) -> bool {
         match self.idlest(|_| true) {
             Some((token, _)) if self.clients[&token].awaits_turn() => false,
-            Some((token, since)) if since + GRACE <= now => {
+            Some((token, since)) if since + IDLE_GRACE <= now => {
                 self.dismiss(token, "too many clients are connected, and this one was idle");
                 true
             }
             idlest => {
-                self.pause(Some(idlest.map_or(now, |(_, since)| since) + GRACE));
+                self.pause(Some(idlest.map_or(now, |(_, since)| since) + IDLE_GRACE));
                 false
             }
         }

@@ -8,8 +8,8 @@ use ib2roce_host::System;
 use ib2roce_host::memory::{self, Snapshot};
 use tracing::{debug, info, warn};
 
-/// Has all that is allocated from now on come from the adapters' node. It stays so, because a port
-/// that comes up late gets its queues late.
+/// Prefers the adapters' NUMA node for all later allocations. The policy stays, because a port that
+/// comes up late creates its QPs late.
 pub(super) fn prepare(verbs: &mut impl Verbs, config: &Config) -> Snapshot {
     if let Some(node) = adapters_node(verbs, config) {
         match memory::prefer_node(node) {
@@ -34,7 +34,7 @@ fn adapters_node(verbs: &mut impl Verbs, config: &Config) -> Option<usize> {
 }
 
 /// Warns once, however many of the `locks` were refused.
-pub(super) fn report(mut locks: impl Iterator<Item = io::Result<()>>) {
+pub(super) fn warn_if_unlocked(mut locks: impl Iterator<Item = io::Result<()>>) {
     if let Some(error) = locks.find_map(Result::err) {
         warn!(
             "cannot lock the workers' memory, so paging may stall them: {error}. Raise the limit \

@@ -1,4 +1,4 @@
-//! `health`, `activate` and `standby`: what a failover pair is run with.
+//! `health`, `activate` and `standby`: the commands of a failover pair.
 
 use std::fmt;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const LONGEST_LEASE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Whether a bridge sends.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct LeaseStatus {
     /// It is not on standby.
     pub active: bool,
     /// What is left of its lease, if it has one.
@@ -23,21 +23,21 @@ pub struct Standing {
     activations: u64,
 }
 
-impl Standing {
-    pub(crate) fn of<V: Verbs>(control: &Control<V>, now: Time) -> Standing {
-        let duty = control.lease_state(now);
+impl LeaseStatus {
+    pub(crate) fn of<V: Verbs>(control: &Control<V>, now: Time) -> LeaseStatus {
+        let state = control.lease_state(now);
         let lease =
-            if let LeaseState::Leased(until) = duty { Some(until.since(now)) } else { None };
+            if let LeaseState::Leased(until) = state { Some(until.since(now)) } else { None };
         let lease_seconds = lease.map(|left| left.as_secs_f64());
-        Standing {
-            active: duty != LeaseState::Standby,
+        LeaseStatus {
+            active: state != LeaseState::Standby,
             lease_seconds,
             activations: control.activations(),
         }
     }
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for LeaseStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.active, self.lease_seconds) {
             (_, Some(left)) => write!(f, "Active for {}", span(Duration::from_secs_f64(left))),
@@ -55,9 +55,10 @@ pub struct Health {
     /// Every group is joined on every side.
     ready: bool,
     #[serde(flatten)]
-    standing: Standing,
+    lease: LeaseStatus,
     /// What is wrong, here or elsewhere.
-    pub ailments: Vec<HealthIssue>,
+    #[serde(rename = "ailments")]
+    pub issues: Vec<HealthIssue>,
     /// This moment, for `activate DURATION since STAMP`. Text, as it does not fit a double.
     stamp: String,
 }
@@ -73,23 +74,23 @@ pub struct HealthIssue {
 
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}. {}", if self.healthy { "Healthy" } else { "Unhealthy" }, self.standing)?;
-        self.ailments.iter().try_for_each(|it| write!(f, "\n {}: {}", it.name, it.text))
+        write!(f, "{}. {}", if self.healthy { "Healthy" } else { "Unhealthy" }, self.lease)?;
+        self.issues.iter().try_for_each(|it| write!(f, "\n {}: {}", it.name, it.text))
     }
 }
 
-pub(crate) fn health<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
-    let ailments = control.health_issues(now).into_iter();
-    let ailments: Vec<_> = ailments
+pub(crate) fn report<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
+    let issues = control.health_issues(now).into_iter();
+    let issues: Vec<_> = issues
         .map(|it| HealthIssue {
             name: it.name().into(),
             local: it.is_local(),
             text: it.to_string(),
         })
         .collect();
-    let (healthy, standing) = (!ailments.iter().any(|it| it.local), Standing::of(control, now));
+    let (healthy, lease) = (!issues.iter().any(|it| it.local), LeaseStatus::of(control, now));
     let stamp = control.config().seed.wrapping_add(now.as_nanos()).to_string();
-    Health { healthy, ready: control.is_ready(), standing, ailments, stamp }
+    Health { healthy, ready: control.is_ready(), lease, issues, stamp }
 }
 
 /// What is left at `now` of the lease that `DURATION [since STAMP]` asks for.
@@ -115,17 +116,17 @@ fn lease(parameters: &str, seed: u64, now: Time) -> Result<Duration> {
 }
 
 /// Activates the bridge for the lease that `parameters` give, or puts it on standby.
-pub(crate) fn change<V: Verbs>(
+pub(crate) fn set_lease<V: Verbs>(
     control: &mut Control<V>,
     parameters: Option<&str>,
     now: Time,
-) -> Result<Standing> {
+) -> Result<LeaseStatus> {
     ensure!(control.config().role == Role::Bridge, "only a bridge can be on standby");
     match parameters {
         Some(text) => control.activate(now, lease(text, control.config().seed, now)?),
         None => control.stand_by(now),
     }
-    Ok(Standing::of(control, now))
+    Ok(LeaseStatus::of(control, now))
 }
 
 #[cfg(test)]
