@@ -21,8 +21,8 @@ fn main() {
         let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         write_capture(file.as_file(), from);
         let mut times = [(); ROUNDS].map(|()| {
-            let (mut command, began) =
-                (Command::new(env!("CARGO_BIN_EXE_ib2roce")), Instant::now());
+            let mut command = Command::new(env!("CARGO_BIN_EXE_ib2roce"));
+            let began = Instant::now();
             let output = command
                 .args(["translate", "--json", "--to", to])
                 .arg(file.path())
@@ -44,13 +44,16 @@ fn main() {
 }
 
 fn write_capture(file: &File, link_layer: LinkLayer) {
-    let (mut source, mut path) = (Source::default(), Path::default());
-    (source.gid, path.qpn, path.qkey) =
-        ("192.0.2.1".parse().unwrap(), Qpn::MULTICAST, Deth::UDP_QKEY);
-    let (mut writer, mut bytes) = (Writer::new(file, link_layer).unwrap(), Vec::new());
+    let mut source = Source::default();
+    let mut path = Path::default();
+    source.gid = "192.0.2.1".parse().unwrap();
+    path.qpn = Qpn::MULTICAST;
+    path.qkey = Deth::UDP_QKEY;
+    let mut writer = Writer::new(file, link_layer).unwrap();
+    let mut bytes = Vec::new();
     for number in 0..FRAMES {
-        (source.psn, path.gid) =
-            (number, Group::new([239, 1, 0, (number % 200) as u8].into()).unwrap().gid(link_layer));
+        source.psn = number;
+        path.gid = Group::new([239, 1, 0, (number % 200) as u8].into()).unwrap().gid(link_layer);
         bytes.clear();
         Frame::multicast(link_layer, &source, &path, None, &[number as u8; 4096])
             .unwrap()

@@ -183,11 +183,15 @@ mod tests {
             ("mlx5_1", true, "fe80::2", "ib1", Some("192.0.2.1/24")),
             ("mlx5_2", true, "198.51.100.1", "eth0", Some("198.51.100.1/24")),
         ] {
-            let (is_ib, gid) = (netdev.starts_with("ib"), gid.parse().unwrap());
-            let (mut port, mut interface) = (PortInfo::default(), Interface::default());
+            let is_ib = netdev.starts_with("ib");
+            let gid = gid.parse().unwrap();
+            let mut port = PortInfo::default();
+            let mut interface = Interface::default();
             port.name = PortName { device: device.into(), number: 1 };
             port.link_layer = if is_ib { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
-            (port.active, port.mtu, port.limits.groups) = (active, 4096, 240);
+            port.active = active;
+            port.mtu = 4096;
+            port.limits.groups = 240;
             let kind = if is_ib { GidKind::InfiniBand } else { GidKind::RoceV2 };
             port.gids.push(GidEntry {
                 index: 0,
@@ -195,7 +199,8 @@ mod tests {
                 kind,
                 netdev: (!is_ib).then(|| netdev.into()),
             });
-            (interface.name, interface.port_gid) = (netdev.into(), is_ib.then_some(gid));
+            interface.name = netdev.into();
+            interface.port_gid = is_ib.then_some(gid);
             interface.addresses.extend(address.map(|it| it.parse::<ipnet::Ipv4Net>().unwrap()));
             inventory.ports.push(port);
             inventory.interfaces.push(interface);

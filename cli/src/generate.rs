@@ -48,7 +48,8 @@ fn write_pages(share: &Path, command: &Command) -> Result<()> {
     let closing = command.get_after_long_help().or(command.get_after_help());
     let bare = command.clone().after_help(None).after_long_help(None).version(None);
     let source = concat!("ib2roce ", env!("CARGO_PKG_VERSION"));
-    let (man, mut page) = (Man::new(bare).source(source).manual("ib2roce manual"), Vec::new());
+    let man = Man::new(bare).source(source).manual("ib2roce manual");
+    let mut page = Vec::new();
     man.render(&mut page)?;
     let mut end = Roff::new();
     if let Some(text) = closing {

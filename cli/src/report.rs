@@ -126,7 +126,8 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         started: run.started().to_string(),
         ended: run.ended().to_string(),
     });
-    let (file, report) = (path.display().to_string(), &Report::new(&recording, question));
+    let file = path.display().to_string();
+    let report = &Report::new(&recording, question);
     let output = Output { file, report, other_runs: others.collect() };
     let text = if json { serde_json::to_string(&output)? + "\n" } else { output.text() };
     io::stdout().write_all(text.as_bytes())?;
@@ -167,7 +168,8 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
 
 /// The runs that can be read, the latest first. There is at least one.
 fn open(path: &Path) -> Result<Vec<(PathBuf, Recording)>> {
-    let (mut found, mut failures) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut failures = Vec::new();
     for path in runs(path) {
         match Recording::open(&path) {
             Ok(recording) => found.push((path, recording)),

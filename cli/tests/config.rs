@@ -134,7 +134,8 @@ fn every_c_feature_keeps_its_values_and_abbreviations_and_is_in_the_manual() {
         let is_first =
             |it: &&str| C_FEATURES.iter().find(|c| c.0.starts_with(it)).unwrap().0 == name;
         for start in starts(name).filter(is_first) {
-            let (enable, disable) = (format!("-e{start}"), format!("-y{}", start.to_uppercase()));
+            let enable = format!("-e{start}");
+            let disable = format!("-y{}", start.to_uppercase());
             let valued = format!("{disable}={on}");
             for (word, value) in [(enable, on), (disable, off), (valued, on)] {
                 let features = settings(&[&word]).features();
@@ -147,7 +148,8 @@ fn every_c_feature_keeps_its_values_and_abbreviations_and_is_in_the_manual() {
 
 #[test]
 fn the_page_of_options_has_every_flag_and_feature() {
-    let (page, command) = (manual("options.md"), command());
+    let page = manual("options.md");
+    let command = command();
     let flags = command.get_arguments().filter_map(|it| Some(format!("`--{}", it.get_long()?)));
     let features = settings(&[]).features().into_iter().map(|it| format!("| `{}` |", it.name));
     flags.chain(features).for_each(|it| assert!(page.contains(&it), "options.md lacks {it}"));

@@ -60,7 +60,8 @@ fn assert_within_a_tenth(measured: &Value, known: f64) {
 
 #[test]
 fn jitter_measures_a_stop_and_its_replay_agrees() {
-    let (site, cpu) = (Site::new(), allowed().unwrap()[0]);
+    let site = Site::new();
+    let cpu = allowed().unwrap()[0];
     let line = format!("jitter --cpus {cpu} --duration 1h --rate 1G --json --save run");
     let mut process = site.spawn(site.command(BINARY).args(line.split(' ')));
     let stopped = stop_for_a_while(&process, "ib2roce-j");

@@ -74,7 +74,8 @@ fn counters_agree_with_the_console_and_outlast_zap() {
     it.page_with("dropped_packets_total", &format!("{ib},reason=\"test_drop\""), |it| it > 0.0);
     it.site.ask("load 0");
     let (page, forwarded) = until("the counts to agree", || {
-        let (page, status) = (get(&it.address, "/metrics").1, it.site.json("status"));
+        let page = get(&it.address, "/metrics").1;
+        let status = it.site.json("status");
         let console = |key| status["sides"][0][key].as_f64();
         let ours = |name| sum(&page, name, ib);
         let agree = ours("received_packets_total") == console("received")
@@ -145,7 +146,8 @@ fn standby_leases_and_a_second_active_bridge_show() {
 #[test]
 fn a_port_that_is_taken_stops_start_up() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (site, address) = (Site::new(), taken.local_addr().unwrap());
+    let site = Site::new();
+    let address = taken.local_addr().unwrap();
     let mut bridge = site.spawn(&mut site.live(&format!("--metrics {address}")));
     assert_eq!(bridge.exit_code(), Some(1));
     let complaint = format!("cannot serve metrics on {address}: Address already in use");

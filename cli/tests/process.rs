@@ -234,7 +234,8 @@ impl Manager {
     /// Skips messages until one has started with each of `starts`.
     #[track_caller]
     fn expect(&self, starts: &[&str]) {
-        let (mut missing, mut buffer) = (starts.to_vec(), [0; 4096]);
+        let mut missing = starts.to_vec();
+        let mut buffer = [0; 4096];
         until(&starts.join(" and "), || {
             while !missing.is_empty() {
                 let length = self.0.recv(&mut buffer).ok()?;

@@ -84,7 +84,8 @@ fn three_earlier_runs_are_kept() {
 
 #[test]
 fn a_second_instance_does_not_take_a_live_file() {
-    let (site, other) = (Site::new(), Site::new());
+    let site = Site::new();
+    let other = Site::new();
     let _first = start(&site);
     let second = other.start(&format!("--recorder {}", site.path("a.rec").display()));
     assert_runs_on(&other, second, "another instance is recording there");

@@ -39,9 +39,10 @@ impl Session {
         command.args(["--ctty", BINARY, "top", "--interval", "100ms"]).envs(environment.to_vec());
         let end = || pty.slave.try_clone().unwrap();
         let child = command.stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
-        let (keys, screen) =
-            (File::from(pty.master), Arc::new(Mutex::new(vt100::Parser::default())));
-        let (mut output, parser) = (keys.try_clone().unwrap(), screen.clone());
+        let keys = File::from(pty.master);
+        let screen = Arc::new(Mutex::new(vt100::Parser::default()));
+        let mut output = keys.try_clone().unwrap();
+        let parser = screen.clone();
         std::thread::spawn(move || {
             let mut part = [0; 4096];
             while let Ok(count @ 1..) = output.read(&mut part) {

@@ -126,8 +126,11 @@ fn what_is_damaged_or_unsupported_is_counted_and_skipped() {
             .unwrap()
             .split_off(1)
     };
-    let (good, mut bad, mut arp) = (seed("roce-v2"), seed("roce-v2"), seed("roce-v2"));
-    (bad[62], arp[13]) = (b'j', 6);
+    let good = seed("roce-v2");
+    let mut bad = seed("roce-v2");
+    let mut arp = seed("roce-v2");
+    bad[62] = b'j';
+    arp[13] = 6;
     let mut file = shell.read("multicast.pcap")[..24].to_vec();
     for frame in [
         &bad[..],
@@ -196,8 +199,8 @@ fn a_live_capture_is_explained_as_it_comes_and_ends_well_on_ctrl_c() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ib2roce"));
     command.args(["translate", "--to", "ib", "--explain", "-", "live.pcap"]).current_dir(&shell.0);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut pipe, mut lines) =
-        (child.stdin.take().unwrap(), BufReader::new(child.stdout.take().unwrap()).lines());
+    let mut pipe = child.stdin.take().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     pipe.write_all(&shell.read("multicast.pcap")).unwrap();
     assert!(lines.nth(17).unwrap().unwrap().starts_with("18 "));
     assert_eq!(shell.frames("live.pcap", |_| String::new()).len(), 18);

@@ -34,7 +34,8 @@ struct Twice {
 
 impl Report {
     pub(super) fn read(files: &[String]) -> Result<Report> {
-        let (mut report, mut carriers) = (Report::default(), BTreeMap::<_, [Vec<_>; 2]>::new());
+        let mut report = Report::default();
+        let mut carriers = BTreeMap::<_, [Vec<_>; 2]>::new();
         let ways = [Direction::IbToRoce, Direction::RoceToIb];
         for file in files {
             let context = || format!("the host of {file}");

@@ -100,8 +100,8 @@ impl Report {
         let groups: Vec<_> = config.groups.iter().enumerate().map(line).collect();
         // The side with the smaller headers fills its ring first.
         let packet_rates = Networks::default().0.0.map(|network| network.packet_rate(rate, size));
-        let (ring_buffers, packet_rate) =
-            (plan.ring.buffers(), packet_rates[0].max(packet_rates[1]));
+        let ring_buffers = plan.ring.buffers();
+        let packet_rate = packet_rates[0].max(packet_rates[1]);
         Ok(Report {
             mode: settings.mode,
             threads: config.workers,
@@ -142,7 +142,8 @@ fn port(config: &Config, side: Side) -> String {
 }
 
 fn warnings(settings: &Settings, groups: &[GroupLine], ring: u32) -> Vec<String> {
-    let (config, mut warnings) = (&settings.config, settings.warnings.clone());
+    let config = &settings.config;
+    let mut warnings = settings.warnings.clone();
     if groups.is_empty() {
         warnings.push("there are no groups to bridge: give some, such as -m 239.1.2.3".into());
     }

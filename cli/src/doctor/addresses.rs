@@ -42,7 +42,8 @@ impl Addresses {
             is_complete &= owner.is_some();
             pairs.extend(owner.map(|name| (name.clone(), address)));
         }
-        let (mut placed, mut seen) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+        let mut placed = BTreeMap::<_, Vec<_>>::new();
+        let mut seen = BTreeSet::new();
         for (name, address) in pairs.into_iter().filter(|pair| seen.insert(pair.clone())) {
             placed.entry(name).or_default().push(address);
         }
@@ -56,7 +57,8 @@ impl Addresses {
 
 /// The host's own addresses in `fib_trie`, where each leaf is followed by its routes.
 fn local(trie: &str) -> BTreeSet<Ipv4Addr> {
-    let (mut addresses, mut leaf) = (BTreeSet::new(), None::<Ipv4Addr>);
+    let mut addresses = BTreeSet::new();
+    let mut leaf = None::<Ipv4Addr>;
     for line in trie.lines().map(str::trim) {
         if line == "/32 host LOCAL" {
             addresses.extend(leaf.filter(|it| !it.is_loopback()));

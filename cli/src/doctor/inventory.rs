@@ -91,7 +91,8 @@ fn ports(system: &System) -> Vec<PortInfo> {
 }
 
 fn port(system: &System, name: PortName) -> PortInfo {
-    let (folder, mut port) = (folder(&name), PortInfo::default());
+    let folder = folder(&name);
+    let mut port = PortInfo::default();
     let read = |path: &str| system.read(&format!("{folder}/{path}"));
     if read("link_layer").is_some_and(|it| it == "Ethernet") {
         port.link_layer = LinkLayer::Ethernet;
@@ -103,7 +104,8 @@ fn port(system: &System, name: PortName) -> PortInfo {
             Some("RoCE v2") => GidKind::RoceV2,
             _ => GidKind::RoceV1,
         };
-        let (gid, netdev) = (Gid(address.octets()), read(&format!("gid_attrs/ndevs/{index}")));
+        let gid = Gid(address.octets());
+        let netdev = read(&format!("gid_attrs/ndevs/{index}"));
         // An unused entry has at most a prefix.
         (gid.0[8..] != [0; 8]).then_some(GidEntry { index: index.parse().ok()?, gid, kind, netdev })
     };

@@ -58,7 +58,9 @@ impl Host<'_> {
     }
 
     fn choice(&self) -> Finding {
-        let (check, listed, config) = (Check("cpus"), self.listed(), &self.settings.config);
+        let check = Check("cpus");
+        let listed = self.listed();
+        let config = &self.settings.config;
         if let Some(offline) = self.outside(&self.online) {
             let fix = format!("choose --cpus from {}", cpu_list(&self.online));
             check.problem(format!("CPU {offline} is not online"), fix)
@@ -117,7 +119,8 @@ impl Host<'_> {
     }
 
     fn isolcpus(&self) -> Finding {
-        let (check, isolated) = (Check("isolcpus"), self.isolated());
+        let check = Check("isolcpus");
+        let isolated = self.isolated();
         match self.outside(&isolated) {
             None => check.ok(format!("the scheduler moves no task to CPU {}", self.listed())),
             Some(cpus) => check.warning(
@@ -136,10 +139,12 @@ impl Host<'_> {
         let Some(allowed) = self.system.field("proc/1/status", "Cpus_allowed_list:") else {
             return check.unknown("the first process cannot be seen");
         };
-        let (allowed, isolated) = (parse_cpus(&allowed), self.isolated());
+        let allowed = parse_cpus(&allowed);
+        let isolated = self.isolated();
         let shared = self.cpus_where(|cpu| allowed.contains(&cpu) && !isolated.contains(&cpu));
         let Some(cpus) = shared else { return check.ok("services start on other CPUs") };
-        let (summary, others) = (format!("services may run on CPU {cpus}"), self.others());
+        let summary = format!("services may run on CPU {cpus}");
+        let others = self.others();
         let configured = self.configured_affinity();
         if self.system.read("proc/1/comm").is_some_and(|name| name != "systemd") {
             check.warning(summary, format!("start other programs with taskset -c {others}"))
@@ -187,7 +192,8 @@ impl Host<'_> {
         let Some(cpus) = hit else { return check.ok("devices interrupt other CPUs") };
         let first: Vec<_> = irqs.iter().take(8).map(|(irq, _)| irq.as_str()).collect();
         let more = if irqs.len() > first.len() { ", …" } else { "" };
-        let (count, others) = (plural(irqs.len() as u64, "interrupt"), self.others());
+        let count = plural(irqs.len() as u64, "interrupt");
+        let others = self.others();
         check.warning(
             format!("{count} may go to CPU {cpus}: {}{more}", first.join(", ")),
             format!(
@@ -199,7 +205,8 @@ impl Host<'_> {
     }
 
     fn siblings(&self) -> Finding {
-        let (check, mut siblings) = (Check("smt"), Vec::new());
+        let check = Check("smt");
+        let mut siblings = Vec::new();
         for &cpu in &self.cpus {
             let Some(list) = self.of_cpu(cpu, "topology/thread_siblings_list") else {
                 return check.unknown(format!("the kernel does not say which core has CPU {cpu}"));

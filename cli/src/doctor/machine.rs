@@ -150,7 +150,8 @@ impl Host<'_> {
                 ),
             };
         }
-        let (check, path) = (Check("huge_pages"), "sys/kernel/mm/transparent_hugepage/enabled");
+        let check = Check("huge_pages");
+        let path = "sys/kernel/mm/transparent_hugepage/enabled";
         let summary = "the buffers get small pages, which cost TLB misses";
         match self.system.selected(path).as_deref() {
             None if self.lacks("sys/kernel/mm") => check.unknown("sys/kernel/mm is missing"),
@@ -161,7 +162,8 @@ impl Host<'_> {
     }
 
     fn memory(&self, plan: &Plan) -> Finding {
-        let (check, need) = (Check("memory"), plan.total_bytes.div_ceil(MIB));
+        let check = Check("memory");
+        let need = plan.total_bytes.div_ceil(MIB);
         match self.system.memory_limit() {
             None => check.unknown(format!("the host's is unknown; the bridge takes {need} MiB")),
             Some(limit) if limit >= plan.total_bytes => {
@@ -175,7 +177,8 @@ impl Host<'_> {
     }
 
     fn memlock(&self, plan: &Plan) -> Finding {
-        let (check, need) = (Check("memlock"), plan.locked_bytes.div_ceil(MIB) + 1);
+        let check = Check("memlock");
+        let need = plan.locked_bytes.div_ceil(MIB) + 1;
         let capabilities = self.system.field("proc/self/status", "CapEff:");
         let capabilities = capabilities.and_then(|bits| u64::from_str_radix(&bits, 16).ok());
         if capabilities.is_some_and(|bits| bits >> CAP_IPC_LOCK & 1 == 1) {

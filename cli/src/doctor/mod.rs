@@ -143,7 +143,7 @@ impl<'a> Host<'a> {
 
 pub(crate) fn command() -> Command {
     let examples = "Examples:
-  ib2roce doctor -k 2 --cpus 6,7           judge these CPUs
+  ib2roce doctor -k 2 --cpus 6,7           check these CPUs
   ib2roce doctor -c /etc/rdma/ib2roce.cfg  check the CPUs and ports of a config file";
     Arguments::augment_args(Command::new("doctor"))
         .args(options::bridge_arguments())
@@ -152,8 +152,8 @@ pub(crate) fn command() -> Command {
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
-    let (arguments, settings) =
-        (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
+    let arguments = Arguments::from_arg_matches(matches)?;
+    let settings = Settings::from_matches(matches)?;
     let system = arguments.sysroot.as_ref().map_or_else(System::real, System::at);
     let discovery = inventory::discover(&system);
     let host = Host::new(system, &settings, &discovery);

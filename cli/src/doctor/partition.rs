@@ -6,7 +6,8 @@ use super::{Check, Finding, Host, inventory};
 
 impl Host<'_> {
     pub(super) fn partition(&self, port: &PortInfo, interface: Option<&Interface>) -> Finding {
-        let (check, name) = (Check("partition"), &port.name);
+        let check = Check("partition");
+        let name = &port.name;
         if !port.active {
             return check.unknown(format!("{name} has its partitions only once it is active"));
         }
@@ -43,7 +44,8 @@ impl Host<'_> {
 }
 
 fn violations(port: &PortInfo, is_counted: bool) -> Finding {
-    let (check, name) = (Check("pkey_violations"), &port.name);
+    let check = Check("pkey_violations");
+    let name = &port.name;
     let count = match port.pkey_violations {
         _ if !is_counted => return check.unknown("only verbs tell, on the host itself"),
         0 => return check.ok(format!("{name} has counted none")),

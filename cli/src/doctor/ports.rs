@@ -16,7 +16,8 @@ impl Host<'_> {
             let fix = "load the adapter's driver, ib_uverbs and rdma_ucm";
             return vec![Check("port_state").problem("there is no RDMA device", fix)];
         }
-        let (mut findings, mut mtus) = (Vec::new(), Vec::new());
+        let mut findings = Vec::new();
+        let mut mtus = Vec::new();
         for (side, port) in &self.ports {
             let port = match port {
                 Ok(port) => port,
@@ -51,7 +52,8 @@ impl Host<'_> {
     }
 
     fn state(&self, side: Side, port: &PortInfo) -> Finding {
-        let (check, name) = (Check("port_state"), &port.name);
+        let check = Check("port_state");
+        let name = &port.name;
         let read = |file| self.system.read(&format!("{}/{file}", inventory::folder(name)));
         if port.active {
             let rate = read("rate").map(|rate| format!(" at {rate}")).unwrap_or_default();
@@ -141,7 +143,8 @@ fn down(check: Check, interface: &str) -> Finding {
 }
 
 fn roce_version(port: &PortInfo, choice: &PortChoice, chosen: Chosen<'_>) -> Finding {
-    let (check, name) = (Check("roce_version"), &port.name);
+    let check = Check("roce_version");
+    let name = &port.name;
     let has_address = |entry: &GidEntry| {
         inventory::address_of(entry).is_some_and(|it| choice.address.is_none_or(|only| only == it))
             && (choice.interface.is_none() || entry.netdev == choice.interface)

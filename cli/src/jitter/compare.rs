@@ -66,7 +66,8 @@ fn quieter([a, b]: [&Cpu; 2]) -> Option<usize> {
 impl Comparison {
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         for ((name, file), run) in NAMES.iter().zip(&self.files).zip(&self.runs) {
-            let (cpu, length) = (run.cpus[0].cpu, time(run.duration_ns));
+            let cpu = run.cpus[0].cpu;
+            let length = time(run.duration_ns);
             wrap(
                 out,
                 &format!("{name}: "),

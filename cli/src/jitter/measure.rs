@@ -42,7 +42,8 @@ struct Measured {
 
 /// Measures for the plan's duration, or until SIGINT or SIGTERM.
 pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
-    let (clock, stop) = (Clock::start(), &AtomicBool::new(false));
+    let clock = Clock::start();
+    let stop = &AtomicBool::new(false);
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
     let signals = SignalFd::new(&signals).context("cannot create a signalfd")?;
@@ -53,10 +54,12 @@ pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
     );
     let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let (began, results) = thread::scope(|scope| -> Result<_> {
-        let (mut links, mut watched) = (Vec::new(), Vec::new());
+        let mut links = Vec::new();
+        let mut watched = Vec::new();
         for &cpu in &plan.cpus {
-            let ((tell, ready), (go, start_signal), (give, result)) =
-                (channel(), channel(), channel());
+            let (tell, ready) = channel();
+            let (go, start_signal) = channel();
+            let (give, result) = channel();
             let body = move || {
                 let prepared = prepare(Some(cpu), plan.priority);
                 let longest = preallocate(plan);
@@ -68,7 +71,8 @@ pub(super) fn measure(plan: &Plan, load: Load) -> Result<Run> {
             watched.push((ready.recv()??.id, Some(cpu)));
             links.push((go, result));
         }
-        let (watch, began) = (Watch::new(System::real(), watched), clock.now());
+        let watch = Watch::new(System::real(), watched);
+        let began = clock.now();
         links.iter().for_each(|(go, _)| _ = go.send(began));
         if is_interrupted(&signals, clock, began + plan.duration) {
             stop.store(true, Relaxed);

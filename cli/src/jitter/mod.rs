@@ -103,7 +103,8 @@ impl Arguments {
         let open = |path| OpenOptions::new().write(true).create(true).truncate(false).open(path);
         let file = self.save.as_ref().map(open).transpose().with_context(cannot_save)?;
         if io::stderr().is_terminal() {
-            let (cpus, time) = (ib2roce_host::cpu_list(&plan.cpus), units::span(plan.duration));
+            let cpus = ib2roce_host::cpu_list(&plan.cpus);
+            let time = units::span(plan.duration);
             _ = writeln!(io::stderr(), "Measuring CPU {cpus} for {time}. Ctrl-C ends it sooner.\n");
         }
         let mut run = measure::measure(&plan, load)?;

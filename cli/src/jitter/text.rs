@@ -62,8 +62,10 @@ impl Cpu {
     }
 
     fn explanation(&self) -> String {
-        let (it, worst) = (&self.verdict, time(self.worst_stall_ns));
-        let (tolerance, peak) = (time(it.tolerance_ns), count(it.peak_backlog));
+        let it = &self.verdict;
+        let worst = time(self.worst_stall_ns);
+        let tolerance = time(it.tolerance_ns);
+        let peak = count(it.peak_backlog);
         let reason = match it.cause {
             None => format!("The backlog peaks at {peak} of {} buffers.", count(it.buffers)),
             Some(Cause::WorstStall) => {
@@ -104,7 +106,8 @@ pub(super) fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
     };
     row(["CPU", "Worst stall", "Stalls/s", "Stolen", "Headroom", "Verdict"])?;
     for it in &run.cpus {
-        let (cpu, worst) = (it.cpu.to_string(), time(it.worst_stall_ns));
+        let cpu = it.cpu.to_string();
+        let worst = time(it.worst_stall_ns);
         let rate = metric(it.stalls_per_second);
         row([&cpu, &worst, &rate, &it.stolen(), &it.headroom(), it.outcome()])?;
     }
@@ -112,7 +115,8 @@ pub(super) fn write(run: &Run, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn details(run: &Run, cpu: &Cpu, out: &mut dyn Write) -> io::Result<()> {
-    let (turns, it) = (&cpu.turns, &cpu.suspects);
+    let turns = &cpu.turns;
+    let it = &cpu.suspects;
     writeln!(out, "CPU {}: {} in {}", cpu.cpu, plural(turns.count, "turn"), time(run.duration_ns))?;
     histogram(out, &turns.histogram_ns)?;
     let quantiles = QUANTILES.iter().filter_map(|&(name, _)| {

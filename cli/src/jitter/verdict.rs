@@ -45,7 +45,9 @@ impl Load {
     /// The harder direction, which is from the side with the smaller headers, through `config`.
     pub(crate) fn flow(&self, config: &Config) -> Flow {
         let rates = |rate| Networks::default().0.0.map(|it| it.packet_rate(rate, self.size));
-        let (offered, link, costs) = (rates(self.rate()), rates(self.link()), Costs::default());
+        let offered = rates(self.rate());
+        let link = rates(self.link());
+        let costs = Costs::default();
         let batch = config.batch.min(config.budget).max(1) as f64;
         let cost =
             costs.packet.as_secs_f64() + (3 * costs.call + costs.doorbell).as_secs_f64() / batch;
@@ -79,10 +81,13 @@ impl Flow {
     }
 
     fn peak(&self, trace: &[Stall], duration_ns: u64) -> f64 {
-        let (mut backlog, mut peak, mut now) = (0.0, 0.0_f64, 0);
+        let mut backlog = 0.0;
+        let mut peak = 0.0_f64;
+        let mut now = 0;
         for stall in trace.iter().chain([&Stall { at_ns: duration_ns, length_ns: 0 }]) {
             backlog = self.after(backlog, stall.at_ns.saturating_sub(now), stall.length_ns);
-            (peak, now) = (peak.max(backlog), stall.end_ns());
+            peak = peak.max(backlog);
+            now = stall.end_ns();
         }
         peak
     }
@@ -117,10 +122,12 @@ pub(super) struct Verdict {
 
 impl Verdict {
     pub(super) fn new(load: &Load, trace: &[Stall], duration_ns: u64) -> Verdict {
-        let (flow, buffers) = (load.flow(&Config::default()), Ring::DEFAULT.buffers());
+        let flow = load.flow(&Config::default());
+        let buffers = Ring::DEFAULT.buffers();
         let worst = trace.iter().map(|stall| stall.length_ns).max().unwrap_or(0);
         let headroom = Headroom::new(buffers, flow.offered, Duration::from_nanos(worst));
-        let (ring, peak) = (f64::from(buffers), flow.peak(trace, duration_ns));
+        let ring = f64::from(buffers);
+        let peak = flow.peak(trace, duration_ns);
         let piled = flow.after(0.0, 0, worst);
         let causes = [
             (Cause::WorstStall, piled),

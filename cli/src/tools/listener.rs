@@ -61,9 +61,12 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let settings = super::settings(matches, Role::Listener)?;
     let mut config = ListenerConfig::default();
     config.groups.clone_from(&settings.config.groups);
-    (config.naks, config.until_closed) = (options.nak, options.until_closed);
-    (config.count, config.duration) = (options.count, options.duration);
-    (config.linger, config.streams) = (options.linger, options.max_streams);
+    config.naks = options.nak;
+    config.until_closed = options.until_closed;
+    config.count = options.count;
+    config.duration = options.duration;
+    config.linger = options.linger;
+    config.streams = options.max_streams;
     let (listener, control) = ib2roce_feed::listener(&config)?;
     super::run(settings, Tool { options, handover: Handover::new(Timestamping(listener)), control })
 }
@@ -116,7 +119,8 @@ impl<V: Verbs> Extension<V> for Tool {
 }
 
 fn text(report: &ListenerReport) -> String {
-    let (mut text, total) = (String::new(), report.total);
+    let mut text = String::new();
+    let total = report.total;
     let mut streams: Vec<_> = report.streams.iter().collect();
     streams.sort_by_key(|stream| stream.counts.missing == 0);
     for stream in streams.iter().take(LISTED) {

@@ -54,9 +54,12 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let settings = super::settings(matches, Role::Sender)?;
     let mut config = SenderConfig::default();
     config.groups.clone_from(&settings.config.groups);
-    (config.rate, config.length) = (settings.send_rate, settings.send_length);
-    (config.count, config.duration) = (options.count, options.duration);
-    (config.linger, config.window) = (options.linger.unwrap_or(config.linger), options.window);
+    config.rate = settings.send_rate;
+    config.length = settings.send_length;
+    config.count = options.count;
+    config.duration = options.duration;
+    config.linger = options.linger.unwrap_or(config.linger);
+    config.window = options.window;
     config.session = RandomState::new().hash_one(()) as u32;
     config.host = nix::unistd::gethostname().unwrap_or_default().into_vec();
     let (sender, control) = ib2roce_feed::sender(&config)?;

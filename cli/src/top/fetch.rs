@@ -38,7 +38,8 @@ impl Fetcher {
 
     /// Makes the next sample a whole one.
     pub(super) fn forget(&mut self) {
-        (self.cores, self.list) = (None, None);
+        self.cores = None;
+        self.list = None;
     }
 
     pub(super) fn fetch(&mut self) -> Result<Sample> {
@@ -46,7 +47,8 @@ impl Fetcher {
         if status.uptime_seconds < std::mem::replace(&mut self.uptime, status.uptime_seconds) {
             self.forget();
         }
-        let (groups, now) = (status.groups, Instant::now());
+        let groups = status.groups;
+        let now = Instant::now();
         let cores = is_due(&mut self.cores, CORES_WAIT, groups, now);
         let list = is_due(&mut self.list, LIST_WAIT, groups, now);
         Ok(Sample {

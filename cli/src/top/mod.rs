@@ -53,7 +53,8 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         "top needs a terminal. `ib2roce top --once` prints plain text, and \
          `ib2roce ctl --json status` is for scripts"
     );
-    let (mut fetcher, mut model) = (Fetcher::new(ctl::socket(matches)), Model::default());
+    let mut fetcher = Fetcher::new(ctl::socket(matches));
+    let mut model = Model::default();
     // Before the screen is taken, so that a wrong socket is an ordinary error.
     model.update(fetcher.fetch()?);
     if once {

@@ -125,7 +125,9 @@ impl Model {
         if let Some(cores) = cores {
             self.cores = cores.cores;
         }
-        (self.status, self.health, self.events) = (status, health, recent.events);
+        self.status = status;
+        self.health = health;
+        self.events = recent.events;
     }
 
     fn update_groups(&mut self, groups: Vec<GroupLine>, seconds: Option<f64>) {

@@ -45,7 +45,8 @@ impl View {
         let keys = u16::from(area.height >= 12);
         self.body(model, Rect { height: area.height - keys, ..area }, buffer);
         if keys > 0 {
-            let (all, last) = (model.groups.len(), self.scroll + self.page);
+            let all = model.groups.len();
+            let last = self.scroll + self.page;
             let place = match all > self.page && self.page > 0 {
                 true => format!("  ↑↓ PgUp PgDn  groups {}-{last} of {all}", self.scroll + 1),
                 false => String::new(),
@@ -64,8 +65,10 @@ impl View {
             put(line, place, buffer);
         }
         let mut lines = lines.collect::<Vec<_>>().into_iter();
-        let (traffic, cores) = (sections::traffic(model, area.width), sections::cores(model));
-        let (drops, events) = (sections::drops(model), sections::events(model));
+        let traffic = sections::traffic(model, area.width);
+        let cores = sections::cores(model);
+        let drops = sections::drops(model);
+        let events = sections::events(model);
         let mut wanted = [&traffic, &cores, &drops, &drops, &events].map(|it| it.rows.len());
         wanted[3] = model.groups.len();
         let (heights, spare) = share(wanted, lines.len());
@@ -94,13 +97,15 @@ fn share(wanted: [usize; 5], lines: usize) -> ([usize; 5], bool) {
     let wanted = wanted.map(|rows| rows.max(1));
     let modest = wanted.iter().zip(ROUNDS[2]).map(|(rows, most)| 2 + most.min(*rows));
     let spare = lines >= modest.sum();
-    let (mut left, mut heights) = (lines - if spare { wanted.len() } else { 0 }, [0; 5]);
+    let mut left = lines - if spare { wanted.len() } else { 0 };
+    let mut heights = [0; 5];
     for limits in ROUNDS.into_iter().chain([[usize::MAX; 5]]) {
         for ((height, wanted), limit) in heights.iter_mut().zip(wanted).zip(limits) {
             let heading = usize::from(*height == 0);
             let more = (wanted.min(limit) - *height).min(left.saturating_sub(heading));
             if more > 0 {
-                (*height, left) = (*height + more, left - more - heading);
+                *height += more;
+                left -= more + heading;
             }
         }
     }

@@ -211,7 +211,8 @@ pub(super) fn drops(model: &Model) -> Section {
     let mut names: Vec<_> = names.into_iter().collect();
     names.sort_by_key(|it| (is_intended(it), !counts(it).into_iter().any(Count::is_rising)));
     let rows = names.into_iter().map(|name| {
-        let (counts, lost) = (counts(name), !is_intended(name));
+        let counts = counts(name);
+        let lost = !is_intended(name);
         let rates = counts.iter().filter_map(|count| count.rate);
         let now = Count { total: 0, rate: rates.reduce(|sum, rate| sum + rate) };
         let meaning = match name.as_str() {

@@ -167,7 +167,8 @@ fn trouble_is_spelled_out_and_text_is_escaped() {
 
 #[test]
 fn groups_are_sorted_and_scrolled() {
-    let (model, mut view) = (running(100), View::default());
+    let model = running(100);
+    let mut view = View::default();
     for (key, expected) in [
         (KeyCode::Up, "STATE\n239.1.0.99 "),
         (KeyCode::Down, "STATE\n239.1.0.98 "),
@@ -183,9 +184,11 @@ fn groups_are_sorted_and_scrolled() {
 
 #[test]
 fn many_groups_are_listed_seldom_and_their_age_is_shown() {
-    let (start, each) = (Instant::now(), Duration::from_millis(2));
+    let start = Instant::now();
+    let each = Duration::from_millis(2);
     let lists_a_minute = |groups| {
-        let (mut last, times) = (None, (0..60).map(|it| start + Duration::from_secs(it)));
+        let mut last = None;
+        let times = (0..60).map(|it| start + Duration::from_secs(it));
         times.filter(|&now| super::fetch::is_due(&mut last, each, groups, now)).count()
     };
     assert_eq!([4, 16_000].map(lists_a_minute), [60, 2]);

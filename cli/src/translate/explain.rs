@@ -92,8 +92,9 @@ impl Headers {
         let [source, destination] = frame
             .gids()
             .map_or(lids.map(|lid| format!("LID {lid}")), |(from, to)| [from, to].map(text));
-        let (bth, deth, (hop_limit, traffic_class)) =
-            (frame.bth(), frame.deth(), frame.hop_limit_and_class().unzip());
+        let bth = frame.bth();
+        let deth = frame.deth();
+        let (hop_limit, traffic_class) = frame.hop_limit_and_class().unzip();
         Headers {
             protocol,
             vlans,

@@ -74,19 +74,21 @@ Examples:
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
-    let (arguments, settings) =
-        (Arguments::from_arg_matches(matches)?, Settings::from_matches(matches)?);
+    let arguments = Arguments::from_arg_matches(matches)?;
+    let settings = Settings::from_matches(matches)?;
     let to = if arguments.to == Fabric::Ib { Side::Ib } else { Side::Roce };
     let mut options = Options::new(to);
-    (options.mtu, options.filter_marker) = (arguments.mtu.parse()?, arguments.filter_bridged);
-    (options.format, options.traffic_class) = (settings.format, settings.traffic_class);
+    options.mtu = arguments.mtu.parse()?;
+    options.filter_marker = arguments.filter_bridged;
+    options.format = settings.format;
+    options.traffic_class = settings.traffic_class;
     let mut translator = Translator::new(&settings.config, options)?;
 
     let reading = format!("cannot read {}", name(&arguments.input, "standard input"));
     let writing = format!("cannot write {}", name(&arguments.output, "standard output"));
     let input = Interruptible::new(open(&arguments.input).context(reading.clone())?)?;
-    let (bar, live) =
-        (progress_bar(&input.file, arguments.explain), !input.file.metadata()?.is_file());
+    let bar = progress_bar(&input.file, arguments.explain);
+    let live = !input.file.metadata()?.is_file();
     // The header first, so that a mistake such as swapped arguments costs no file.
     let mut reader = Reader::new(bar.wrap_read(&input)).context(reading.clone())?;
     let output = create(&arguments.output, &input.file).context(writing.clone())?;
@@ -94,7 +96,8 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     let mut writer = Writer::new(output, to.usual_link_layer()).context(writing.clone())?;
     input.catch()?;
 
-    let (mut summary, mut bytes) = (Summary::default(), Vec::new());
+    let mut summary = Summary::default();
+    let mut bytes = Vec::new();
     let broken = loop {
         if live && reader.is_drained() {
             writer.flush().with_context(|| writing.clone())?;

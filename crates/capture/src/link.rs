@@ -64,7 +64,8 @@ fn cooked(bytes: &[u8], type_at: usize, length: usize) -> Result<Frame<'_>, Fram
     let mut ether_type = u16::from_be_bytes([header[type_at], header[type_at + 1]]);
     while Ethernet::is_tag(ether_type) {
         let (&[_, _, high, low], after) = rest.split_first_chunk().ok_or(Truncated("VLAN tag"))?;
-        (ether_type, rest) = (u16::from_be_bytes([high, low]), after);
+        ether_type = u16::from_be_bytes([high, low]);
+        rest = after;
     }
     Frame::parse_after(Ethernet::default(), ether_type, rest)
 }
@@ -72,10 +73,12 @@ fn cooked(bytes: &[u8], type_at: usize, length: usize) -> Result<Frame<'_>, Fram
 fn erf(bytes: &[u8]) -> Result<Frame<'_>, FrameError> {
     const CUT: FrameError = Truncated("ERF header");
     let (header, mut rest) = bytes.split_first_chunk::<ERF_LEN>().ok_or(CUT)?;
-    let (kind, mut last) = (header[8] & !ERF_HAS_EXTENSION, header[8]);
+    let kind = header[8] & !ERF_HAS_EXTENSION;
+    let mut last = header[8];
     while last & ERF_HAS_EXTENSION != 0 {
         let (extension, after) = rest.split_first_chunk::<8>().ok_or(CUT)?;
-        (last, rest) = (extension[0], after);
+        last = extension[0];
+        rest = after;
     }
     // The record may be padded beyond the packet.
     let wire_length = usize::from(u16::from_be_bytes([header[14], header[15]]));

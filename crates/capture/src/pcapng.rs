@@ -129,7 +129,8 @@ impl Section {
 
 impl Interface {
     fn time(&self, ticks: u64) -> Duration {
-        let (ticks, unit) = (u128::from(ticks), self.ticks_per_second);
+        let ticks = u128::from(ticks);
+        let unit = self.ticks_per_second;
         let seconds = ((ticks / unit) as u64).saturating_add_signed(self.offset_seconds);
         Duration::new(seconds, (ticks % unit * 1_000_000_000 / unit) as u32)
     }

@@ -79,7 +79,8 @@ impl<'a> Reader<'a> {
             packets: 0,
             cause: error.to_string(),
         })?;
-        let (gzipped, source) = (magic == GZIP_MAGIC, io::Cursor::new(magic).chain(source));
+        let gzipped = magic == GZIP_MAGIC;
+        let source = io::Cursor::new(magic).chain(source);
         let source: Box<dyn Read + 'a> =
             if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
         let mut input = Input {

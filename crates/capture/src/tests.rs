@@ -95,7 +95,8 @@ fn pcap_in_either_byte_order_and_resolution_gzipped_or_not() {
 
 #[test]
 fn every_link_type() {
-    let (ib, ethernet) = (frame(LinkLayer::InfiniBand), frame(LinkLayer::Ethernet));
+    let ib = frame(LinkLayer::InfiniBand);
+    let ethernet = frame(LinkLayer::Ethernet);
     let erf = |kind: u8, length: usize| {
         [&[0, 0, 0, 0x80, 9, 0, 0, 0, kind, 4, 0, 0, 0, 0, 0][..], &[length as u8]].concat()
     };
@@ -126,7 +127,8 @@ fn every_link_type() {
 
 #[test]
 fn pcapng_with_sections_of_either_order_and_interfaces_of_their_own() {
-    let (ib, ethernet) = (frame(LinkLayer::InfiniBand), frame(LinkLayer::Ethernet));
+    let ib = frame(LinkLayer::InfiniBand);
+    let ethernet = frame(LinkLayer::Ethernet);
     let file = [true, false].map(|big| {
         let packet = |kind, interface, data: &[u8]| {
             block(big, kind, &[interface, 0, 1500, data.len() as u32, data.len() as u32], data)

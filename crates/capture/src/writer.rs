@@ -41,7 +41,8 @@ impl<W: Write> Writer<W> {
 
     /// Appends a frame, captured `time` after 1970.
     pub fn write(&mut self, time: Duration, frame: &[u8]) -> io::Result<()> {
-        let (time, mut frame) = (time.min(LATEST), frame);
+        let time = time.min(LATEST);
+        let mut frame = frame;
         if self.link_layer == LinkLayer::InfiniBand {
             self.record.clear();
             self.record.extend_from_slice(&erf_header(time, frame.len()));

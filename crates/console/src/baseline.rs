@@ -25,7 +25,8 @@ pub(crate) struct Traffic {
 impl Traffic {
     fn read(stats: &Stats, lane: usize, side: Side) -> Traffic {
         let direction = &stats.lanes()[lane].directions[side];
-        let (outcomes, pgm) = (direction.outcomes(), direction.pgm());
+        let outcomes = direction.outcomes();
+        let pgm = direction.pgm();
         Traffic {
             outcomes,
             received: direction.received(),

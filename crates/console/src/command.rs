@@ -96,7 +96,8 @@ pub fn parse<'a>(line: &'a str, extras: &[(&'static str, &str)]) -> Result<Optio
         );
     }
     let (word, parameters) = line.split_once(' ').unwrap_or((line, ""));
-    let (word, parameters) = (word.to_ascii_lowercase(), parameters.trim());
+    let word = word.to_ascii_lowercase();
+    let parameters = parameters.trim();
     let usual = COMMANDS.iter().map(|&(name, word, takes, _)| (name, word, takes));
     let all = usual.chain(extras.iter().map(|&(word, _)| (Name::Extra(word), word, "[]")));
     let Some((name, whole, takes)) = all.clone().find(|(_, whole, _)| whole.starts_with(&word))

@@ -88,7 +88,8 @@ pub(crate) fn report<V: Verbs>(control: &mut Control<V>, now: Time) -> Health {
             text: it.to_string(),
         })
         .collect();
-    let (healthy, lease) = (!issues.iter().any(|it| it.local), LeaseStatus::of(control, now));
+    let healthy = !issues.iter().any(|it| it.local);
+    let lease = LeaseStatus::of(control, now);
     let stamp = control.config().seed.wrapping_add(now.as_nanos()).to_string();
     Health { healthy, ready: control.is_ready(), lease, issues, stamp }
 }

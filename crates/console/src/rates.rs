@@ -61,7 +61,8 @@ impl Rates {
 
     pub(crate) fn reset_peaks(&mut self) {
         for channel in self.lanes.iter_mut().flat_map(|lane| &mut lane.0) {
-            (channel.received.peak, channel.sent.peak) = (0, 0);
+            channel.received.peak = 0;
+            channel.sent.peak = 0;
         }
     }
 
@@ -74,7 +75,8 @@ impl Rates {
 
     pub(crate) fn line<V: Verbs>(&self, control: &Control<V>) -> String {
         let sides = Side::BOTH.into_iter().filter(|&side| control.port(side).is_some()).map(|side| {
-            let ((received, sent), name) = (self.side(side), side_name(side));
+            let (received, sent) = self.side(side);
+            let name = side_name(side);
             let [odata, spm, rdata, ncf] = self.pgm[side].map(|rate| rate.now);
             format!("{name}(pps_in={received} pps_out={sent} [ODATA={odata},SPM={spm},RDATA={rdata},NCF={ncf}])")
         });

@@ -82,7 +82,9 @@ fn tsc_is_trusted() -> bool {
 /// One moment by both clocks: of several tries, the one that was disturbed least.
 fn both_clocks() -> (u64, Instant) {
     let read = || {
-        let (before, instant, after) = (ticks(), Instant::now(), ticks());
+        let before = ticks();
+        let instant = Instant::now();
+        let after = ticks();
         (after.wrapping_sub(before), before.midpoint(after), instant)
     };
     let (_, tick, instant) = (0..32).fold(read(), |best, _| best.min(read()));

@@ -39,7 +39,8 @@ impl Snapshot {
     }
 
     fn parse(smaps: &str) -> Snapshot {
-        let (mut all, mut current) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut current = None;
         for line in smaps.lines() {
             let words: Vec<_> = line.split_whitespace().collect();
             match words[..] {
@@ -91,7 +92,8 @@ impl Mapping {
     }
 
     fn lock(&self) -> io::Result<()> {
-        let (start, bytes) = (without_provenance_mut::<c_void>(self.range.start), self.range.len());
+        let start = without_provenance_mut::<c_void>(self.range.start);
+        let bytes = self.range.len();
         // SAFETY: none of these calls changes what memory holds, and each checks its range.
         let result = unsafe {
             if self.kind == Kind::Buffers {
@@ -110,7 +112,9 @@ impl Mapping {
 pub(crate) fn lock_stack() -> io::Result<()> {
     let room = [0_u8; STACK];
     let lowest = std::hint::black_box(&room).as_ptr().addr();
-    let (mut attributes, mut base, mut bytes) = (MaybeUninit::uninit(), std::ptr::null_mut(), 0);
+    let mut attributes = MaybeUninit::uninit();
+    let mut base = std::ptr::null_mut();
+    let mut bytes = 0;
     // SAFETY: the attributes are used only once the first call has filled them, and freed once.
     unsafe {
         match libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) {

@@ -142,9 +142,11 @@ mod tests {
         let blame =
             |it: &Suspects, millis| it.clone().blamed_for(Duration::from_millis(millis)).likeliest;
         let mut it = Suspects { timer_ticks: Some(1000), ..Suspects::default() };
-        (it.involuntary_switches, it.waited_ns) = (Some(2), Some(40_000));
+        it.involuntary_switches = Some(2);
+        it.waited_ns = Some(40_000);
         assert_eq!([0, 8, 900].map(|ms| blame(&it, ms)), [None, Some(Suspect::TimerTicks), None]);
-        (it.involuntary_switches, it.waited_ns) = (Some(120), Some(480_000_000));
+        it.involuntary_switches = Some(120);
+        it.waited_ns = Some(480_000_000);
         assert_eq!(blame(&it, 500), Some(Suspect::InvoluntarySwitches));
         it.steal_ns = Some(900_000_000);
         assert_eq!(blame(&it, 1400), Some(Suspect::Steal));

@@ -44,7 +44,8 @@ impl Survey {
         let ailments = control.health_issues(now);
         let ports = Side::BOTH.into_iter().filter_map(|side| {
             let port = control.port(side)?;
-            let (up, joined) = (port.address.is_some(), control.joined(side));
+            let up = port.address.is_some();
+            let joined = control.joined(side);
             Some(Port { side, name: port.name, up, joined })
         });
         let omitted = control.groups().skip(cap).filter(is_joined).map(|it| {

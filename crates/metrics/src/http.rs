@@ -223,7 +223,8 @@ mod tests {
 
     fn server() -> (Server, SocketAddr) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, large) = (listener.local_addr().unwrap(), Arc::from("x".repeat(LARGE)));
+        let address = listener.local_addr().unwrap();
+        let large = Arc::from("x".repeat(LARGE));
         let answer = move |path: &str| {
             Response::text(
                 "200 OK",

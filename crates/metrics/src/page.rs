@@ -143,7 +143,8 @@ mod tests {
 
     #[test]
     fn turns_fall_into_the_buckets_that_they_belong_in() {
-        let (mut meter, mut now) = (Meter::new(Meter::THRESHOLD, Time::ZERO), Time::ZERO);
+        let mut meter = Meter::new(Meter::THRESHOLD, Time::ZERO);
+        let mut now = Time::ZERO;
         for nanos in [255, 257, 1023, 1_000_000, 2_000_000_000] {
             now = now + Duration::from_nanos(nanos);
             meter.turn(now, 0);

@@ -29,7 +29,8 @@ impl Silence {
                 let same = self.seen.get(&group).filter(|(before, _)| *before == packets);
                 (group, same.copied().unwrap_or((packets, now)))
             });
-            (self.seen, self.next_check) = (seen.collect(), now + PERIOD);
+            self.seen = seen.collect();
+            self.next_check = now + PERIOD;
             self.longest = self.seen.values().map(|it| now.since(it.1)).max().unwrap_or_default();
         }
         self.longest

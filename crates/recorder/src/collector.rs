@@ -168,7 +168,8 @@ impl Collector {
         settings: &Settings,
         now: Time,
     ) -> Batch {
-        (self.next_setup, self.stopping) = (now, true);
+        self.next_setup = now;
+        self.stopping = true;
         let mut entries = self.collect(control, settings, now).map_or(Vec::new(), |it| it.entries);
         entries.push(Entry::Stopped);
         Batch { at: self.utc(now), entries }
@@ -182,7 +183,8 @@ impl Collector {
         });
         self.missed_from = Some(earlier.fold(batch.at - IDLE_PERIOD, Utc::min));
         if batch.entries.iter().any(|entry| matches!(entry, Entry::Setup(_))) {
-            (self.setup.lanes, self.changed_at) = (0, Some(self.collected_at));
+            self.setup.lanes = 0;
+            self.changed_at = Some(self.collected_at);
         }
         if batch.entries.iter().any(|entry| matches!(entry, Entry::Link(_))) {
             self.sides.0.iter_mut().for_each(|seen| seen.link = None);
@@ -220,7 +222,8 @@ impl Collector {
     fn sample(&mut self, sample: &timeline::Sample) -> Sample {
         let &timeline::Sample { lane, side, received, forwarded, filtered, lost, skipped, .. } =
             sample;
-        let (at, index) = (self.utc(sample.at), usize::from(lane));
+        let at = self.utc(sample.at);
+        let index = usize::from(lane);
         self.directions.resize(self.directions.len().max(index + 1), PerSide::default());
         let direction = &mut self.directions[index][side];
         let finished = forwarded.saturating_add(filtered).saturating_add(lost);
@@ -247,7 +250,9 @@ impl Collector {
     /// Records what the workers' timeline does not tell of one side.
     fn record_side<V: Verbs>(&mut self, control: &Control<V>, side: Side, now: Time) {
         let Some(port) = control.port(side) else { return };
-        let (from, to, stats) = (self.utc(self.collected_at), self.utc(now), control.stats());
+        let from = self.utc(self.collected_at);
+        let to = self.utc(now);
+        let stats = control.stats();
         let seen = &mut self.sides[side];
         let increase = |last: &mut u64, total: u64| {
             let count = total.saturating_sub(std::mem::replace(last, total));
@@ -259,7 +264,8 @@ impl Collector {
         let failed = increase(&mut seen.queue_failures, stats.port(side).queue_failures.get());
         self.entries.extend(failed.map(Entry::QueueFailed));
 
-        let (open, groups) = (port.mtu > 0, control.config().groups.len() as u32);
+        let open = port.mtu > 0;
+        let groups = control.config().groups.len() as u32;
         let down = groups.saturating_sub(control.joined(side) as u32);
         let is_known = |link: &Link| {
             (link.open, link.groups, link.down) == (open, groups, down)

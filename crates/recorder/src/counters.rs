@@ -61,7 +61,8 @@ impl PortCounters {
     ) -> Vec<Counters> {
         let due = !(self.read_at..self.read_at + period).contains(&now);
         let Some(sysfs) = self.sysfs.as_ref().filter(|_| due) else { return Vec::new() };
-        let (from, mut entries) = (std::mem::replace(&mut self.read_at, now), Vec::new());
+        let from = std::mem::replace(&mut self.read_at, now);
+        let mut entries = Vec::new();
         for (side, (port, last)) in Side::BOTH.into_iter().zip(ports.iter().zip(&mut self.last)) {
             let reading = port.as_ref().map(|port| read_port(sysfs, port, self.ethtool.as_mut()));
             let before = std::mem::replace(&mut last.0, reading.unwrap_or_default());
@@ -149,7 +150,8 @@ mod tests {
         set("infiniband/mlx4_0/device/net/eth0/dev_port", "0\n");
         set("infiniband/mlx4_0/device/net/eth1/dev_port", "1\n");
         set("infiniband/mlx4_0/ports/2/counters/port_xmit_wait", "N/A (no PMA)\n");
-        let (device, interface) = ("mlx4_0".into(), Some("eth1.7".into()));
+        let device = "mlx4_0".into();
+        let interface = Some("eth1.7".into());
         let port = Port {
             device,
             number: 2,
@@ -159,8 +161,9 @@ mod tests {
             ring: 64,
             has_out_of_buffer: false,
         };
-        let (ports, mut counters, mut now) =
-            ([None, Some(port)], PortCounters::under(root.path()), Utc(0));
+        let ports = [None, Some(port)];
+        let mut counters = PortCounters::under(root.path());
+        let mut now = Utc(0);
         let grown = ["40", "45", "45", "2"].map(|count| {
             set("net/eth1/statistics/rx_missed_errors", count);
             now = now + SECOND;

@@ -53,7 +53,8 @@ impl Recording {
         if !file.metadata()?.is_file() {
             return Err(Error::Foreign);
         }
-        let (live, mut bytes) = (file::is_live(&file), Vec::new());
+        let live = file::is_live(&file);
+        let mut bytes = Vec::new();
         file.take(MAX_BYTES).read_to_end(&mut bytes)?;
         let mut recording = Recording::parse(&bytes)?;
         if live && recording.state != State::Stopped {
@@ -95,7 +96,8 @@ impl Recording {
     }
 
     fn read_ring(&mut self, ring: usize, bytes: &[u8], cut_short: bool) {
-        let ((frames, has_junk), damaged) = (scan(bytes), self.damaged);
+        let (frames, has_junk) = scan(bytes);
+        let damaged = self.damaged;
         let wrapped = frames.first().filter(|first| first.number > 0);
         self.horizons[ring] = wrapped.map_or(Utc(0), |first| first.at);
         if ring == Ring::Milliseconds as usize {
@@ -155,7 +157,8 @@ impl Recording {
 /// The frames of a ring in their order, and whether anything but zeros lies between them.
 fn scan(mut bytes: &[u8]) -> (Vec<Frame<'_>>, bool) {
     const BLANK: [u8; 1024] = [0; 1024];
-    let (mut frames, mut has_junk) = (Vec::new(), false);
+    let mut frames = Vec::new();
+    let mut has_junk = false;
     while !bytes.is_empty() {
         let step = if bytes.starts_with(&BLANK) {
             // The head of an empty frame begins with zeros.

@@ -13,7 +13,8 @@ pub(crate) fn describe<V: Verbs>(
     before: &Setup,
 ) -> Setup {
     let port = |side: Side| {
-        let (view, before) = (control.port(side)?, before.ports[side as usize].as_ref());
+        let view = control.port(side)?;
+        let before = before.ports[side as usize].as_ref();
         Some(Port {
             device: view.name.device,
             number: view.name.number,

@@ -77,7 +77,8 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
                 self.systemd.stopping();
                 phase = Phase::Stopping;
             }
-            let (now, mut outcome) = (self.clock.now(), Step::default());
+            let now = self.clock.now();
+            let mut outcome = Step::default();
             if let Phase::Leaving(limit) = phase {
                 ensure!(
                     now < limit,
@@ -203,7 +204,8 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             Severity::Info => info!("{text}"),
             Severity::Warning => warn!("{text}"),
         }
-        let (now, warning) = (self.clock.now(), severity == Severity::Warning);
+        let now = self.clock.now();
+        let warning = severity == Severity::Warning;
         self.console.note(now, warning, text);
         self.recorder.iter_mut().for_each(|it| it.collector.note(now, warning, text));
     }

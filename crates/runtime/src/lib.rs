@@ -88,7 +88,8 @@ fn serve<V: Backend>(
     log: &Log,
     daemon: Option<&mut Daemon>,
 ) -> Result<()> {
-    let (signals, clock) = (block_signals()?, Clock::start());
+    let signals = block_signals()?;
+    let clock = Clock::start();
     settings.warnings.iter().for_each(|warning| warn!("{warning}"));
     if settings.config.groups.is_empty() {
         warn!("there are no groups yet: give some, such as -m 239.1.2.3");
@@ -113,12 +114,16 @@ fn serve<V: Backend>(
 
     let near = Side::BOTH.map(|side| control.local_cpus(side));
     let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
-    let (wakeup, mut threads, mut placements) = (Wakeup::new()?, Vec::new(), Vec::new());
+    let wakeup = Wakeup::new()?;
+    let mut threads = Vec::new();
+    let mut placements = Vec::new();
     let workers: Vec<_> = workers.into_iter().map(|it| (it, extension.application())).collect();
-    let (mut locks, mut watched) = (vec![mappings.lock_growth()], Vec::new());
+    let mut locks = vec![mappings.lock_growth()];
+    let mut watched = Vec::new();
     cpus::reserve(&cpus, settings.realtime.is_some());
     for (index, (worker, application)) in workers.into_iter().enumerate() {
-        let (cpu, priority) = (cpus.get(index).copied(), settings.realtime);
+        let cpu = cpus.get(index).copied();
+        let priority = settings.realtime;
         let (thread, prepared) =
             worker::spawn(index, worker, application, cpu, priority, clock, wakeup.clone())?;
         threads.push(thread);
@@ -129,11 +134,13 @@ fn serve<V: Backend>(
     worker_memory::warn_if_unlocked(locks.into_iter());
 
     let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
-    let (role, stats) = (config.role, control.stats().clone());
+    let role = config.role;
+    let stats = control.stats().clone();
     let metrics = metrics::serve(listener, &mut control, &settings, clock.now())?;
     let prompt = (settings.mode == Mode::Foreground)
         .then(|| Prompt::start(&format!("{}-$ ", role.program())));
-    let (prompt, console) = (prompt.transpose()?, Console::new(settings, placements, clock.now()));
+    let prompt = prompt.transpose()?;
+    let console = Console::new(settings, placements, clock.now());
     let console = console.watching(Watch::new(System::real(), watched));
     let reporter = Reporter::start(wakeup.clone())?;
     daemon.into_iter().for_each(Daemon::started);

@@ -46,8 +46,8 @@ impl Recorder {
     /// The thread inherits the caller's CPUs. If it fails it warns, and the bridge runs on.
     pub(super) fn start(path: PathBuf, lanes: usize, simulated: bool, clock: Clock) -> Recorder {
         let collector = Collector::new(clock.now(), SystemTime::now());
-        let ((batches, inbox), (alive, ended)) =
-            (mpsc::sync_channel(MAX_QUEUED_BATCHES), mpsc::channel());
+        let (batches, inbox) = mpsc::sync_channel(MAX_QUEUED_BATCHES);
+        let (alive, ended) = mpsc::channel();
         let started = collector.utc(Time::ZERO);
         let thread = std::thread::Builder::new().name("recorder".to_owned()).spawn(move || {
             let _alive = alive;
@@ -120,7 +120,8 @@ mod tests {
         assert_eq!(path(&settings, false), Some("/var/lib/ib2roce/ib2roce-5000.rec".into()));
         settings.config.role = Role::Listener;
         assert_eq!(path(&settings, false), None);
-        (settings.config.role, settings.recorder) = (Role::Bridge, options::Recorder::Off);
+        settings.config.role = Role::Bridge;
+        settings.recorder = options::Recorder::Off;
         assert_eq!(path(&settings, false), None);
     }
 }

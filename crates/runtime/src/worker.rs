@@ -44,7 +44,8 @@ where
     Q: Queue<Address: Send> + AsFd + Send + 'static,
     P: Pool + Send + 'static,
 {
-    let (wakeup, (tell, ready)) = (Wakeup::new()?, mpsc::channel());
+    let wakeup = Wakeup::new()?;
+    let (tell, ready) = mpsc::channel();
     let own_wakeup = wakeup.clone();
     let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
         _ = tell.send(prepare(cpu, priority));

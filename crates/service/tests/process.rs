@@ -80,7 +80,8 @@ fn play_daemon(role: &str) {
         "dying" => std::process::exit(0),
         _ => {}
     }
-    let (mut server, mut done) = (Server::bind(Some("socket".as_ref())).unwrap(), false);
+    let mut server = Server::bind(Some("socket".as_ref())).unwrap();
+    let mut done = false;
     daemon.started();
     while !done && wait(&server, 60_000u16.into()) {
         server.serve(Instant::now(), |_| {
@@ -196,9 +197,10 @@ fn piped_lines_are_answered_in_order(dir: &Path) {
 
 fn a_terminal_has_history_and_gets_its_modes_back(dir: &Path) {
     let pty = nix::pty::openpty(None, None).unwrap();
-    let (mut keyboard, terminal) = (File::from(pty.master), pty.slave);
-    let (before, side) =
-        (tcgetattr(&terminal).unwrap(), || Stdio::from(terminal.try_clone().unwrap()));
+    let mut keyboard = File::from(pty.master);
+    let terminal = pty.slave;
+    let before = tcgetattr(&terminal).unwrap();
+    let side = || Stdio::from(terminal.try_clone().unwrap());
     let mut child = subject("console", dir).stdin(side()).stdout(side()).spawn().unwrap();
     until(|| !echoes(&tcgetattr(&terminal).unwrap()));
     // All at once, as in a paste: a line, then that line recalled and extended.

@@ -34,7 +34,8 @@ fn place() -> (TempDir, PathBuf) {
 
 impl Rig {
     fn new(limit: impl FnOnce(&mut Limits)) -> Rig {
-        let ((_dir, path), mut limits) = (place(), Limits::default());
+        let (_dir, path) = place();
+        let mut limits = Limits::default();
         let mut server = Server::bind(Some(&path)).unwrap();
         limit(&mut limits);
         server.set_limits(limits);
@@ -400,7 +401,8 @@ fn other_files_are_left_alone() {
 #[test]
 fn of_instances_that_race_for_a_stale_socket_one_wins() {
     for _ in 0..100 {
-        let ((_dir, path), start) = (place(), Barrier::new(4));
+        let (_dir, path) = place();
+        let start = Barrier::new(4);
         drop(UnixListener::bind(&path).unwrap());
         let race = || {
             start.wait();

@@ -110,7 +110,8 @@ impl Draft {
 
     pub(crate) fn group(&mut self, text: &str, flow: Flow) -> Result<()> {
         self.settings.add_group_within(text, flow, Config::MAX_GROUPS)?;
-        let (parts, port) = (Parts::of(text), self.settings.port);
+        let parts = Parts::of(text);
+        let port = self.settings.port;
         if parts.format.is_some() && parts.class.is_some() {
             self.depart(format_args!("'{text}' has a format and a TOS, which the C tool refuses"));
         }
@@ -187,10 +188,12 @@ impl Draft {
         config.lanes = self.lanes.unwrap_or(config.workers);
         config.poll = self.poll.unwrap_or(default_poll_mode(cores));
         config.pgm.nak_port = settings.port.unwrap_or(Group::DEFAULT_PORT);
-        let (groups, most) = (config.groups.len(), config.max_groups);
+        let groups = config.groups.len();
+        let most = config.max_groups;
         ensure!(groups <= most, "there are {groups} groups, and --max-groups is {most}: raise it");
         config.validate()?;
-        let (cpus, workers) = (settings.cpus.len(), config.workers);
+        let cpus = settings.cpus.len();
+        let workers = config.workers;
         ensure!(
             cpus == 0 || cpus >= workers,
             "--cpus lists {cpus} for {workers} workers: give one CPU for each"
@@ -216,7 +219,8 @@ impl Draft {
         if self.cores > 1 || self.lanes.is_some_and(|lanes| lanes > 1) {
             self.warn("a tool has one worker and one lane, whatever --cores and --lanes say");
         }
-        (self.cores, self.lanes) = (self.cores.min(1), None);
+        self.cores = self.cores.min(1);
+        self.lanes = None;
         Ok(())
     }
 }

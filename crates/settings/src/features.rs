@@ -205,7 +205,8 @@ impl Settings {
     }
 
     fn set_pgm(&mut self, track: bool, origin_check: bool) {
-        (self.config.pgm.track, self.origin_check) = (track, origin_check);
+        self.config.pgm.track = track;
+        self.origin_check = origin_check;
         self.config.origin_check = track && origin_check;
     }
 }

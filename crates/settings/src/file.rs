@@ -59,7 +59,8 @@ impl Draft {
 
     fn load(&mut self, name: &str) -> Result<(PathBuf, String)> {
         let path = self.path(name).context("--config")?;
-        let (host, files) = (&self.settings.input.host, &mut self.files);
+        let host = &self.settings.input.host;
+        let files = &mut self.files;
         let identity = host.identify(&path);
         if files.open.iter().any(|place| place.identity == identity) {
             bail!("{name} includes itself: remove this line");
@@ -72,7 +73,8 @@ impl Draft {
         );
         let bytes = host.read(&path, MAX_BYTES - files.bytes + 1);
         let bytes = bytes.with_context(|| format!("cannot read config file {}", path.display()))?;
-        (files.count, files.bytes) = (files.count + 1, files.bytes + bytes.len());
+        files.count += 1;
+        files.bytes += bytes.len();
         ensure!(
             files.bytes <= MAX_BYTES,
             "{name} is too large: config files may have {} MiB in all",

@@ -32,7 +32,8 @@ impl Host for Folder {
 
     fn read(&self, path: &Path, most: usize) -> io::Result<Vec<u8>> {
         assert!(path.is_absolute(), "a daemon would not find {path:?} again");
-        let (files, name) = (self.0.lock().unwrap(), path.file_name().unwrap().to_str().unwrap());
+        let files = self.0.lock().unwrap();
+        let name = path.file_name().unwrap().to_str().unwrap();
         let bytes = files.get(name).ok_or(io::ErrorKind::NotFound)?;
         Ok(bytes[..most.min(bytes.len())].to_vec())
     }

@@ -24,7 +24,8 @@ impl Settings {
         most: usize,
     ) -> Result<Group> {
         let mut group = self.read_group(text)?;
-        (group.flow, group.lane) = (flow, self.lane);
+        group.flow = flow;
+        group.lane = self.lane;
         // The last --priority so far, which in the end is that of NAKs.
         group.priority = self.config.pgm.nak_priority;
         ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
@@ -40,7 +41,8 @@ impl Settings {
     /// Removes the group with the address that `text` names. An error changes nothing.
     pub fn remove_group(&mut self, text: &str) -> Result<Group> {
         self.input.host.hurry();
-        let (text, groups) = (text.trim(), &self.config.groups);
+        let text = text.trim();
+        let groups = &self.config.groups;
         // A host name may no longer stand for the address that it had when the group was added.
         let same_name = |group: &Group| {
             let typed = self.typed(group.address());

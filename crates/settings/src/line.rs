@@ -55,7 +55,8 @@ pub(crate) fn read(text: &str) -> Result<Line<'_>> {
         Some(_) => {}
     }
     let (flag, after) = keyword(text)?;
-    let (long, rest) = (flag.long, past_separator(after));
+    let long = flag.long;
+    let rest = past_separator(after);
     let (value, ignored) = match flag.takes {
         Takes::Nothing => (String::new(), rest),
         _ if matches!(long, "enable" | "disable") => feature(rest)?,

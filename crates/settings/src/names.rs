@@ -38,7 +38,9 @@ impl<T: Copy + Send + 'static> Names<T> {
     /// What the name server says in time, or else what it said last. An answer that comes too late
     /// is there for the next command.
     pub(crate) fn find(&self, name: &str) -> Option<T> {
-        let (known, owned, look_up) = (self.known.clone(), name.to_owned(), self.look_up);
+        let known = self.known.clone();
+        let owned = name.to_owned();
+        let look_up = self.look_up;
         let ask = move || {
             let address = look_up(&owned)?;
             let mut known = lock(&known);

@@ -95,8 +95,8 @@ impl fmt::Display for Multicast {
         for GroupLine { name, port, format, lane, sides, .. } in &self.groups {
             for Member { side, state, send_only, mgid, granted, .. } in sides {
                 let send_only = if *send_only { "Sendonly" } else { "" };
-                let (channel, format) =
-                    (channel_name(side.0, *lane), mgid.as_ref().map_or("", |_| format));
+                let channel = channel_name(side.0, *lane);
+                let format = mgid.as_ref().map_or("", |_| format);
                 writeln!(f, "{channel} {name} {state} {send_only} {format} {port}{granted}")?;
             }
         }

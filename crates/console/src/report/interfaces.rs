@@ -75,7 +75,8 @@ impl fmt::Display for Detail {
             shown(&self.address)
         )?;
         writeln!(f, "Netmask={} MacLen={} MAC={}", shown(&self.netmask), mac.len(), mac.join("-"))?;
-        let (gid, index) = (shown(&self.gid), shown(&self.gid_index));
+        let gid = shown(&self.gid);
+        let index = shown(&self.gid_index);
         writeln!(f, "GID {gid} GIDIndex={index} GIDtablesize={}", gids.len())?;
         for GidLine { gid, index, kind, ifindex } in gids {
             writeln!(

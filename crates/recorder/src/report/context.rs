@@ -42,7 +42,8 @@ pub(super) struct Step {
 }
 
 pub(super) fn traffic(index: &Index<'_>, asked: Span) -> Vec<Traffic> {
-    let (recording, fine) = (index.recording, index.fine_since() <= asked.from);
+    let recording = index.recording;
+    let fine = index.fine_since() <= asked.from;
     let oldest = if fine { Utc(0) } else { recording.horizon(Ring::Seconds) };
     let (from, to) =
         (asked.from.max(recording.started()).max(oldest), asked.to.min(recording.ended()));
@@ -118,7 +119,8 @@ pub(super) struct Counters {
 }
 
 pub(super) fn counters(index: &Index<'_>, side: Side, span: Span) -> Counters {
-    let (readings, mut grown) = (&index.sides[side].counters, BTreeMap::<String, u64>::new());
+    let readings = &index.sides[side].counters;
+    let mut grown = BTreeMap::<String, u64>::new();
     let within = || readings.iter().filter(|it| it.0.meets(span));
     for (name, growth) in within().flat_map(|it| &it.1.grown).filter(|it| it.1 > 0) {
         let sum = grown.entry(name.clone()).or_default();
@@ -186,8 +188,8 @@ impl Config {
     pub(super) fn new(setup: &Setup) -> Config {
         let ports = Side::BOTH.into_iter().zip(&setup.ports).filter_map(|(side, port)| {
             let port = port.as_ref()?;
-            let (name, interface) =
-                (format!("{}:{}", port.device, port.number), port.interface.clone());
+            let name = format!("{}:{}", port.device, port.number);
+            let interface = port.interface.clone();
             Some(Port { side, name, interface, mtu: port.mtu, ring_buffers: port.ring })
         });
         let groups = setup.groups.iter().map(|group| Group {

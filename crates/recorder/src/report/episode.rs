@@ -46,7 +46,9 @@ pub(super) fn find(samples: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Vec
 fn examine(run: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Option<Episode> {
     let (first, last) = (run.first()?, run.last()?);
     // Some buffers are always on their way back to the ring.
-    let (nearly, mut finished, mut full_at) = (u64::from(ring - ring / 8), 0, None);
+    let nearly = u64::from(ring - ring / 8);
+    let mut finished = 0;
+    let mut full_at = None;
     for sample in run {
         finished +=
             [sample.forwarded, sample.filtered, sample.lost].map(u64::from).iter().sum::<u64>();
@@ -79,7 +81,8 @@ fn examine(run: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Option<Episode>
 /// A backlog also fills the send queue while it drains, and a blocked worker can also be stalled.
 /// So each suspect is weighed by its time.
 fn likeliest_cause(run: &[&Sample], busy: Span, full_at: Utc, stalls: &Spans<Stall>) -> Cause {
-    let (mut blocked, mut stuck) = (Duration::ZERO, Duration::ZERO);
+    let mut blocked = Duration::ZERO;
+    let mut stuck = Duration::ZERO;
     for (at, sample) in run.iter().enumerate().filter(|(_, sample)| sample.blocked) {
         let length = run.get(at + 1).map_or(MILLISECOND, |next| next.at.since(sample.at));
         blocked += length;
@@ -90,7 +93,8 @@ fn likeliest_cause(run: &[&Sample], busy: Span, full_at: Utc, stalls: &Spans<Sta
     let stalled = near().fold(Duration::ZERO, |sum, (span, _)| sum + span.to.since(span.from));
     let longest = near().map(|(_, stall)| *stall).max_by_key(|stall| stall.length_ns);
     let quiet = Duration::from_micros(run[0].quiet_us.into());
-    let (to_fill, length) = (full_at.since(busy.from), busy.to.since(busy.from));
+    let to_fill = full_at.since(busy.from);
+    let length = busy.to.since(busy.from);
     match longest {
         _ if stuck > stalled && stuck >= to_fill / 2 => Cause::Blocked(blocked, stuck),
         Some(stall) if stalled >= to_fill / 2 && stalled >= quiet / 2 => {

@@ -66,9 +66,19 @@ pub(super) struct Finding<'a> {
 
 impl<'a> Finding<'a> {
     fn new(span: Span, side: Side, lane: Option<u16>) -> Finding<'a> {
-        let (reason, gap, episode, link) = (None, None, None, None);
-        let (verdict, certain, missing, dropped) = (Verdict::Undecided, false, 0, 0);
-        Finding { span, side, lane, verdict, certain, reason, missing, gap, dropped, episode, link }
+        Finding {
+            span,
+            side,
+            lane,
+            verdict: Verdict::Undecided,
+            certain: false,
+            reason: None,
+            missing: 0,
+            gap: None,
+            dropped: 0,
+            episode: None,
+            link: None,
+        }
     }
 
     fn is(self, verdict: Verdict, certain: bool) -> Finding<'a> {
@@ -138,7 +148,8 @@ impl Index<'_> {
         }
         let mut settle = |at: Utc, skipped: u32, dropped: u32| {
             if let Some(rest) = left.get_mut(&at.second()) {
-                (rest.0, rest.1) = (rest.0 - i64::from(skipped), rest.1 - i64::from(dropped));
+                rest.0 -= i64::from(skipped);
+                rest.1 -= i64::from(dropped);
             }
         };
         let mut itemised = BTreeMap::<usize, (u64, Utc)>::new();
@@ -162,7 +173,8 @@ impl Index<'_> {
             Finding { dropped, reason, ..new(span) }.is(Verdict::Dropped, true)
         };
         for (at, sample) in milliseconds.iter().enumerate() {
-            let (span, count) = (millisecond(sample), drops(sample));
+            let span = millisecond(sample);
+            let count = drops(sample);
             settle(sample.at, sample.skipped, count);
             let quiet_from =
                 sample.at - Duration::from_micros(sample.quiet_us.into()) - MILLISECOND;
@@ -188,7 +200,8 @@ impl Index<'_> {
 
     /// Where the packets went that are missing between two that were taken.
     fn classify_gap<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
-        let (ingress, near) = (&self.sides[gap.side], gap.span.widened(TIME_MARGIN));
+        let ingress = &self.sides[gap.side];
+        let near = gap.span.widened(TIME_MARGIN);
         let names = |link: &Link| gap.gap.is_some_and(|gap| link.named.contains(&gap.group));
         let outages = || ingress.links.meeting(gap.span).filter(|(_, link)| link.down > 0);
         let down = |(span, link): (Span, &&'a Link), certain| {

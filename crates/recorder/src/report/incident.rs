@@ -59,7 +59,8 @@ pub(super) struct Range {
 pub(super) fn group<'a>(
     findings: impl Iterator<Item = Finding<'a>>,
 ) -> Vec<(Span, Vec<Finding<'a>>)> {
-    let (mut groups, mut open) = (Vec::<(Span, Vec<_>)>::new(), BTreeMap::new());
+    let mut groups = Vec::<(Span, Vec<_>)>::new();
+    let mut open = BTreeMap::new();
     for finding in findings {
         let at = open.entry((finding.side, finding.verdict, finding.reason)).or_insert(usize::MAX);
         match groups.get_mut(*at).filter(|(span, _)| finding.span.from <= span.to + SECOND) {
@@ -82,7 +83,8 @@ impl Incident {
         let Finding { side, verdict, reason, .. } = findings[0];
         let sum =
             |of: fn(&Finding<'_>) -> u64| findings.iter().map(of).fold(0, u64::saturating_add);
-        let (adapter, missing) = (index.adapter(side, span), sum(|it| it.missing));
+        let adapter = index.adapter(side, span);
+        let missing = sum(|it| it.missing);
         let mut gaps: Vec<_> = findings.iter().filter_map(|it| it.gap).collect();
         gaps.sort_by_key(|gap| gap.at);
         let ranges = gaps.iter().take(MAX_RANGES).map(|gap| Range {
@@ -130,7 +132,8 @@ impl Incident {
         findings: &[Finding<'_>],
         adapter: Adapter,
     ) -> Vec<String> {
-        let (side, mut lines) = (self.side, Vec::new());
+        let side = self.side;
+        let mut lines = Vec::new();
         let episodes: BTreeMap<_, _> =
             findings.iter().filter_map(|it| it.episode).map(|it| (key(it), it)).collect();
         lines.extend(episodes.values().take(MAX_EPISODES).flat_map(|it| backlog(it, side)));
@@ -259,7 +262,8 @@ fn backlog(episode: &Episode, side: Side) -> [String; 2] {
             } else {
                 String::new()
             };
-            let (worker, at) = (stall.worker, Timestamp(stall.at).clock());
+            let worker = stall.worker;
+            let at = Timestamp(stall.at).clock();
             format!("worker {worker} was stalled for {} at {at}{more}", length(longest))
         }
         Cause::Silence(quiet) => format!(
@@ -285,7 +289,8 @@ fn backlog(episode: &Episode, side: Side) -> [String; 2] {
             format!("lane {lane} was neither stalled nor blocked for long, and could not keep up")
         }
     };
-    let (packets, ring) = (count(packets), count(ring));
+    let packets = count(packets);
+    let ring = count(ring);
     let outcome = if episode.unfinished {
         format!("it is still behind where the file ends, by up to {}", length(episode.oldest))
     } else {

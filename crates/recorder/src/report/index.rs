@@ -80,7 +80,8 @@ impl<'a> Index<'a> {
     }
 
     fn episodes(&self, side: Side) -> Spans<Episode> {
-        let (none, ring) = (Spans::from_iter([]), self.port(side).map_or(0, |port| port.ring));
+        let none = Spans::from_iter([]);
+        let ring = self.port(side).map_or(0, |port| port.ring);
         let lanes = self.directions.iter().filter(|(key, _)| key.0 == side && ring > 0);
         let found = lanes.flat_map(|(&(_, lane), direction)| {
             episode::find(&direction.milliseconds, ring, self.stalls_of(lane).unwrap_or(&none))

@@ -92,8 +92,8 @@ impl Timestamp {
 impl Report {
     /// Answers `question`.
     pub fn new(recording: &Recording, question: Question) -> Report {
-        let (index, run) =
-            (Index::new(recording), Span::new(recording.started(), recording.ended()));
+        let index = Index::new(recording);
+        let run = Span::new(recording.started(), recording.ended());
         let (at, asked) = match question {
             Question::Incidents(None) => (None, run),
             Question::Incidents(Some(last)) => {
@@ -155,7 +155,8 @@ fn latest<T>(items: &[T]) -> &[T] {
 
 /// What the file lacks of the time `asked` for. The bridge ran for `run`.
 fn caveats(index: &Index<'_>, asked: Span, run: Span, recorded: bool) -> Vec<String> {
-    let (recording, mut lines) = (index.recording, Vec::new());
+    let recording = index.recording;
+    let mut lines = Vec::new();
     let dated = |at| Timestamp(at).dated();
     if asked.from < run.from {
         lines.push(format!("Nothing is known before {}, when this run began.", dated(run.from)));

@@ -67,7 +67,8 @@ impl Report {
             writeln!(out, "({left_out} earlier ones are left out: see --json)")?;
         }
         for it in &self.incidents[left_out..] {
-            let (began, lasted) = (it.from.dated(), span(it.to.0.since(it.from.0)));
+            let began = it.from.dated();
+            let lasted = span(it.to.0.since(it.from.0));
             let packets = it.packets().map_or("unknown".to_owned(), count);
             writeln!(
                 out,
@@ -121,7 +122,8 @@ impl Report {
         }
         self.port_counters.iter().try_for_each(|it| wrap(out, "  ", &it.to_string()))?;
         for it in self.stalls.iter().take(STALLS) {
-            let (length, backlog) = (span(Duration::from_nanos(it.length_ns)), count(it.backlog));
+            let length = span(Duration::from_nanos(it.length_ns));
+            let backlog = count(it.backlog);
             writeln!(
                 out,
                 "  {}  worker {} stalled for {length}, backlog {backlog}",
@@ -237,8 +239,11 @@ impl Traffic {
 
     fn write_sum(&self, out: &mut String) -> fmt::Result {
         let sum = |of: fn(&Step) -> u64| count(self.steps.iter().map(of).sum::<u64>());
-        let (received, forwarded) = (sum(|it| it.received), sum(|it| it.forwarded));
-        let (side, lane, filtered) = (direction(self.side), self.lane, sum(|it| it.filtered));
+        let received = sum(|it| it.received);
+        let forwarded = sum(|it| it.forwarded);
+        let side = direction(self.side);
+        let lane = self.lane;
+        let filtered = sum(|it| it.filtered);
         writeln!(
             out,
             "  {side}, lane {lane}: received {received}, forwarded {forwarded}, filtered {filtered}"
@@ -250,8 +255,8 @@ impl Config {
     fn write(&self, out: &mut String) -> fmt::Result {
         writeln!(out, "\nConfig, as of {}", self.since.dated())?;
         for port in &self.ports {
-            let (interface, ring) =
-                (port.interface.as_deref().unwrap_or("closed"), count(port.ring_buffers));
+            let interface = port.interface.as_deref().unwrap_or("closed");
+            let ring = count(port.ring_buffers);
             writeln!(
                 out,
                 "  {}: {} ({interface}), MTU {}, {ring} buffers a lane",

@@ -106,7 +106,8 @@ impl Drop for Log {
 ///
 /// Call it once, after [`daemonize`](crate::daemonize). Logging never waits for the target.
 pub fn start_logging(target: Target, level: u8) -> Result<Log> {
-    let (level, queue) = (LogLevel::new(level), Arc::new(Queue::new(MAX_QUEUED_BYTES)));
+    let level = LogLevel::new(level);
+    let queue = Arc::new(Queue::new(MAX_QUEUED_BYTES));
     tracing::subscriber::set_global_default(Collector(level.clone(), queue.clone()))
         .map_err(std::io::Error::other)
         .map_err(cannot("start the log"))?;

@@ -97,7 +97,8 @@ impl Queue {
             state = self.state();
             state.reported += if told { lost } else { 0 };
         }
-        (state.writing, state.stuck) = (false, false);
+        state.writing = false;
+        state.stuck = false;
         self.changed.notify_all();
     }
 

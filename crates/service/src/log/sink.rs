@@ -46,7 +46,8 @@ impl Sink {
             Sink::Prioritized => io::stderr().write_all(format!("<{priority}>{text}\n").as_bytes()),
             Sink::Syslog(socket, path) => {
                 let code = FACILITY_DAEMON * 8 + priority;
-                let (time, pid) = (local_time(*time, c"%b %e %H:%M:%S"), std::process::id());
+                let time = local_time(*time, c"%b %e %H:%M:%S");
+                let pid = std::process::id();
                 let message = format!("<{code}>{time} {NAME}[{pid}]: {text}");
                 socket.send_to(message.as_bytes(), path).map(drop)
             }

@@ -23,7 +23,8 @@ fn take(queue: &Queue, count: usize) -> Vec<String> {
 
 #[test]
 fn the_threshold_changes_at_run_time() {
-    let (level, queue) = (LogLevel::new(6), Arc::new(Queue::new(MAX_QUEUED_BYTES)));
+    let level = LogLevel::new(6);
+    let queue = Arc::new(Queue::new(MAX_QUEUED_BYTES));
     tracing::subscriber::with_default(Collector(level.clone(), queue.clone()), || {
         for threshold in [6, 0, 4, 200] {
             level.set(threshold);

@@ -51,10 +51,12 @@ impl Prompt {
     pub fn start(prompt: &str) -> Result<Prompt> {
         let wakeup = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
         let wakeup = Arc::new(wakeup.map_err(cannot("create an eventfd"))?);
-        let ((tell, inputs), (answers, answered)) = (mpsc::channel(), mpsc::channel::<Answer>());
+        let (tell, inputs) = mpsc::channel();
+        let (answers, answered) = mpsc::channel::<Answer>();
         let console =
             Prompt { wakeup: wakeup.clone(), inputs, answers, awaits_answer: false, printed: None };
-        let (prompt, mut editor) = (prompt.to_owned(), Editor::open(prompt));
+        let mut editor = Editor::open(prompt);
+        let prompt = prompt.to_owned();
         thread::spawn("ib2roce-prompt", move || {
             loop {
                 let input = match &mut editor {

@@ -76,7 +76,8 @@ fn open(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
 }
 
 fn receive(mut stream: UnixStream, time_left: impl Fn() -> Duration) -> io::Result<Vec<u8>> {
-    let (mut reply, mut part) = (Vec::new(), vec![0; 64 << 10]);
+    let mut reply = Vec::new();
+    let mut part = vec![0; 64 << 10];
     while reply.len() <= MAX_REPLY {
         let left = Some(time_left()).filter(|left| !left.is_zero()).ok_or(ErrorKind::TimedOut)?;
         stream.set_read_timeout(Some(left))?;
