@@ -10,11 +10,11 @@ use crate::{Answer, Effect};
 /// Builds a command's answer, on any thread.
 #[must_use = "a job does nothing until it is run"]
 pub struct Job {
-    ok: bool,
-    effect: Effect,
-    json: bool,
+    pub(crate) ok: bool,
+    pub(crate) effect: Effect,
+    pub(crate) json: bool,
     /// Its argument says whether to answer in JSON.
-    render: Box<dyn FnOnce(bool) -> Result<String> + Send>,
+    pub(crate) render: Box<dyn FnOnce(bool) -> Result<String> + Send>,
 }
 
 impl Job {
@@ -42,16 +42,8 @@ impl Job {
         Job::new(|_| Err(error))
     }
 
-    pub(crate) fn with_status(self, ok: bool) -> Job {
-        Job { ok, ..self }
-    }
-
     pub(crate) fn with_effect(self, effect: Effect) -> Job {
         Job { effect, ..self }
-    }
-
-    pub(crate) fn in_json(self, json: bool) -> Job {
-        Job { json, ..self }
     }
 
     /// What the command has already done.

@@ -203,7 +203,7 @@ impl Console {
             Some(command) => self.dispatch(command, control, now, extras),
             None => Ok(Job::silent()),
         });
-        job.unwrap_or_else(Job::failed).in_json(json)
+        Job { json, ..job.unwrap_or_else(Job::failed) }
     }
 
     fn dispatch<V: Verbs>(
@@ -221,8 +221,7 @@ impl Console {
             Name::Quit => Job::silent().with_effect(Effect::Quit),
             Name::Health => {
                 let health = health::report(control, now);
-                let healthy = health.healthy;
-                Job::show(health).with_status(healthy)
+                Job { ok: health.healthy, ..Job::show(health) }
             }
             // No effect to log: the control plane logs activations, and renewals are too many.
             Name::Activate => Job::show(health::set_lease(control, Some(parameters), now)?),

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use ib2roce_console::{Answer, Console, Effect, Extras, Job};
+use ib2roce_console::{Console, Effect, Extras, Job};
 use ib2roce_core::{Control, Severity, Time};
+use ib2roce_host::Clock;
 use ib2roce_metrics::Exporter;
-use ib2roce_service::{Input, Log, Prompt, Reply, Server};
+use ib2roce_service::{Input, Log, Prompt, Request, Server};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use tracing::{debug, info, warn};
 
 use super::recorder::Recorder;
-use super::reporter::{Reporter, Requester};
+use super::reporter::{Reporter, Requester, reply};
 use super::systemd::Systemd;
-use super::wait::{Clock, Wakeup, readable};
+use super::wait::{Wakeup, readable, wait};
 use super::{Backend, Extension, Step, worker};
 
 /// After this, the kernel is left to clean up behind a worker or a device that does not respond.
@@ -112,11 +113,8 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         };
         if let Some(mut server) = self.server.take() {
             server.serve_or_defer(Instant::now(), |request| {
-                (!is_slow(&request.line)).then(|| {
-                    let job = self.prepare(&request.line, request.json, &mut cause);
-                    let Answer { ok, body, .. } = job.run();
-                    Reply { ok, body }
-                })
+                let Request { line, json } = request;
+                (!is_slow(line)).then(|| reply(self.prepare(line, *json, &mut cause)))
             });
             self.server = Some(server);
         }
@@ -215,7 +213,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let optional =
             [self.server.as_ref().map(AsFd::as_fd), self.prompt.as_ref().map(AsFd::as_fd)];
         let fds: Vec<_> = always.into_iter().chain(optional.into_iter().flatten()).collect();
-        self.clock.wait(&mut fds.iter().map(readable).collect::<Vec<_>>(), Some(until))
+        wait(&mut fds.iter().map(readable).collect::<Vec<_>>(), self.clock, Some(until))
     }
 }
 

@@ -55,11 +55,6 @@ pub(super) fn reserve(taken: &[usize], realtime: bool) {
     }
 }
 
-/// The NUMA node of `cpu`, if the kernel says.
-pub(super) fn node(cpu: usize) -> Option<usize> {
-    System::real().node_of(cpu)
-}
-
 #[cfg(test)]
 mod tests {
     use super::nearest;

@@ -9,7 +9,6 @@ mod control;
 mod cpus;
 mod extension;
 mod memory;
-mod metrics;
 mod recorder;
 mod reporter;
 mod systemd;
@@ -26,7 +25,8 @@ use ib2roce_console::{Console, Placement};
 use ib2roce_core::stats::Stats;
 use ib2roce_core::verbs::{Verbs, VerbsError};
 use ib2roce_core::{Bridge, PollMode, Role, Side};
-use ib2roce_host::{System, Watch};
+use ib2roce_host::{Clock, System, Watch};
+use ib2roce_metrics::Exporter;
 use ib2roce_service::{Daemon, Log, Prompt, Server, Target, daemonize, start_logging};
 use ib2roce_settings::{Mode, Settings};
 use nix::sys::signal::{SigSet, Signal};
@@ -40,7 +40,7 @@ pub use memory::explain;
 use recorder::Recorder;
 use reporter::Reporter;
 use systemd::Systemd;
-use wait::{Clock, Wakeup};
+use wait::Wakeup;
 
 /// A backend whose events can be waited for, and whose queues can go to other threads.
 pub trait Backend:
@@ -99,7 +99,7 @@ fn serve<V: Backend>(
     let has_socket = settings.mode != Mode::Foreground && !extension.stays_in_foreground();
     let has_socket = has_socket || settings.socket.is_some() || systemd.has_passed_sockets();
     let server = has_socket.then(|| Server::bind(settings.socket.as_deref())).transpose()?;
-    let listener = metrics::bind(&settings)?;
+    let listener = settings.metrics.map(ib2roce_metrics::bind).transpose()?;
 
     let simulated = extension.stays_in_foreground();
     let recording = recorder::path(&settings, simulated);
@@ -129,17 +129,22 @@ fn serve<V: Backend>(
         threads.push(thread);
         locks.push(prepared.stack_lock);
         watched.push((prepared.id, cpu));
-        placements.push(Placement { cpu, node: cpu.and_then(cpus::node) });
+        placements.push(Placement { cpu, node: cpu.and_then(|cpu| System::real().node_of(cpu)) });
     }
     worker_memory::warn_if_unlocked(locks.into_iter());
 
     let recorder = recording.map(|path| Recorder::start(path, config.lanes, simulated, clock));
     let role = config.role;
     let stats = control.stats().clone();
-    let metrics = metrics::serve(listener, &mut control, &settings, clock.now())?;
-    let prompt = (settings.mode == Mode::Foreground)
-        .then(|| Prompt::start(&format!("{}-$ ", role.program())));
-    let prompt = prompt.transpose()?;
+    // Only now, so that its thread stays off the workers' CPUs.
+    let metrics = listener.map(|listener| {
+        info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        Exporter::start(listener, &mut control, settings.metrics_groups, clock.now())
+    });
+    let metrics = metrics.transpose().context("cannot start serving metrics")?;
+    let has_prompt = settings.mode == Mode::Foreground;
+    let prompt =
+        has_prompt.then(|| Prompt::start(&format!("{}-$ ", role.program()))).transpose()?;
     let console = Console::new(settings, placements, clock.now());
     let console = console.watching(Watch::new(System::real(), watched));
     let reporter = Reporter::start(wakeup.clone())?;

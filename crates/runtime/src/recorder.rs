@@ -6,12 +6,11 @@ use std::time::{Duration, SystemTime};
 
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Role, Time};
+use ib2roce_host::Clock;
 use ib2roce_recorder::{Batch, Capacity, Collector, Error, PortCounters, Utc, Writer, usual_path};
 use ib2roce_settings::{self as options, Settings};
 use nix::sys::signal::SigSet;
 use tracing::{debug, warn};
-
-use super::wait::Clock;
 
 /// Batches that wait for a slow disk: five seconds' worth.
 const MAX_QUEUED_BATCHES: usize = 256;

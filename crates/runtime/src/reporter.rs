@@ -10,6 +10,14 @@ use ib2roce_service::{ClientId, Reply};
 
 use crate::wait::Wakeup;
 
+const PANICKED: &str = "the report failed: this is a bug in ib2roce";
+
+/// Runs `job` on this thread.
+pub(super) fn reply(job: Job) -> Reply {
+    let Answer { ok, body, .. } = job.run();
+    Reply { ok, body }
+}
+
 /// Who has asked for a report.
 #[derive(Clone, Copy)]
 pub(super) enum Requester {
@@ -29,20 +37,16 @@ impl Reporter {
     pub(super) fn start(control: Arc<Wakeup>) -> Result<Reporter> {
         let (jobs, inbox) = mpsc::channel::<Job>();
         let (outbox, replies) = mpsc::channel();
-        let thread =
-            std::thread::Builder::new().name("ib2roce-report".to_owned()).spawn(move || {
-                for job in inbox {
-                    // A report only reads, so the bridge can outlive a bug in one.
-                    _ = outbox.send(match catch_unwind(AssertUnwindSafe(|| job.run())) {
-                        Ok(Answer { ok, body, .. }) => Reply { ok, body },
-                        Err(_) => {
-                            Reply::error("the report failed: this is a bug in ib2roce", false)
-                        }
-                    });
-                    control.wake();
-                }
-            });
-        thread.context("cannot start a thread")?;
+        let serve = move || {
+            for job in inbox {
+                // A report only reads, so the bridge can outlive a bug in one.
+                let built = catch_unwind(AssertUnwindSafe(|| reply(job)));
+                _ = outbox.send(built.unwrap_or_else(|_| Reply::error(PANICKED, false)));
+                control.wake();
+            }
+        };
+        let thread = std::thread::Builder::new().name("ib2roce-report".to_owned());
+        thread.spawn(serve).context("cannot start a thread")?;
         Ok(Reporter { jobs, replies, working_for: None })
     }
 

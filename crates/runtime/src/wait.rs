@@ -1,34 +1,24 @@
-//! The clock, and how threads wait for it and for each other.
+//! How threads wait for a deadline and for each other.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ib2roce_core::Time;
+use ib2roce_host::Clock;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// The time, counted from the program's start.
-#[derive(Clone, Copy)]
-pub(super) struct Clock(ib2roce_host::Clock);
-
-impl Clock {
-    pub(super) fn start() -> Clock {
-        Clock(ib2roce_host::Clock::start())
-    }
-
-    #[inline]
-    pub(super) fn now(self) -> Time {
-        self.0.now()
-    }
-
-    /// Waits until one of `fds` is readable, or `deadline`. It may also return for no reason.
-    pub(super) fn wait(self, fds: &mut [PollFd<'_>], deadline: Option<Time>) -> nix::Result<()> {
-        match ppoll(fds, deadline.map(|at| at.since(self.now()).into()), None) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(error) => Err(error),
-        }
+/// Waits until one of `fds` is readable, or `deadline`. It may also return for no reason.
+pub(super) fn wait(
+    fds: &mut [PollFd<'_>],
+    clock: Clock,
+    deadline: Option<Time>,
+) -> nix::Result<()> {
+    match ppoll(fds, deadline.map(|at| at.since(clock.now()).into()), None) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 

@@ -9,10 +9,11 @@ use anyhow::{Context, Result};
 use arrayvec::ArrayVec;
 use ib2roce_core::verbs::{Pool, Queue};
 use ib2roce_core::{Application, Config, Next, Time, Worker};
+use ib2roce_host::Clock;
 use ib2roce_host::thread::{Prepared, prepare};
 use tracing::{error, info};
 
-use super::wait::{Clock, Wakeup, readable};
+use super::wait::{Wakeup, readable, wait};
 
 /// Two queues for each lane, and the wakeup eventfd.
 const MAX_FDS: usize = 2 * Config::MAX_LANES + 1;
@@ -98,7 +99,7 @@ fn sleep<Q: Queue + AsFd, P: Pool>(
 ) -> nix::Result<()> {
     let mut fds: ArrayVec<_, MAX_FDS> =
         worker.queues().map(readable).chain([readable(&wakeup.0)]).collect();
-    clock.wait(&mut fds, until)?;
+    wait(&mut fds, clock, until)?;
     let mut raised: ArrayVec<_, MAX_FDS> =
         fds.into_iter().map(|fd| fd.any() != Some(false)).collect();
     if raised.pop() == Some(true) {

@@ -7,45 +7,12 @@
 //!
 //! # The order of start-up
 //!
-//! ```no_run
-//! use std::time::Instant;
-//! use ib2roce_service::*;
+//! 1. [`daemonize`], before any thread or device. It changes folder, so make paths absolute first.
+//! 2. Block signals, then [`start_logging`]. From here on, hand an error to [`Daemon::failed`].
+//! 3. [`Server::bind`] before the devices, so that a second instance disturbs nothing.
+//! 4. Start the workers, then [`Prompt::start`], [`Daemon::started`] and [`Notifier::ready`].
 //!
-//! # fn main() -> Result<()> {
-//! # let (background, systemd, console) = (true, false, false);
-//! # fn run(_: &str, _json: bool) -> Reply { Reply::ok("") }
-//! # fn wait(_: &Server, _: &Option<Prompt>, _: Option<Instant>) -> bool { false }
-//! // 1. Before any thread or device. It changes folder: make the user's paths absolute first.
-//! let mut daemon = background.then(|| daemonize(STATE_DIR.as_ref(), None)).transpose()?;
-//! // 2. Block signals, then start the log. Dropping `log` flushes it.
-//! let log = start_logging(if background { Target::Syslog } else { Target::Stdout }, 6)?;
-//! let notifier = if systemd { Notifier::from_env()? } else { Notifier::default() };
-//! // 3. The socket before the devices, so that a second instance disturbs nothing.
-//! //    From here on, hand an error to `Daemon::failed`.
-//! let mut server = Server::bind(None)?;
-//! // 4. Open the devices and start the workers. Then:
-//! let mut prompt = console.then(|| Prompt::start("ib2roce-$ ")).transpose()?;
-//! daemon.iter_mut().for_each(Daemon::started);
-//! notifier.ready();
-//!
-//! while wait(&server, &prompt, server.deadline()) {
-//!     server.serve(Instant::now(), |request| run(&request.line, request.json));
-//!     if let Some(prompt) = &mut prompt {
-//!         match prompt.poll() {
-//!             Some(Input::Line(line)) => prompt.answer(&run(&line, false).body),
-//!             Some(Input::End) => break,
-//!             None => {}
-//!         }
-//!     }
-//!     // Several times in `notifier.watchdog_period()`, and only if the workers are alive.
-//!     notifier.pet();
-//!     log.level().set(7);
-//! }
-//! notifier.stopping();
-//! server.drain();
-//! # Ok(())
-//! # }
-//! ```
+//! The crate `ib2roce-runtime` does all of this.
 
 mod daemon;
 mod error;

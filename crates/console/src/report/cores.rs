@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::PoisonError;
 use std::time::Duration;
 
+use ib2roce_core::Side;
 use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
-use ib2roce_core::{PollMode, Side};
 use ib2roce_host::{Breakdown, Suspects};
 use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
@@ -247,12 +247,7 @@ impl Snapshot {
         for channel in self.channels().channels {
             cores[channel.lane % config.workers].channels.push(channel);
         }
-        let poll = match config.poll {
-            PollMode::Event => "event",
-            PollMode::Adaptive => "adaptive",
-            _ => "busy",
-        };
-        Cores { poll: poll.to_owned(), cores }
+        Cores { poll: format!("{:?}", config.poll).to_lowercase(), cores }
     }
 
     fn stalls(&self, worker: usize, suspects: Suspects) -> Stalls {
