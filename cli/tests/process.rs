@@ -114,6 +114,22 @@ fn each_of_a_crowd_gets_its_whole_report() {
 }
 
 #[test]
+fn a_lease_and_health_do_not_wait_behind_reports() {
+    let site = Site::new();
+    let bridge = site.start("--standby");
+    // Stopped, it finds all the requests waiting at once, in this order.
+    bridge.signal(Signal::SIGSTOP);
+    let lines = ["tsi\n"; 20].into_iter().chain(["zap\n", "activate 1h\n", "health\n", "recent\n"]);
+    let clients: Vec<_> = lines.map(|line| send(&site, line.as_bytes())).collect();
+    bridge.signal(Signal::SIGCONT);
+    let replies: Vec<_> = clients.into_iter().map(reply).collect();
+    let [.., zap, lease, health, recent] = &replies[..] else { unreachable!() };
+    assert!(zap == "Ok\n" && lease.starts_with("Active for") && health.contains("Active for"));
+    assert!(!recent.contains("command: zap"), "{recent}");
+    assert!(site.ask("recent").contains("command: zap"));
+}
+
+#[test]
 fn slow_silent_vanished_and_oversize_clients_harm_nobody() {
     let site = Site::new();
     let mut bridge = site.start("");

@@ -126,6 +126,20 @@ fn zap_moves_a_baseline_and_leaves_the_counters() {
 }
 
 #[test]
+fn a_late_packet_from_before_a_zap_cancels_no_loss_after_it() {
+    let mut desk = used();
+    desk.text("zap");
+    // 7 and 8 are lost, and 4 was missing before the zap.
+    let data = [9, 4].map(|sequence| desk.trio.packet(Kind::Odata, &[sequence, 1], b""));
+    desk.trio.send(0, data);
+    let tsi = json(&mut desk, "tsi all");
+    let status = json(&mut desk, "status");
+    for counts in [&tsi["counts"], &tsi["sides"][0]["streams"][0], &status["sides"][0]["pgm"]] {
+        assert_eq!([&counts["missed"], &counts["reordered"]], [2, 1], "{counts}");
+    }
+}
+
+#[test]
 fn rates_are_current_and_their_maxima_are_kept() {
     let mut desk = Desk::new("multicast 239.1.0.0\nenable statint=1\nenable ppsdisplay\n");
     let mut lines = Vec::new();
