@@ -105,10 +105,16 @@ impl World {
                     .iter()
                     .sum::<u64>();
                 let explained = books.ring_full + books.filtered + on_purpose;
+                // Until a group's MTU is known, a packet that is too big may be dropped on purpose.
+                let counted_twice = match self.networks[side.other()].group_mtu {
+                    Some(_) => on_purpose.min(books.filtered),
+                    None => 0,
+                };
+                let right = books.offered..=books.offered + counted_twice;
                 let delivered = audit.heard[host][side][label].packets;
                 let complaint = if outcomes.total() != books.polled {
                     format!("counts {} of its {} packets", outcomes.total(), books.polled)
-                } else if calm && delivered + explained != books.offered {
+                } else if calm && !right.contains(&(delivered + explained)) {
                     let due = books.offered.saturating_sub(explained);
                     format!("was due {due} packets, and got {delivered}")
                 } else {
