@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The faults that can be injected, and their counters.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub enum Fault {
     ManagerFailover,
     /// The link is down.
     PortFlap(Side, Duration),
-    /// The InfiniBand port gets another LID, which voids its memberships.
+    /// The InfiniBand port gets another LID, which invalidates its memberships.
     LidChange,
     /// The port's partition moves in the P_Key table.
     PartitionChange(Side),
@@ -29,7 +29,7 @@ pub enum Fault {
     AddressLoss(Side, Duration),
     /// A bonding failover gives the interface another hardware address.
     BondFailover(Side),
-    /// The port's MTU becomes this, for good and without an event.
+    /// The port's MTU becomes this, permanently and without an event.
     MtuChange(Side, u16),
     /// The subnet manager drops one membership, picked by number, and refuses that group.
     RefusedJoins(usize, Duration),
@@ -43,15 +43,15 @@ pub enum Fault {
     QueueError(Side, usize),
     /// A CQ overruns. One that ignores overruns looks empty from then on, if it is for receives.
     Overrun(Side, usize, Cq),
-    /// The next receive's completion vanishes, as when a CQ has been lapped twice and polls on.
+    /// The next receive's completion vanishes, as after a CQ overrun that goes unnoticed.
     LostCompletion(Side),
     /// The next so many posts are refused after their first half. Odd counts give `ENOMEM`.
     RefusedPosts(Side, Cq, u32),
-    /// An event that no header knows.
+    /// An async event of an unknown type.
     UnknownEvent(Side),
-    /// The next receive completes with a status that no header knows.
+    /// The next receive completes with an unknown status.
     UnknownStatus(Side),
-    /// The device is removed. It comes back only once it has been let go of.
+    /// The device is removed. It comes back only once it has been closed.
     DeviceRemoval(Side, Duration),
     /// Flow control stops the adapter's sending.
     Pause(Side, Duration),
@@ -78,7 +78,7 @@ pub enum Fault {
     /// The InfiniBand port is a limited member, as the senders are, and so hears none of them.
     LimitedMembership(Duration),
     /// The subnet manager has ended on a host that is up. Packets flow, joins fail as if they were
-    /// refused, and lookups fail. Then it starts again, and voids every membership.
+    /// refused, and lookups fail. Then it starts again, and invalidates every membership.
     ManagerEnd(Duration),
     /// The subnet manager drops one membership, picked by number, and tells nobody.
     DroppedMembership(usize),
@@ -105,7 +105,7 @@ pub enum FailoverFault {
 }
 
 impl Fault {
-    /// Whether the bridge owes every packet that still finds a buffer.
+    /// Whether the bridge must still forward every packet that finds a receive buffer.
     pub(crate) fn is_harmless(&self) -> bool {
         use Fault::*;
         matches!(
@@ -150,7 +150,7 @@ impl Fault {
 
 macro_rules! hazards {
     ($($variant:ident $name:literal,)*) => {
-        /// A kind of trouble, counted when it takes effect and not when it is only scheduled.
+        /// A kind of fault, counted when it takes effect and not when it is only scheduled.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub enum Hazard {

@@ -127,7 +127,7 @@ impl Profile {
         blocks_whole_port: false,
     };
 
-    /// No real adapter: the reading that is hardest on its user, wherever they differ.
+    /// No real adapter: wherever adapters differ, the behaviour that is hardest to handle.
     pub const STRICT: Profile = Profile {
         name: "strict",
         features: Self::MLX5.features.without(Feature::Timestamps).without(Feature::SingleThreaded),

@@ -45,7 +45,7 @@ impl SimQueue {
     }
 }
 
-/// The queue pair goes before the ledger lets go of its addresses.
+/// The QP is destroyed before the ledger drops its address handles.
 impl Drop for SimQueue {
     fn drop(&mut self) {
         self.fabric.world().remove_queue(self.id);
@@ -80,7 +80,8 @@ impl Queue for SimQueue {
 
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
         let mut world = self.fabric.world();
-        let (mut found, mut result) = (0, Ok(()));
+        let mut found = 0;
+        let mut result = Ok(());
         while found < limit
             && result.is_ok()
             && let Some(entry) = world.poll_receive(self.id)
@@ -99,7 +100,8 @@ impl Queue for SimQueue {
     fn post_sends(&mut self, sends: &mut Vec<Outgoing>, count: usize) -> Result<(), QueueError> {
         let mut world = self.fabric.world();
         let (limit, mut result) = world.begin_post(self.id, Cq::Send, count.min(sends.len()));
-        let (now, mut posted) = (world.now, 0);
+        let now = world.now;
+        let mut posted = 0;
         for send in &sends[..limit] {
             match self.sends.admit(posted, send) {
                 Ok((id, address)) => {

@@ -16,7 +16,8 @@ pub fn emit(frame: &Frame<'_>) -> Vec<u8> {
 /// Asserts that every frame of a capture parses, CRCs included, and emits as the same bytes.
 /// Returns how many there were.
 pub fn assert_reemits(capture: impl Read) -> usize {
-    let (mut reader, mut count) = (Reader::new(capture).expect("a capture"), 0);
+    let mut reader = Reader::new(capture).expect("a capture");
+    let mut count = 0;
     while let Some(record) = reader.next_record().expect("a whole capture") {
         count += 1;
         let emitted =
@@ -52,7 +53,8 @@ pub fn mend(link_layer: LinkLayer, bytes: &mut [u8]) -> Option<()> {
         let at = (12..)
             .step_by(4)
             .find(|&at| !matches!(word(bytes, at), Some(0x8100 | 0x88a8 | 0x9100)))?;
-        let (ether_type, packet) = (word(bytes, at)?, &mut bytes[at + 2..]);
+        let ether_type = word(bytes, at)?;
+        let packet = &mut bytes[at + 2..];
         match ether_type {
             0x8915 => {
                 return write_icrc(

@@ -107,7 +107,8 @@ pub struct Trio {
 impl Trio {
     /// Starts a bridge with `config`, and the others with its groups, until all have joined.
     pub fn start(config: &Config) -> Trio {
-        let (fabric, mut plain) = (Fabric::new(Default::default(), 1), Config::default());
+        let fabric = Fabric::new(Default::default(), 1);
+        let mut plain = Config::default();
         (plain.groups, plain.pgm.nak_port) = (config.groups.clone(), config.pgm.nak_port);
         let mut trio = Trio {
             bridge: Program::start(&fabric, config.clone(), Role::Bridge, None, ()),

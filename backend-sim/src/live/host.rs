@@ -11,7 +11,7 @@ use ib2roce_core::verbs::{
 };
 use ib2roce_core::{PortChoice, Side};
 
-use super::{Bell, LiveQueue, Shared};
+use super::{LiveQueue, ReadyFd, Shared};
 use crate::world::AdapterId;
 use crate::{Host, SimAddress, SimPool, SimQueueControl};
 
@@ -19,13 +19,13 @@ use crate::{Host, SimAddress, SimPool, SimQueueControl};
 pub struct LiveHost {
     pub(super) host: Host,
     pub(super) shared: Arc<Shared>,
-    pub(super) bell: Arc<Bell>,
+    pub(super) ready: Arc<ReadyFd>,
     pub(super) pacer: Option<JoinHandle<()>>,
 }
 
 impl AsFd for LiveHost {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.ready.as_fd()
     }
 }
 
@@ -43,7 +43,7 @@ impl LiveHost {
         self.shared.fabric.world().name_port(AdapterId::new(0, side), choice);
     }
 
-    /// Makes a call at the wall clock's time, and wakes whoever then has cause.
+    /// Makes a call at the wall clock's time, and updates the descriptors.
     fn call<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
         self.shared.catch_up();
         let result = call(&mut self.host);
@@ -52,7 +52,7 @@ impl LiveHost {
     }
 
     /// The same, for a call that may change which groups the host receives.
-    fn regroup<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
+    fn call_and_refresh<R>(&mut self, call: impl FnOnce(&mut Host) -> R) -> R {
         let result = self.call(call);
         self.shared.sync(|state, _| state.stale = true);
         result
@@ -74,7 +74,7 @@ impl Verbs for LiveHost {
     }
 
     fn close(&mut self, side: Side) {
-        self.regroup(|host| host.close(side));
+        self.call_and_refresh(|host| host.close(side));
     }
 
     fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
@@ -103,20 +103,20 @@ impl Verbs for LiveHost {
         pool: &SimPool,
         spec: &QueueSpec,
     ) -> Result<(LiveQueue, SimQueueControl), VerbsError> {
-        let bell = Bell::new()?;
+        let ready = ReadyFd::new()?;
         let (queue, control) = self.call(|host| host.create_queue(side, pool, spec))?;
-        let bells = &mut self.shared.state().queue_bells;
-        bells.retain(|(_, bell)| bell.strong_count() > 0);
-        bells.push((queue.id, Arc::downgrade(&bell)));
-        Ok((LiveQueue { queue, shared: self.shared.clone(), bell }, control))
+        let fds = &mut self.shared.state().queue_fds;
+        fds.retain(|(_, ready)| ready.strong_count() > 0);
+        fds.push((queue.id, Arc::downgrade(&ready)));
+        Ok((LiveQueue { queue, shared: self.shared.clone(), ready }, control))
     }
 
     fn attach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
-        self.regroup(|host| host.attach(queue, path))
+        self.call_and_refresh(|host| host.attach(queue, path))
     }
 
     fn detach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
-        self.regroup(|host| host.detach(queue, path))
+        self.call_and_refresh(|host| host.detach(queue, path))
     }
 
     fn queue_state(&mut self, queue: &SimQueueControl) -> Result<QueueState, VerbsError> {
@@ -129,12 +129,12 @@ impl Verbs for LiveHost {
 
     fn destroy_queue(
         &mut self,
-        LiveQueue { queue, shared, bell }: LiveQueue,
+        LiveQueue { queue, shared, ready }: LiveQueue,
         control: SimQueueControl,
     ) -> Result<Remains<SimAddress>, NotDestroyed<Self>> {
-        let destroyed = self.regroup(|host| host.destroy_queue(queue, control));
+        let destroyed = self.call_and_refresh(|host| host.destroy_queue(queue, control));
         destroyed.map_err(|NotDestroyed { queue, control, error }| NotDestroyed {
-            queue: Box::new(LiveQueue { queue: *queue, shared, bell }),
+            queue: Box::new(LiveQueue { queue: *queue, shared, ready }),
             control,
             error,
         })
@@ -147,11 +147,11 @@ impl Verbs for LiveHost {
         target: JoinTarget,
         membership: Membership,
     ) -> Result<(), VerbsError> {
-        self.regroup(|host| host.join(side, group, target, membership))
+        self.call_and_refresh(|host| host.join(side, group, target, membership))
     }
 
     fn leave(&mut self, side: Side, group: GroupId) -> Result<(), VerbsError> {
-        self.regroup(|host| host.leave(side, group))
+        self.call_and_refresh(|host| host.leave(side, group))
     }
 
     fn query_membership(

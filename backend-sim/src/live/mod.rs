@@ -75,24 +75,24 @@ struct State {
     stopped: bool,
     /// When the pacing thread wakes by itself.
     pacer_due: Instant,
-    host_bell: Weak<Bell>,
-    queue_bells: Vec<(QueueId, Weak<Bell>)>,
-    /// The host's count of interrupts when the queues' bells were last set.
+    host_fd: Weak<ReadyFd>,
+    queue_fds: Vec<(QueueId, Weak<ReadyFd>)>,
+    /// The host's count of interrupts when the queues' descriptors were last updated.
     interrupts: u64,
 }
 
 /// A descriptor that is readable for as long as a condition holds.
-struct Bell {
+struct ReadyFd {
     fd: EventFd,
     /// Changed only under the state's lock.
     ringing: AtomicBool,
 }
 
-impl Bell {
-    fn new() -> Result<Arc<Bell>, VerbsError> {
+impl ReadyFd {
+    fn new() -> Result<Arc<ReadyFd>, VerbsError> {
         let fd = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)
             .map_err(|errno| VerbsError::Os { call: "eventfd", errno: Errno(errno as i32) })?;
-        Ok(Arc::new(Bell { fd, ringing: AtomicBool::new(false) }))
+        Ok(Arc::new(ReadyFd { fd, ringing: AtomicBool::new(false) }))
     }
 
     fn set(&self, ringing: bool) {
@@ -105,22 +105,22 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for ReadyFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 }
 
 impl State {
-    fn ring_bells(&mut self, world: &World) {
+    fn update_fds(&mut self, world: &World) {
         if world.hosts.is_empty() {
             return;
         }
         let Signals { interrupts, has_event: events, .. } = world.signals(0);
-        self.host_bell.upgrade().inspect(|bell| bell.set(events));
+        self.host_fd.upgrade().inspect(|ready| ready.set(events));
         if std::mem::replace(&mut self.interrupts, interrupts) != interrupts {
-            self.queue_bells.retain(|(queue, bell)| {
-                bell.upgrade().inspect(|bell| bell.set(world.has_event(*queue))).is_some()
+            self.queue_fds.retain(|(queue, ready)| {
+                ready.upgrade().inspect(|ready| ready.set(world.has_event(*queue))).is_some()
             });
         }
     }
@@ -135,12 +135,13 @@ impl Shared {
         (Time::ZERO + self.began.elapsed().min(Live::LONGEST)).into()
     }
 
-    /// Brings the fabric up to the wall clock, does `change`, and wakes whoever then has cause.
+    /// Brings the fabric up to the wall clock, does `change`, and updates the descriptors.
     fn sync<R>(&self, change: impl FnOnce(&mut State, &mut World) -> R) -> R {
-        let (mut state, mut world) = (self.state(), self.fabric.world());
+        let mut state = self.state();
+        let mut world = self.fabric.world();
         world.advance(self.wall_clock());
         let result = change(&mut state, &mut world);
-        state.ring_bells(&world);
+        state.update_fds(&world);
         let due = if state.stale { world.now } else { world.quiet_until };
         if due + pacer::TICK < state.pacer_due {
             state.pacer_due = due;
@@ -154,7 +155,7 @@ impl Shared {
     }
 
     /// Blocks for as long as a stall lasts.
-    fn sit_out_stall(&self) {
+    fn wait_for_stall(&self) {
         let until = || Duration::from_nanos(self.stalled_until.load(Relaxed));
         while let Some(left) = until().checked_sub(self.began.elapsed()) {
             std::thread::sleep(left);
@@ -175,8 +176,8 @@ impl Live {
             stale: false,
             stopped: false,
             pacer_due: Instant::default(),
-            host_bell: Weak::new(),
-            queue_bells: Vec::new(),
+            host_fd: Weak::new(),
+            queue_fds: Vec::new(),
             interrupts: 0,
         };
         Live(Arc::new(Shared {
@@ -196,7 +197,8 @@ impl Live {
         profile: Profile,
         expired: impl FnOnce() + Send + 'static,
     ) -> Result<LiveHost, VerbsError> {
-        let (bell, mut state) = (Bell::new()?, self.0.state());
+        let ready = ReadyFd::new()?;
+        let mut state = self.0.state();
         if !self.0.fabric.world().hosts.is_empty() {
             return Err(VerbsError::Misuse("a live fabric has one host"));
         }
@@ -205,13 +207,13 @@ impl Live {
         let none = Duration::ZERO;
         let free = Costs { call: none, packet: none, doorbell: none, ..Costs::default() };
         host.set_costs(Costs { fetch: none, ..free });
-        state.host_bell = Arc::downgrade(&bell);
+        state.host_fd = Arc::downgrade(&ready);
         let shared = self.0.clone();
         let pacer = std::thread::Builder::new()
             .name("ib2roce-fabric".to_owned())
             .spawn(move || pacer::run(&shared, expired))
             .or(Err(VerbsError::Os { call: "pthread_create", errno: Errno::AGAIN }))?;
-        Ok(LiveHost { host, shared: self.0.clone(), bell, pacer: Some(pacer) })
+        Ok(LiveHost { host, shared: self.0.clone(), ready, pacer: Some(pacer) })
     }
 
     /// Makes `fault` happen now, once there is a host. A stall holds the polls of its queues.

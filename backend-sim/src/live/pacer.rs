@@ -1,4 +1,4 @@
-//! The thread that moves a live fabric on while nobody calls it, and plays its senders.
+//! The thread that moves a live fabric on while nobody calls it, and runs its senders.
 
 use std::sync::PoisonError;
 use std::time::Duration;
@@ -13,10 +13,10 @@ pub(super) const TICK: Duration = Duration::from_millis(4);
 /// The longest that a round sends for, which leaves the bridge most of a CPU that they share.
 const LONGEST_ROUND: Duration = Duration::from_micros(1500);
 /// Packets that are later than this are shed, as after the process was stopped.
-const MOST_LAG: Duration = Duration::from_millis(50);
+const MAX_LAG: Duration = Duration::from_millis(50);
 /// Packets sent under one hold of the locks, and SPMs in one round, on each network.
 const CHUNK: u32 = 32;
-const MOST_SPMS: usize = 128;
+const MAX_SPMS: usize = 128;
 /// How often the groups are looked at: while they change, and otherwise.
 const FOLLOW_SOON: Duration = Duration::from_millis(20);
 const FOLLOW_LATER: Duration = Duration::from_secs(1);
@@ -33,7 +33,8 @@ struct Pacer {
 }
 
 pub(super) fn run(shared: &Shared, expired: impl FnOnce()) {
-    let (mut pacer, end) = (Pacer::default(), Instant::from(Time::ZERO + Live::LONGEST));
+    let mut pacer = Pacer::default();
+    let end = Instant::from(Time::ZERO + Live::LONGEST);
     while shared.wall_clock() < end {
         shared.sync(|state, world| pacer.begin_round(state, world));
         let deadline = shared.wall_clock() + LONGEST_ROUND;
@@ -62,7 +63,7 @@ impl Pacer {
             self.next_follow = self.next_follow.min(self.last_follow + FOLLOW_SOON);
         }
         if self.next_follow <= now {
-            world.tidy();
+            world.remove_unused_groups();
             let starting = state.feeds.0.each_mut().map(|feed| feed.follow(world)).contains(&true);
             self.next_follow = now + if starting { FOLLOW_SOON } else { FOLLOW_LATER };
             (self.last_follow, self.next_spm) = (now, now);
@@ -71,7 +72,7 @@ impl Pacer {
         if rate == 0.0 {
             self.next_spm = Instant::NEVER;
         } else if self.next_spm <= now {
-            let [ib, roce] = state.feeds.0.each_mut().map(|feed| feed.send_spms(world, MOST_SPMS));
+            let [ib, roce] = state.feeds.0.each_mut().map(|feed| feed.send_spms(world, MAX_SPMS));
             self.next_spm = ib.min(roce);
         }
         for side in Side::BOTH {
@@ -79,7 +80,7 @@ impl Pacer {
             let changed = self.rates[side] != rate;
             self.rates[side] = if state.feeds[side].is_idle() { 0.0 } else { rate };
             let most =
-                if self.rates[side] == 0.0 { 0.0 } else { 2.0 + rate * MOST_LAG.as_secs_f64() };
+                if self.rates[side] == 0.0 { 0.0 } else { 2.0 + rate * MAX_LAG.as_secs_f64() };
             self.owed[side] = owed.min(most);
             if !changed {
                 let shed = (owed - self.owed[side]) as u64;
@@ -88,7 +89,7 @@ impl Pacer {
         }
     }
 
-    /// Returns whether more is owed.
+    /// Returns whether more packets are due.
     fn send_chunk(&mut self, state: &mut State, world: &mut World) -> bool {
         for side in Side::BOTH {
             let count = CHUNK.min(self.owed[side] as u32);

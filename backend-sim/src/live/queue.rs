@@ -8,19 +8,19 @@ use ib2roce_core::verbs::{
     Buffer, Cq, Fired, GroupId, Outgoing, Qpn, Queue, QueueError, Received, Sent, Withdrawal,
 };
 
-use super::{Bell, Shared};
+use super::{ReadyFd, Shared};
 use crate::{SimAddress, SimQueue};
 
 /// A [`SimQueue`] whose descriptor is readable while it has an event.
 pub struct LiveQueue {
     pub(super) queue: SimQueue,
     pub(super) shared: Arc<Shared>,
-    pub(super) bell: Arc<Bell>,
+    pub(super) ready: Arc<ReadyFd>,
 }
 
 impl AsFd for LiveQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.ready.as_fd()
     }
 }
 
@@ -28,7 +28,7 @@ impl LiveQueue {
     /// Makes a call, after which this thread does for the fabric what has come due.
     fn call<R>(&mut self, call: impl FnOnce(&mut SimQueue) -> R) -> R {
         let result = call(&mut self.queue);
-        self.shared.sync(|_, world| self.bell.set(world.has_event(self.queue.id)));
+        self.shared.sync(|_, world| self.ready.set(world.has_event(self.queue.id)));
         result
     }
 }
@@ -45,7 +45,7 @@ impl Queue for LiveQueue {
     }
 
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
-        self.shared.sit_out_stall();
+        self.shared.wait_for_stall();
         self.call(|queue| queue.poll_receives(limit, out))
     }
 
@@ -54,7 +54,7 @@ impl Queue for LiveQueue {
     }
 
     fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
-        self.shared.sit_out_stall();
+        self.shared.wait_for_stall();
         self.call(|queue| queue.poll_sends(out))
     }
 

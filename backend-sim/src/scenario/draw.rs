@@ -16,7 +16,7 @@ use super::{Load, Pattern, Payload, Scenario, SecondBridge};
 use crate::{Costs, FailoverFault, Fault, Network, Networks, Profile, Rate};
 
 /// Integers only, so that a seed means the same on every machine.
-struct Dice<'a>(Entropy<'a>);
+struct Generator<'a>(Entropy<'a>);
 
 /// Random numbers whose top eight bits, which decide a choice, come from `steering` while it lasts.
 struct Entropy<'a> {
@@ -52,15 +52,19 @@ impl Scenario {
 
     /// Like [`draw`](Self::draw), but each of `bytes` makes one choice, so that a fuzzer can steer.
     pub fn steered(seed: u64, bytes: &[u8]) -> Scenario {
-        let mut dice = Dice(Entropy {
+        let mut generator = Generator(Entropy {
             steering: bytes.iter(),
             rest: Xoshiro256PlusPlus::seed_from_u64(seed ^ 0x5eed),
         });
-        let (config, networks) = (dice.config(), dice.networks());
-        let second_bridge =
-            dice.one_in(8).then(|| dice.pick(&[SecondBridge::Peers, SecondBridge::PgmOrigin]));
-        let rate = Rate::new(dice.spread(10_000_000..=100_000_000_000));
-        let loads = PerSide::from_fn(|_| (!dice.one_in(8)).then(|| dice.load(rate, second_bridge)));
+        let config = generator.config();
+        let networks = generator.networks();
+        let second_bridge = generator
+            .one_in(8)
+            .then(|| generator.pick(&[SecondBridge::Peers, SecondBridge::PgmOrigin]));
+        let rate = Rate::new(generator.spread(10_000_000..=100_000_000_000));
+        let loads = PerSide::from_fn(|_| {
+            (!generator.one_in(8)).then(|| generator.load(rate, second_bridge))
+        });
         let sizes = loads
             .0
             .iter()
@@ -68,43 +72,43 @@ impl Scenario {
             .map(|load| if let Pattern::Steady(size) = load.pattern { size } else { 300 });
         let packet_time =
             rate.time(networks[Side::Ib].wire_bytes(sizes.min().unwrap_or(300), false));
-        let duration = Duration::from_nanos(packet_time * dice.spread(300..=8000) / 1000);
+        let duration = Duration::from_nanos(packet_time * generator.spread(300..=8000) / 1000);
         let mut scenario = Scenario {
             seed,
-            profile: dice.profile(),
+            profile: generator.profile(),
             costs: Costs {
-                noise: Duration::from_nanos(dice.pick(&[0, 0, 300, 3000])),
+                noise: Duration::from_nanos(generator.pick(&[0, 0, 300, 3000])),
                 ..Costs::default()
             },
-            faults: dice.faults(duration),
-            cold_start: dice.one_in(6),
+            faults: generator.faults(duration),
+            cold_start: generator.one_in(6),
             down_at_start: PerSide::from_fn(|_| {
-                if dice.one_in(16) { dice.span(duration) } else { Duration::ZERO }
+                if generator.one_in(16) { generator.span(duration) } else { Duration::ZERO }
             }),
-            failed_start: dice.one_in(8).then(|| dice.0.random_range(0..16)),
+            failed_start: generator.one_in(8).then(|| generator.0.random_range(0..16)),
             reconfigurations: Vec::new(),
             sample_period: None,
-            wire: dice.one_in(8),
+            wire: generator.one_in(8),
             config,
             networks,
             loads,
             duration,
             second_bridge,
         };
-        scenario.config.pgm.streams = dice.spread(1..=256) as usize;
-        if dice.one_in(2) {
-            scenario.reconfigurations = dice.reloads(&scenario.config.groups, duration);
-            // Only without the faults that cost packets can it be shown that a reload costs none.
-            if dice.one_in(3) {
+        scenario.config.pgm.streams = generator.spread(1..=256) as usize;
+        if generator.one_in(2) {
+            scenario.reconfigurations = generator.reloads(&scenario.config.groups, duration);
+            // Only without faults that lose packets can it be shown that a reload loses none.
+            if generator.one_in(3) {
                 scenario.faults.retain(|(_, fault)| fault.is_harmless());
             }
         }
-        // With little room, a new group must wait for the number of one that leaves.
+        // With a small `max_groups`, a new group must wait for the number of one that leaves.
         let sizes = scenario.reconfigurations.iter().map(|(_, groups)| groups.len());
         scenario.config.max_groups =
-            sizes.fold(scenario.config.groups.len(), usize::max) + dice.pick(&[0, 0, 1, 8]);
-        if second_bridge != Some(SecondBridge::PgmOrigin) && dice.one_in(12) {
-            dice.make_failover_pair(&mut scenario);
+            sizes.fold(scenario.config.groups.len(), usize::max) + generator.pick(&[0, 0, 1, 8]);
+        if second_bridge != Some(SecondBridge::PgmOrigin) && generator.one_in(12) {
+            generator.make_failover_pair(&mut scenario);
         }
         // A port that has never been open has no interface to keep to.
         if scenario.down_at_start != PerSide::default() {
@@ -126,7 +130,7 @@ impl Scenario {
                 .chain(later)
                 .for_each(|it| it.format = MgidFormat::Port);
         }
-        // While another lane of its port receives, a lapped CQ cannot be told from a quiet one.
+        // While another lane of its port receives, a CQ overrun cannot be told from a quiet one.
         if scenario.config.lanes > 1
             && scenario.faults.iter().any(|(_, fault)| matches!(fault, Fault::Overrun(..)))
         {
@@ -136,7 +140,7 @@ impl Scenario {
     }
 }
 
-impl Dice<'_> {
+impl Generator<'_> {
     fn one_in(&mut self, count: u32) -> bool {
         self.0.random_ratio(1, count)
     }
@@ -217,16 +221,19 @@ impl Dice<'_> {
     fn vary(&mut self, group: &mut Group) {
         let [ib, roce] = Side::BOTH.map(Flow::From);
         group.flow = self.pick(&[Flow::Both, Flow::Both, Flow::Both, ib, roce]);
-        (group.format, group.port, group.traffic_class) =
-            (self.pick(MgidFormat::ALL), self.0.random(), self.pick(&[0, 106]));
+        group.format = self.pick(MgidFormat::ALL);
+        group.port = self.0.random();
+        group.traffic_class = self.pick(&[0, 106]);
         group.priority = self.pick(&[0, 3]);
     }
 
     /// A few addresses, of `first` and beyond, come, go and change, each many times.
     fn reloads(&mut self, first: &[Group], duration: Duration) -> Vec<(Duration, Vec<Group>)> {
         let all = Scenario::groups(first.len() as u16 + self.spread(1..=8) as u16);
-        let restless: Vec<_> = (0..self.spread(1..=12)).map(|_| self.pick(&all)).collect();
-        let (count, mut groups, mut at) = (self.spread(1..=16), first.to_vec(), Duration::ZERO);
+        let changing: Vec<_> = (0..self.spread(1..=12)).map(|_| self.pick(&all)).collect();
+        let count = self.spread(1..=16);
+        let mut groups = first.to_vec();
+        let mut at = Duration::ZERO;
         let reloads = (0..count).map(|_| {
             // Often right behind the last one, while its groups are still on their way in or out.
             at += if self.one_in(3) {
@@ -235,7 +242,7 @@ impl Dice<'_> {
                 duration * self.0.random_range(0..1500) / 1000 / count as u32
             };
             for _ in 0..self.pick(&[0, 1, 1, 1, 2, 3, 12]) {
-                let mut group = self.pick(&restless);
+                let mut group = self.pick(&changing);
                 let known = groups.iter().position(|it| it.address() == group.address());
                 let old = known.map(|at| groups.remove(at));
                 match self.0.random_range(0..3_u32) {
@@ -265,8 +272,8 @@ impl Dice<'_> {
         config.poll =
             self.pick(&[PollMode::Event, PollMode::Event, PollMode::Adaptive, PollMode::Busy]);
         config.spin = Duration::from_nanos(self.spread(100..=200_000));
-        (config.budget, config.batch) =
-            (self.spread(1..=512) as usize, self.spread(1..=256) as usize);
+        config.budget = self.spread(1..=512) as usize;
+        config.batch = self.spread(1..=256) as usize;
         config.buffers = Some(2 * config.lanes as u32 * self.spread(8..=1024) as u32);
         config.moderation = self.one_in(6).then(|| Moderation {
             count: self.spread(1..=64) as u16,
@@ -302,7 +309,7 @@ impl Dice<'_> {
         let count = if kinds.is_empty() { 0 } else { self.spread(1..=24) };
         let mut at = Duration::ZERO;
         let faults = (0..count).map(|_| {
-            // Often right behind the last one, to strike in the middle of its repair.
+            // Often right behind the last one, to occur in the middle of its repair.
             at = if self.one_in(3) {
                 at + Duration::from_nanos(self.spread(100..=200_000))
             } else {
@@ -315,8 +322,9 @@ impl Dice<'_> {
     }
 
     fn fault(&mut self, kind: u32, duration: Duration) -> Fault {
-        let (side, span, cq) =
-            (self.pick(&Side::BOTH), self.span(duration), self.pick(&[Cq::Receive, Cq::Send]));
+        let side = self.pick(&Side::BOTH);
+        let span = self.span(duration);
+        let cq = self.pick(&[Cq::Receive, Cq::Send]);
         let number = self.0.random_range(0..100_u32);
         match kind {
             0 => Fault::Stall(span),

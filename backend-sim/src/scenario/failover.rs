@@ -24,7 +24,7 @@ impl Failover {
     pub(super) fn tick(&mut self, fabric: &Fabric, nodes: &mut [Node]) {
         let now = fabric.now();
         self.next_tick = self.next_tick + TICK;
-        self.election.tick(now, &mut Pair { fabric, nodes });
+        self.election.tick(now, &mut Bridges { fabric, nodes });
         let is_active =
             |host: &usize| nodes[*host].control().lease_state(now) != LeaseState::Standby;
         let journal = &mut fabric.world().journal;
@@ -38,19 +38,19 @@ impl Failover {
     }
 }
 
-struct Pair<'a> {
+struct Bridges<'a> {
     fabric: &'a Fabric,
     nodes: &'a mut [Node],
 }
 
-impl Pair<'_> {
+impl Bridges<'_> {
     fn is_stalled(&self, host: usize) -> bool {
         let world = self.fabric.world();
         world.now < world.hosts[host].stall.until
     }
 }
 
-impl Hosts for Pair<'_> {
+impl Hosts for Bridges<'_> {
     fn has(&self, host: usize, fault: FailoverFault) -> bool {
         let world = self.fabric.world();
         world.failover_faults.iter().any(|it| (it.0, it.1) == (host, fault) && world.now < it.2)

@@ -91,13 +91,13 @@ pub enum Observation<'a> {
 
 /// One run. Start from the default, which is 1 ms of 4 KiB packets at line rate both ways.
 ///
-/// The bridge starts and joins. The senders send for `duration`, while the faults strike. When all
+/// The bridge starts and joins. The senders send for `duration`, while the faults occur. When all
 /// faults are over and the bridge has drained, the [`Outcome`] is taken. The healed fabric must then
 /// forward on every group within [`HEALING`](Self::HEALING), and the bridge must stop cleanly.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Scenario {
-    /// Decides everything that is left to chance.
+    /// The random seed.
     pub seed: u64,
     /// The bridge's settings. Its ports are chosen by the run, and bridging must be on.
     pub config: Config,
@@ -111,7 +111,7 @@ pub struct Scenario {
     pub loads: PerSide<Option<Load>>,
     /// How long the senders send.
     pub duration: Duration,
-    /// Faults, each with its time after the senders' start. Those of a host strike the first bridge.
+    /// Faults, each with its time after the senders' start. Those of a host apply to the first bridge.
     pub faults: Vec<(Duration, Fault)>,
     /// Reloads: at each time after the senders' start, every bridge is given these groups instead.
     ///
@@ -161,8 +161,8 @@ impl Scenario {
     /// How soon after the last fault every group must be forwarded again. A join that gets no
     /// answer takes 5 s of this, and its back-off 1 s.
     ///
-    /// A run gets a minute more after a second lapped CQ, joins that were refused for seconds or a
-    /// membership that was dropped without a word: the bridge looks into those at a slower pace.
+    /// A run gets a minute more after a second CQ overrun, joins that were refused for seconds or a
+    /// membership that was dropped silently: the bridge looks into those at a slower pace.
     pub const HEALING: Duration = Duration::from_secs(10);
 
     /// `count` two-way groups from 239.1.0.0 upwards.
@@ -172,7 +172,7 @@ impl Scenario {
             .collect()
     }
 
-    /// Runs it. Any checker's complaint ends the run and is the error.
+    /// Runs it. Any checker's violation ends the run and is the error.
     pub fn run(&self) -> Result<Outcome, Failure> {
         self.run_observed(&mut |_| {})
     }

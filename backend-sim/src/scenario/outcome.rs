@@ -1,4 +1,4 @@
-//! What a run comes to.
+//! The result of a run.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub enum Failure {
     /// The bridge refused its settings.
     #[error(transparent)]
     Start(#[from] StartError),
-    /// A checker complained, at this virtual time.
+    /// A checker found a violation, at this virtual time.
     #[error("at {0} s: {1}")]
     Violation(Time, String),
 }
@@ -112,7 +112,7 @@ pub struct Outcome {
     pub samples: Vec<Sample>,
     /// How long after the faults and the load were over every group had been forwarded again.
     pub healed_after: Duration,
-    /// The trouble that took effect in the whole run.
+    /// The faults that took effect in the whole run.
     pub hazards: Hazards,
     /// The first bridge's own counters, at the end of the whole run.
     pub stats: Arc<Stats>,
@@ -120,24 +120,25 @@ pub struct Outcome {
 
 impl DirectionOutcome {
     pub(super) fn take(world: &World, stats: &Stats, side: Side, ring: u32) -> DirectionOutcome {
-        let (books, audit) = (world.books(0, side), world.audit.as_ref());
+        let counters = world.counters(0, side);
+        let audit = world.audit.as_ref();
         DirectionOutcome {
-            offered: books.offered,
-            offered_by_group: books.groups.iter().map(|group| group.offered).collect(),
-            unreached: books.unreached,
-            ring_full: books.ring_full,
-            lost_with_queue: books.lost_with_queue + world.stranded(side),
-            echoes: books.echoes(),
+            offered: counters.offered,
+            offered_by_group: counters.groups.iter().map(|group| group.offered).collect(),
+            unreached: counters.unreached,
+            ring_full: counters.ring_full,
+            lost_with_queue: counters.lost_with_queue + world.stranded(side),
+            echoes: counters.echoes(),
             fates: stats.direction(side),
-            delivered: world.books(0, side.other()).delivered,
+            delivered: world.counters(0, side.other()).delivered,
             delivered_by_group: audit
                 .iter()
-                .flat_map(|audit| &audit.heard[0][side])
-                .map(|heard| heard.packets)
+                .flat_map(|audit| &audit.deliveries[0][side])
+                .map(|deliveries| deliveries.packets)
                 .collect(),
             latency: audit.map(|audit| Latency::of(&audit.latency[side])).unwrap_or_default(),
             ring,
-            peak_backlog: books.peak_backlog,
+            peak_backlog: counters.peak_backlog,
             final_backlog: world.backlog(side),
         }
     }

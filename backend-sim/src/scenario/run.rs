@@ -10,7 +10,7 @@ use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
-use crate::world::{AdapterId, Instant, Roster, Wire, World};
+use crate::world::{AdapterId, GroupHistory, Instant, Wire, World};
 use crate::{Fabric, Fault, Hazard, Host, Process, Rate};
 
 /// How often the observer hears of progress during the load.
@@ -62,8 +62,8 @@ impl Run<'_> {
         self.fabric.world().now
     }
 
-    fn most_targets(&self) -> usize {
-        self.fabric.world().most_targets()
+    fn max_targets(&self) -> usize {
+        self.fabric.world().max_targets()
     }
 
     fn say(&mut self, line: &str) {
@@ -100,7 +100,7 @@ impl Run<'_> {
             let mut world = self.fabric.world();
             let later = reloads(scenario).into_iter().map(|(_, groups)| groups);
             let lists: Vec<_> = [&config.groups[..]].into_iter().chain(later).collect();
-            world.begin_audit(&config, Roster::new(&lists, &scenario.networks));
+            world.begin_audit(&config, GroupHistory::new(&lists, &scenario.networks));
             world.wire = scenario.wire.then(Wire::default);
             for side in
                 Side::BOTH.into_iter().filter(|&side| !scenario.down_at_start[side].is_zero())
@@ -149,12 +149,13 @@ impl Run<'_> {
             self.fabric.world().journal.hazards.note(Hazard::FailedStart);
         }
         let mut world = self.fabric.world();
-        world.disarm_traps();
+        world.cancel_pending_faults();
         world.check_released(0);
     }
 
     fn load(&mut self) -> Result<PollingOutcome, Failure> {
-        let (scenario, began) = (self.scenario, self.now());
+        let scenario = self.scenario;
+        let began = self.now();
         self.say("the senders start");
         {
             let mut world = self.fabric.world();
@@ -175,7 +176,8 @@ impl Run<'_> {
             bridge.reloads = timed.map(|(at, groups)| (began + at, groups.to_vec())).collect();
         }
         let read = |run: &Run<'_>| {
-            let (world, bridge) = (run.fabric.world(), &run.bridges[0]);
+            let world = run.fabric.world();
+            let bridge = &run.bridges[0];
             (
                 bridge.control().stats().polling(|polling| &polling.arms),
                 world.signals(0).interrupts,
@@ -187,17 +189,18 @@ impl Run<'_> {
             self.run_until(began + scenario.duration * step / PROGRESS_STEPS, |_, _| false)?;
             (self.observer)(Observation::Progress(f64::from(step) / f64::from(PROGRESS_STEPS)));
         }
-        let (after, elapsed) = (read(self), self.now().since(began).max(Duration::from_nanos(1)));
+        let after = read(self);
+        let elapsed = self.now().since(began).max(Duration::from_nanos(1));
         let cpu_share = 1.0 - after.2.saturating_sub(before.2).div_duration_f64(elapsed);
         self.say("the senders stop");
 
         let ends = scenario.faults.iter().map(|(at, fault)| began + *at + fault.duration());
         let ends = ends.chain(scenario.reconfigurations.iter().map(|(at, _)| began + *at));
         // Reordered packets are up to 20 µs late.
-        let calm =
+        let quiet_at =
             ends.fold(self.now().max(self.ports_up()), Instant::max) + Duration::from_micros(20);
-        self.run_until(calm, |_, _| false)?;
-        self.fabric.world().disarm_traps();
+        self.run_until(quiet_at, |_, _| false)?;
+        self.fabric.world().cancel_pending_faults();
         Ok(PollingOutcome { arms: after.0 - before.0, interrupts: after.1 - before.1, cpu_share })
     }
 
@@ -220,14 +223,14 @@ impl Run<'_> {
 
     fn check_untouched(&self) -> Result<(), Failure> {
         let scenario = self.scenario;
-        let calm = !scenario.reconfigurations.is_empty()
+        let lossless = !scenario.reconfigurations.is_empty()
             && !scenario.cold_start
             && self.failover.is_none()
             && scenario.faults.iter().all(|(_, fault)| fault.is_harmless());
         for bridge in &self.bridges {
             let outcomes =
                 bridge.control().groups().map(|it| (it.group.address(), it.fates)).collect();
-            self.fabric.world().check_untouched(bridge.process.host, &outcomes, calm);
+            self.fabric.world().check_untouched(bridge.process.host, &outcomes, lossless);
         }
         self.fabric.world().verdict()
     }
@@ -243,21 +246,24 @@ impl Run<'_> {
         self.say("the fabric has healed");
         self.fabric.world().capture(false);
         self.bridges.iter_mut().for_each(|bridge| bridge.process.longest_step = Duration::ZERO);
-        let (began, targets) = (self.now(), self.most_targets());
+        let began = self.now();
+        let targets = self.max_targets();
         let hazards = self.fabric.world().journal.hazards;
         let refused_long = |(at, fault): &(Duration, Fault)| matches!(fault, Fault::RefusedJoins(_, span) if *at + *span > Duration::from_secs(5));
         let slow = hazards.count(Hazard::LappedCq) > 1
             || hazards.count(Hazard::DroppedMembership) > 0
             || self.scenario.faults.iter().any(refused_long);
         let deadline = began + Scenario::HEALING + Duration::from_secs(60 * u64::from(slow));
-        let (mut round, mut gap) = (Duration::ZERO, Duration::from_micros(2));
+        let mut round = Duration::ZERO;
+        let mut gap = Duration::from_micros(2);
         loop {
             // An odd count, so that `drop_one_in` does not always hit the same groups.
             let sending = gap * (2 * targets as u32 + 1);
             round = (round * 2).min(Duration::from_millis(200)).max(sending + gap * 50);
             let ends = self.now() + round;
             for side in Side::BOTH {
-                let (mut world, network) = (self.fabric.world(), self.scenario.networks[side]);
+                let mut world = self.fabric.world();
+                let network = self.scenario.networks[side];
                 let rate = Rate::new(
                     (f64::from(8 * network.wire_bytes(32, false)) / gap.as_secs_f64()) as u64,
                 );
@@ -297,16 +303,16 @@ impl Run<'_> {
         for bridge in &self.bridges {
             let mut world = self.fabric.world();
             world.check_released(bridge.process.host);
-            world.check_fates(bridge.process.host, bridge.control().stats());
+            world.check_outcomes(bridge.process.host, bridge.control().stats());
         }
         self.fabric.world().verdict()
     }
 
-    fn expect(&self, holds: bool, complaint: &str) -> Result<(), Failure> {
+    fn expect(&self, holds: bool, violation: &str) -> Result<(), Failure> {
         if holds {
             Ok(())
         } else {
-            Err(Failure::Violation(self.fabric.now(), complaint.to_owned()))
+            Err(Failure::Violation(self.fabric.now(), violation.to_owned()))
         }
     }
 

@@ -9,9 +9,9 @@ use ib2roce_core::verbs::{Event, GroupId, Lid, LinkLayer, Path, PortName, Qpn};
 use ib2roce_core::wire::Gid;
 use rustc_hash::FxHashMap;
 
-use super::pair::Pair;
+use super::queue_pair::QueuePair;
 use super::unicast::Unicast;
-use super::{Books, Instant, Journal};
+use super::{Counters, Instant, Journal};
 use crate::{Network, Profile};
 
 /// As on Soft-RoCE, every device counts from here, so a QPN alone identifies nobody.
@@ -35,7 +35,7 @@ impl AdapterId {
     }
 
     /// The host's other adapter.
-    pub(super) fn twin(self) -> AdapterId {
+    pub(super) fn other_side(self) -> AdapterId {
         AdapterId(self.0 ^ 1)
     }
 
@@ -58,11 +58,11 @@ pub(super) fn other_gid(mut gid: Gid) -> Gid {
     gid
 }
 
-/// A station's address on the /24 of `side`.
-pub(super) fn address_on(side: Side, station: u8) -> Ipv4Addr {
+/// A host's address on the /24 of `side`.
+pub(super) fn address_on(side: Side, host: u8) -> Ipv4Addr {
     match side {
-        Side::Ib => Ipv4Addr::new(192, 0, 2, station),
-        Side::Roce => Ipv4Addr::new(198, 51, 100, station),
+        Side::Ib => Ipv4Addr::new(192, 0, 2, host),
+        Side::Roce => Ipv4Addr::new(198, 51, 100, host),
     }
 }
 
@@ -92,11 +92,11 @@ pub(super) struct Member {
     pub(super) gid: Gid,
     pub(super) full: bool,
     pub(super) serial: u64,
-    /// Whether the fabric honours it.
+    /// Whether it is still valid.
     pub(super) live: bool,
 }
 
-/// What the port has to do with one group.
+/// The port's state for one group.
 #[derive(Default)]
 pub(super) struct GroupState {
     pub(super) members: u32,
@@ -106,7 +106,7 @@ pub(super) struct GroupState {
     pub(super) attached: Vec<(Qpn, Lid)>,
 }
 
-/// An rdma_cm id and its protection domain.
+/// An open port: an rdma_cm id and its protection domain.
 #[derive(Default)]
 pub(super) struct Opening {
     pub(super) serial: u64,
@@ -124,11 +124,11 @@ pub(super) struct Refusals {
     pub(super) full: bool,
 }
 
-/// One-off faults that wait for their moment.
+/// Faults that take effect at the next call or packet.
 #[derive(Default)]
-pub(super) struct Traps {
+pub(super) struct PendingFaults {
     pub(super) failing_sends: u32,
-    pub(super) odd_statuses: u32,
+    pub(super) unknown_statuses: u32,
     pub(super) lost_completions: u32,
     /// For receives, then for sends.
     pub(super) refusals: [Refusals; 2],
@@ -155,13 +155,13 @@ pub(super) struct Adapter {
     pub(super) paused_until: Instant,
     /// Once the interface has lost its address: when it has it again.
     pub(super) address_back: Option<Instant>,
-    /// When each of these troubles ends.
+    /// When each of these faults ends.
     pub(super) interface_down: Instant,
     pub(super) out_of_partition: Instant,
     pub(super) limited: Instant,
     pub(super) pkey_violations: u16,
     pub(super) opening: Option<Opening>,
-    pub(super) pairs: Vec<Pair>,
+    pub(super) qps: Vec<QueuePair>,
     pub(super) next_qpn: u32,
     pub(super) groups: FxHashMap<Gid, GroupState>,
     pub(super) attached_groups: u32,
@@ -171,11 +171,11 @@ pub(super) struct Adapter {
     /// Whose packet that is, or was. The queues take turns.
     pub(super) sending: Qpn,
     pub(super) out_of_buffer: u64,
-    pub(super) traps: Traps,
+    pub(super) pending: PendingFaults,
     /// Completions written and events raised, by which threads are woken.
     pub(super) completions: u64,
     pub(super) interrupts: u64,
-    pub(super) books: Books,
+    pub(super) counters: Counters,
 }
 
 impl Adapter {
@@ -201,7 +201,7 @@ impl Adapter {
             limited: Instant::default(),
             pkey_violations: 0,
             opening: None,
-            pairs: Vec::new(),
+            qps: Vec::new(),
             next_qpn: FIRST_QPN,
             groups: FxHashMap::default(),
             attached_groups: 0,
@@ -209,10 +209,10 @@ impl Adapter {
             link_free_at: Instant::NEVER,
             sending: Qpn(0),
             out_of_buffer: 0,
-            traps: Traps::default(),
+            pending: PendingFaults::default(),
             completions: 0,
             interrupts: 0,
-            books: Books::default(),
+            counters: Counters::default(),
         }
     }
 
@@ -221,24 +221,24 @@ impl Adapter {
         self.removed.is_none() && self.down.is_none()
     }
 
-    pub(super) fn pair(&self, number: Qpn) -> Option<&Pair> {
-        self.pairs.iter().find(|pair| pair.number == number)
+    pub(super) fn qp(&self, number: Qpn) -> Option<&QueuePair> {
+        self.qps.iter().find(|qp| qp.number == number)
     }
 
-    pub(super) fn pair_mut(&mut self, number: Qpn) -> Option<&mut Pair> {
-        self.pairs.iter_mut().find(|pair| pair.number == number)
+    pub(super) fn qp_mut(&mut self, number: Qpn) -> Option<&mut QueuePair> {
+        self.qps.iter_mut().find(|qp| qp.number == number)
     }
 
     pub(super) fn raise(&mut self, event: Event, journal: &mut Journal) {
         if let Some(opening) = &mut self.opening {
             opening.events.push_back(event);
-            journal.attention = true;
+            journal.wake_pending = true;
         }
     }
 
     /// Whether anything still holds the device.
     pub(super) fn is_in_use(&self) -> bool {
-        self.opening.is_some() || !self.pairs.is_empty() || self.live_addresses > 0
+        self.opening.is_some() || !self.qps.is_empty() || self.live_addresses > 0
     }
 }
 

@@ -1,4 +1,4 @@
-//! The listeners and the checkers: what a bridge did, against what really happened.
+//! The checkers: they compare a bridge's counters and sends with what the adapters saw.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use ib2roce_core::verbs::{Cq, LinkLayer, QueueState, Status};
 use ib2roce_core::{Config, Group, PerSide, Side};
 
 use super::frame::{Frame, Origin};
+use super::groups::{GroupCounters, GroupHistory, Version};
 use super::memory::Arrival;
-use super::pair::Pair;
-use super::roster::{GroupBooks, Roster, Version};
+use super::queue_pair::QueuePair;
 use super::{AdapterId, Instant, QueueId, Timer, World};
 use crate::{Hazard, Sample};
 
@@ -31,9 +31,9 @@ const PREDICTED: [DropReason; 10] = {
     ]
 };
 
-/// What went through one adapter.
+/// One adapter's packet counts.
 #[derive(Clone, Default)]
-pub(crate) struct Books {
+pub(crate) struct Counters {
     /// The senders' packets on its network, and what became of each.
     pub(crate) offered: u64,
     pub(crate) unreached: u64,
@@ -48,7 +48,7 @@ pub(crate) struct Books {
     touched: u64,
     possible_drops: [u64; PREDICTED.len()],
     /// By label, during a scenario.
-    pub(crate) groups: Vec<GroupBooks>,
+    pub(crate) groups: Vec<GroupCounters>,
     pub(crate) peak_backlog: u32,
     /// Sends that succeeded, and those of them that reached the listener.
     pub(super) sent: u64,
@@ -59,16 +59,16 @@ pub(crate) struct Books {
     pub(super) abandoned_joins: usize,
 }
 
-impl Books {
+impl Counters {
     /// Packets polled that no sender sent: echoes, and another bridge's.
     pub(crate) fn echoes(&self) -> u64 {
         self.polled - self.polled_from_senders
     }
 }
 
-/// What a listener knows of one group, as one bridge forwards it in one direction.
+/// What one bridge has delivered of one group, in one direction.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Heard {
+pub(crate) struct Delivered {
     pub(crate) packets: u64,
     last_serial: u64,
     /// When the latest packet had arrived at the bridge.
@@ -88,9 +88,9 @@ pub(crate) struct Signals {
 /// The checkers' knowledge of a scenario.
 pub(crate) struct Audit {
     config: Config,
-    pub(super) roster: Roster,
+    pub(super) group_history: GroupHistory,
     /// By host, by ingress, by group.
-    pub(crate) heard: Vec<PerSide<Vec<Heard>>>,
+    pub(crate) deliveries: Vec<PerSide<Vec<Delivered>>>,
     /// From arrival at the first bridge to departure, in nanoseconds, by ingress.
     pub(crate) latency: PerSide<Histogram<u64>>,
     /// The same for the latest packet.
@@ -101,16 +101,19 @@ pub(crate) struct Audit {
 }
 
 impl World {
-    /// Takes every host to be a bridge with `config`, whose groups are those of `roster`.
-    pub(crate) fn begin_audit(&mut self, config: &Config, roster: Roster) {
-        let groups = roster.0.len();
+    /// Takes every host to be a bridge with `config`, whose groups are those of `group_history`.
+    pub(crate) fn begin_audit(&mut self, config: &Config, group_history: GroupHistory) {
+        let groups = group_history.0.len();
         for adapter in &mut self.adapters {
-            adapter.books.groups = vec![GroupBooks::default(); groups];
+            adapter.counters.groups = vec![GroupCounters::default(); groups];
         }
         self.audit = Some(Audit {
             config: config.clone(),
-            roster,
-            heard: vec![PerSide::from_fn(|_| vec![Heard::default(); groups]); self.hosts.len()],
+            group_history,
+            deliveries: vec![
+                PerSide::from_fn(|_| vec![Delivered::default(); groups]);
+                self.hosts.len()
+            ],
             latency: PerSide::from_fn(|_| Histogram::new(3).expect("three digits are allowed")),
             last_latency: PerSide::default(),
             samples: Vec::new(),
@@ -118,8 +121,8 @@ impl World {
         });
     }
 
-    pub(crate) fn books(&self, host: usize, side: Side) -> &Books {
-        &self.adapters[AdapterId::new(host, side)].books
+    pub(crate) fn counters(&self, host: usize, side: Side) -> &Counters {
+        &self.adapters[AdapterId::new(host, side)].counters
     }
 
     /// Samples the first bridge's backlog from now on, if there is a period.
@@ -152,15 +155,14 @@ impl World {
     }
 
     pub(crate) fn backlog(&self, side: Side) -> u32 {
-        self.adapters[AdapterId::new(0, side)].pairs.iter().map(Pair::backlog).sum()
+        self.adapters[AdapterId::new(0, side)].qps.iter().map(QueuePair::backlog).sum()
     }
 
     /// The senders' packets that sit behind a completion that the first bridge will never see.
     pub(crate) fn stranded(&self, side: Side) -> u64 {
-        let pairs = self.adapters[AdapterId::new(0, side)].pairs.iter();
-        let slots = pairs.flat_map(|pair| {
-            pair.filled.iter().map(|request| &self.pools[pair.pool][request.slot])
-        });
+        let qps = self.adapters[AdapterId::new(0, side)].qps.iter();
+        let slots =
+            qps.flat_map(|qp| qp.filled.iter().map(|request| &self.pools[qp.pool][request.slot]));
         let frames = slots.filter_map(|slot| slot.arrival.as_ref()).map(|arrival| &arrival.frame);
         frames.filter(|frame| !matches!(frame.origin, Origin::Queue(_))).count() as u64
     }
@@ -195,23 +197,22 @@ impl World {
             }
             Origin::Foreign | Origin::Sender => (None, None),
         };
-        let books = &mut self.adapters[queue.adapter].books;
-        books.polled += 1;
+        let counters = &mut self.adapters[queue.adapter].counters;
+        counters.polled += 1;
         let from_sender = !matches!(frame.origin, Origin::Queue(_));
-        books.polled_from_senders += u64::from(from_sender);
-        let (touched, group) = (
-            audit.roster.0[usize::from(frame.group)].touched,
-            &mut books.groups[usize::from(frame.group)],
-        );
+        counters.polled_from_senders += u64::from(from_sender);
+        let touched = audit.group_history.0[usize::from(frame.group)].touched;
+        let group = &mut counters.groups[usize::from(frame.group)];
         group.polled += u64::from(status == Status::SUCCESS);
         group.filtered += u64::from(from_sender && reason.is_some());
         // Whether the lane knew such a group when it took the packet is a matter of timing.
         let unsure = touched && status == Status::SUCCESS;
-        books.touched += u64::from(unsure);
+        counters.touched += u64::from(unsure);
         if let Some(at) =
             reason.and_then(|reason| PREDICTED.iter().position(|&known| known == reason))
         {
-            (if unsure { &mut books.possible_drops } else { &mut books.expected_drops })[at] += 1;
+            (if unsure { &mut counters.possible_drops } else { &mut counters.expected_drops })
+                [at] += 1;
         }
         hazard.into_iter().for_each(|hazard| self.journal.hazards.note(hazard));
     }
@@ -231,21 +232,22 @@ impl World {
                 "a packet was sent twice, or not with the payload that it came with".to_owned(),
             );
         };
-        let (side, index) = (egress.side(), usize::from(original.group));
-        let heard = &mut audit.heard[egress.host()][side.other()][index];
+        let side = egress.side();
+        let index = usize::from(original.group);
+        let deliveries = &mut audit.deliveries[egress.host()][side.other()][index];
         let hop_limit = if self.networks[side].link_layer == LinkLayer::InfiniBand {
             1
         } else {
             audit.config.ttl
         };
-        let versions = &audit.roster.0[index].versions;
+        let versions = &audit.group_history.0[index].versions;
         let came = |it: &Version| original.destination == it.gids[side.other()];
         let goes = |it: &Version| frame.destination == it.gids[side];
         let marked = |it: &Version| goes(it) && frame.traffic_class == it.group.traffic_class;
         let is_roce = self.networks[side].link_layer == LinkLayer::Ethernet;
         let prioritised =
             |it: &Version| goes(it) && service_level == if is_roce { it.group.priority } else { 0 };
-        let complaint = if matches!(original.origin, Origin::Queue(_) | Origin::Marked) {
+        let violation = if matches!(original.origin, Origin::Queue(_) | Origin::Marked) {
             Some("a packet was bridged a second time")
         } else if !versions.iter().any(came) {
             Some("a packet went back to where it came from")
@@ -260,15 +262,15 @@ impl World {
         } else if !versions.iter().any(prioritised) {
             Some("a packet has the wrong priority")
         } else {
-            (*serial <= heard.last_serial).then_some("a group's packets changed their order")
+            (*serial <= deliveries.last_serial).then_some("a group's packets changed their order")
         };
-        if let Some(complaint) = complaint {
-            self.journal.violation(format!("{complaint}: group {}, to {side}", versions[0].group));
+        if let Some(violation) = violation {
+            self.journal.violation(format!("{violation}: group {}, to {side}", versions[0].group));
         }
-        heard.last_serial = *serial;
+        deliveries.last_serial = *serial;
         if carried {
-            (heard.packets, heard.last_arrival) = (heard.packets + 1, *at);
-            self.adapters[egress].books.delivered += 1;
+            (deliveries.packets, deliveries.last_arrival) = (deliveries.packets + 1, *at);
+            self.adapters[egress].counters.delivered += 1;
             if egress.host() == 0 {
                 let latency = self.now.nanos_since(*at);
                 audit.last_latency[side.other()] = latency;
@@ -282,8 +284,8 @@ impl World {
     pub(crate) fn silent_groups(&self, host: usize, since: Instant) -> Vec<(Group, Side)> {
         let Some(audit) = &self.audit else { return Vec::new() };
         let silent = |side| {
-            let entries = audit.roster.0.iter().zip(&audit.heard[host][side]);
-            let silent = entries.filter(|(_, heard)| heard.last_arrival < since);
+            let entries = audit.group_history.0.iter().zip(&audit.deliveries[host][side]);
+            let silent = entries.filter(|(_, deliveries)| deliveries.last_arrival < since);
             silent.filter_map(move |(entry, _)| Some((entry.last()?.group, side)))
         };
         let all = Side::BOTH.into_iter().flat_map(silent);
@@ -292,84 +294,92 @@ impl World {
 
     /// Whether no packet is on its way through any adapter.
     pub(crate) fn is_drained(&self) -> bool {
-        let idle = |pair: &Pair| {
-            pair.sends_outstanding() == 0 && pair.cqs[Cq::Receive as usize].entries.is_empty()
+        let idle = |qp: &QueuePair| {
+            qp.sends_outstanding() == 0 && qp.cqs[Cq::Receive as usize].entries.is_empty()
         };
-        self.adapters.iter().flat_map(|adapter| &adapter.pairs).all(idle)
+        self.adapters.iter().flat_map(|adapter| &adapter.qps).all(idle)
     }
 
-    /// Checks one queue of a worker that has found nothing to do and has no orders coming.
+    /// Checks one queue of a worker that has found nothing to do and has no commands coming.
     ///
-    /// A sleeper must be woken by whatever it waits for. Any idle worker must have posted every
+    /// A sleeping worker must be woken by whatever it waits for. Any idle worker must have posted every
     /// buffer, unless it is waiting for a send.
     pub(crate) fn check_idle(&mut self, queue: QueueId, asleep: bool) {
-        let Some(pair) = self.adapters[queue.adapter]
-            .pair(queue.number)
-            .filter(|pair| pair.state != QueueState::Failed)
+        let Some(qp) = self.adapters[queue.adapter]
+            .qp(queue.number)
+            .filter(|qp| qp.state != QueueState::Failed)
         else {
             return;
         };
-        let egress =
-            self.adapters[queue.adapter.twin()].pairs.iter().find(|other| other.pool == pair.pool);
-        let on_egress = egress.map_or(0, Pair::sends_outstanding);
+        let egress = self.adapters[queue.adapter.other_side()]
+            .qps
+            .iter()
+            .find(|other| other.pool == qp.pool);
+        let on_egress = egress.map_or(0, QueuePair::sends_outstanding);
         let will_wake = |which: Cq| {
-            let cq = &pair.cqs[which as usize];
+            let cq = &qp.cqs[which as usize];
             cq.dead || cq.raised || cq.held.is_some() || cq.armed && cq.entries.is_empty()
         };
-        let held = pair.spec.receives as usize - pair.ring.len() - pair.filled.len() - on_egress;
+        let held = qp.spec.receives as usize - qp.ring.len() - qp.filled.len() - on_egress;
         let completion_to_come = || {
-            pair.unsent.back().is_some()
-                || !pair.cqs[Cq::Send as usize].entries.is_empty()
-                || pair.cqs[Cq::Send as usize].dead
+            qp.unsent.back().is_some()
+                || !qp.cqs[Cq::Send as usize].entries.is_empty()
+                || qp.cqs[Cq::Send as usize].dead
         };
-        let complaint = if held > 0 && on_egress == 0 {
+        let violation = if held > 0 && on_egress == 0 {
             "holds buffers that it neither posts nor sends"
-        } else if pair.sends_outstanding() > 0 && !completion_to_come() {
+        } else if qp.sends_outstanding() > 0 && !completion_to_come() {
             "has left sends without a signaled one after them"
         } else if asleep && held == 0 && !will_wake(Cq::Receive) {
             "sleeps, and no packet would wake it"
-        } else if asleep && pair.sends_outstanding() > 0 && !will_wake(Cq::Send) {
+        } else if asleep && qp.sends_outstanding() > 0 && !will_wake(Cq::Send) {
             "sleeps, and no send completion would wake it"
         } else {
             return;
         };
         self.journal.violation(format!(
-            "an idle worker {complaint} (queue {} on {})",
+            "an idle worker {violation} (queue {} on {})",
             queue.number,
             queue.adapter.side()
         ));
     }
 
     /// Checks that a bridge that has stopped gave every packet one outcome, and the right one.
-    pub(crate) fn check_fates(&mut self, host: usize, stats: &Stats) {
-        let mut complaints = Vec::new();
+    pub(crate) fn check_outcomes(&mut self, host: usize, stats: &Stats) {
+        let mut violations = Vec::new();
         let [mtu_changed, started_down] = [Hazard::MtuChange, Hazard::PortDownAtStart]
             .map(|hazard| self.journal.hazards.count(hazard) > 0);
         for side in Side::BOTH {
-            let (books, egress, outcomes) =
-                (self.books(host, side), self.books(host, side.other()), stats.direction(side));
+            let counters = self.counters(host, side);
+            let egress = self.counters(host, side.other());
+            let outcomes = stats.direction(side);
             let received = stats.lanes().iter().map(|lane| lane.directions[side].received()).sum();
             let by_group =
                 (0..).map_while(|group| stats.group(ib2roce_core::verbs::GroupId(group), side));
             let mut compare = |what: &str, counted: u64, real: std::ops::RangeInclusive<u64>| {
                 if !real.contains(&counted) {
-                    complaints.push(format!("{what} on {side}: {counted}, and should be {real:?}"));
+                    violations.push(format!("{what} on {side}: {counted}, and should be {real:?}"));
                 }
             };
-            let accounted = books.unreached
-                + books.ring_full
-                + books.lost_with_queue
-                + books.polled_from_senders;
+            let accounted = counters.unreached
+                + counters.ring_full
+                + counters.lost_with_queue
+                + counters.polled_from_senders;
             compare(
                 "packets accounted for by the adapter",
                 accounted,
-                books.offered..=books.offered,
+                counters.offered..=counters.offered,
             );
-            compare("packets counted as received", received, books.polled..=books.polled);
-            compare("packets given an outcome", outcomes.total(), books.polled..=books.polled);
+            compare("packets counted as received", received, counters.polled..=counters.polled);
+            compare(
+                "packets given an outcome",
+                outcomes.total(),
+                counters.polled..=counters.polled,
+            );
             let unknown = outcomes.dropped(DropReason::UnknownGroup);
-            let groupless =
-                books.polled.saturating_sub(outcomes.dropped(DropReason::ReceiveFailed) + unknown);
+            let groupless = counters
+                .polled
+                .saturating_sub(outcomes.dropped(DropReason::ReceiveFailed) + unknown);
             compare(
                 "packets given an outcome in their group",
                 by_group.map(|group| group.total()).sum(),
@@ -385,8 +395,8 @@ impl World {
                 compare("sends over the MTU", egress.oversize_sends, 0..=0);
             }
             for (at, reason) in PREDICTED.into_iter().enumerate() {
-                let mut expected = books.expected_drops[at];
-                let most = expected + books.possible_drops[at];
+                let mut expected = counters.expected_drops[at];
+                let most = expected + counters.possible_drops[at];
                 // Until the subnet administrator has answered, a group's MTU is not known.
                 if reason == DropReason::TooBig && self.networks[side.other()].group_mtu.is_some() {
                     let unsent = outcomes.drops().filter(|(it, _)| !PREDICTED.contains(it));
@@ -399,22 +409,23 @@ impl World {
                     DropReason::TooBig | DropReason::BridgedOrigin if started_down => {
                         expected.saturating_sub(outcomes.dropped(DropReason::QueueDown))..=most
                     }
-                    DropReason::UnknownGroup | DropReason::WrongDirection => 0..=books.touched,
+                    DropReason::UnknownGroup | DropReason::WrongDirection => 0..=counters.touched,
                     _ => expected..=most,
                 };
                 compare(&format!("drops as {reason}"), outcomes.dropped(reason), allowed);
             }
         }
-        complaints.into_iter().for_each(|complaint| self.journal.violation(complaint));
+        violations.into_iter().for_each(|violation| self.journal.violation(violation));
     }
 
     /// Checks that a bridge has left its groups and holds nothing of its devices.
     pub(crate) fn check_released(&mut self, host: usize) {
         for side in Side::BOTH {
             let adapter = &self.adapters[AdapterId::new(host, side)];
-            if adapter.is_in_use() || adapter.books.abandoned_joins > 0 {
-                let (open, queues, joins) =
-                    (adapter.opening.is_some(), adapter.pairs.len(), adapter.books.abandoned_joins);
+            if adapter.is_in_use() || adapter.counters.abandoned_joins > 0 {
+                let open = adapter.opening.is_some();
+                let queues = adapter.qps.len();
+                let joins = adapter.counters.abandoned_joins;
                 let left = format!(
                     "open: {open}, queues: {queues}, addresses: {}, joins: {joins}, \
                      unicast endpoints: {:?}",

@@ -22,7 +22,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// An entry whose other fields mean nothing, and are set to mislead.
+    /// An error CQE. Its undefined fields hold junk, to catch code that reads them.
     pub(super) fn bare(id: u64, status: Status, at: Instant) -> Entry {
         Entry { id, status, at, length: 1040, source: Qpn(0xdead), immediate: None }
     }
@@ -40,9 +40,9 @@ pub(super) struct CompletionQueue {
     pub(super) armed: bool,
     /// An event waits to be taken.
     pub(super) raised: bool,
-    /// While moderation holds an event back: the completions so far, and when it gives in.
+    /// While moderation holds an event back: the completions so far, and when its period ends.
     pub(super) held: Option<(u16, Instant)>,
-    /// It has overrun, and looks empty for good.
+    /// It has overrun, and looks empty from now on.
     pub(super) dead: bool,
 }
 
@@ -64,32 +64,33 @@ impl World {
     pub(super) fn complete(&mut self, queue: QueueId, which: Cq, entry: Entry) {
         let adapter = &mut self.adapters[queue.adapter];
         adapter.completions += 1;
-        let Some(pair) = adapter.pair_mut(queue.number) else { return };
-        let cq = &mut pair.cqs[which as usize];
+        let Some(qp) = adapter.qp_mut(queue.number) else { return };
+        let cq = &mut qp.cqs[which as usize];
         if cq.dead {
             return;
         }
         if cq.entries.len() == cq.capacity {
             let capacity = cq.capacity;
-            return self.overfill(queue, which, capacity);
+            return self.overflow(queue, which, capacity);
         }
         cq.entries.push_back(entry);
-        self.journal.attention = true;
+        self.journal.wake_pending = true;
         if cq.armed {
             self.notify(queue, which);
         }
     }
 
     #[cold]
-    fn overfill(&mut self, queue: QueueId, which: Cq, capacity: usize) {
+    fn overflow(&mut self, queue: QueueId, which: Cq, capacity: usize) {
         self.journal.violation(format!("the {which:?} CQ overran its {capacity} entries"));
         self.overrun(queue, which);
     }
 
     /// An armed CQ has a new entry.
     fn notify(&mut self, queue: QueueId, which: Cq) {
-        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
-        let (cq, spec) = (&mut pair.cqs[which as usize], &pair.spec);
+        let Some(qp) = self.adapters[queue.adapter].qp_mut(queue.number) else { return };
+        let cq = &mut qp.cqs[which as usize];
+        let spec = &qp.spec;
         if which == Cq::Receive && spec.features.has(Feature::Moderation) {
             let until = self.now + Duration::from_micros(spec.moderation.micros.into());
             let (count, _) = cq.held.get_or_insert((0, until));
@@ -105,29 +106,30 @@ impl World {
 
     pub(super) fn end_moderation(&mut self, queue: QueueId, which: Cq) {
         let now = self.now;
-        if self.pair(queue).is_some_and(|pair| {
-            pair.cqs[which as usize].held.is_some_and(|(_, until)| until <= now)
-        }) {
+        if self
+            .qp(queue)
+            .is_some_and(|qp| qp.cqs[which as usize].held.is_some_and(|(_, until)| until <= now))
+        {
             self.fire(queue, which);
         }
     }
 
     fn fire(&mut self, queue: QueueId, which: Cq) {
-        let Some(cq) = self.pair(queue).map(|pair| &mut pair.cqs[which as usize]) else { return };
+        let Some(cq) = self.qp(queue).map(|qp| &mut qp.cqs[which as usize]) else { return };
         (cq.armed, cq.raised, cq.held) = (false, true, None);
         self.adapters[queue.adapter].interrupts += 1;
-        self.journal.attention = true;
+        self.journal.wake_pending = true;
     }
 
-    /// An ordinary CQ fails with an event. One that ignores overruns has been lapped: its entries
+    /// An ordinary CQ fails with an event. One that ignores overruns wraps around: its entries
     /// have the wrong parity, and the receives that they stand for are used up.
     pub(super) fn overrun(&mut self, queue: QueueId, which: Cq) {
-        let Some(pair) = self.pair(queue) else { return };
-        let cq = &mut pair.cqs[which as usize];
+        let Some(qp) = self.qp(queue) else { return };
+        let cq = &mut qp.cqs[which as usize];
         cq.entries.clear();
         cq.dead = true;
-        if pair.spec.features.has(Feature::IgnoreOverrun) {
-            while which == Cq::Receive && pair.take_receive().is_some() {}
+        if qp.spec.features.has(Feature::IgnoreOverrun) {
+            while which == Cq::Receive && qp.take_receive().is_some() {}
             return self.journal.hazards.note(Hazard::LappedCq);
         }
         self.journal.hazards.note(Hazard::CqError);
@@ -143,8 +145,9 @@ impl World {
 
     pub(crate) fn arm(&mut self, queue: QueueId, which: Cq) {
         let profile = &self.adapters[queue.adapter].profile;
-        let (ignores_early, fires) = (profile.ignores_early_arming, profile.fires_on_arming);
-        let Some(cq) = self.pair(queue).map(|pair| &mut pair.cqs[which as usize]) else { return };
+        let ignores_early = profile.ignores_early_arming;
+        let fires = profile.fires_on_arming;
+        let Some(cq) = self.qp(queue).map(|qp| &mut qp.cqs[which as usize]) else { return };
         if cq.raised && ignores_early {
             return;
         }
@@ -165,13 +168,13 @@ impl World {
     pub(crate) fn has_event(&self, queue: QueueId) -> bool {
         self.check_channel(queue).is_err()
             || self.adapters[queue.adapter]
-                .pair(queue.number)
-                .is_some_and(|pair| pair.cqs.iter().any(|cq| cq.raised))
+                .qp(queue.number)
+                .is_some_and(|qp| qp.cqs.iter().any(|cq| cq.raised))
     }
 
     pub(crate) fn take_events(&mut self, queue: QueueId) -> Fired {
-        let Some(pair) = self.pair(queue) else { return Fired::default() };
-        let [receive, send] = pair.cqs.each_mut().map(|cq| std::mem::take(&mut cq.raised));
+        let Some(qp) = self.qp(queue) else { return Fired::default() };
+        let [receive, send] = qp.cqs.each_mut().map(|cq| std::mem::take(&mut cq.raised));
         Fired { receive, send }
     }
 }

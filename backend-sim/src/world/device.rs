@@ -9,7 +9,7 @@ use ib2roce_core::verbs::{
 
 use super::adapter::{AddressRecord, Opening};
 use super::frame::Origin;
-use super::pair::Pair;
+use super::queue_pair::QueuePair;
 use super::{AdapterId, QueueId, World};
 use crate::Hazard;
 
@@ -56,7 +56,8 @@ impl World {
         self.attempt(host, CALL)?;
         let mut ids = Side::BOTH.into_iter().map(|side| AdapterId::new(host, side));
         let id = ids.find(|id| id.address() == address).ok_or(os(CALL, Errno::NO_ADDRESS))?;
-        let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
+        let serial = self.next_serial();
+        let adapter = &mut self.adapters[id];
         if adapter.removed.is_some() {
             Err(os(CALL, Errno::NO_DEVICE))
         } else if adapter.port != *port {
@@ -71,17 +72,17 @@ impl World {
 
     pub(crate) fn close(&mut self, id: AdapterId) {
         let adapter = &mut self.adapters[id];
-        if self.audit.is_some() && (!adapter.pairs.is_empty() || adapter.live_addresses > 0) {
+        if self.audit.is_some() && (!adapter.qps.is_empty() || adapter.live_addresses > 0) {
             self.journal
                 .violation("a bridge closed a port before its queues and addresses".to_owned());
         }
         adapter.live_members().into_iter().for_each(|group| _ = adapter.void(group));
-        adapter.books.abandoned_joins +=
+        adapter.counters.abandoned_joins +=
             adapter.opening.take().map_or(0, |opening| opening.members.len());
     }
 
     pub(crate) fn completion_vectors(&self, id: AdapterId) -> Vec<u32> {
-        self.adapters[id].pairs.iter().map(|pair| pair.spec.completion_vector).collect()
+        self.adapters[id].qps.iter().map(|qp| qp.spec.completion_vector).collect()
     }
 
     pub(crate) fn out_of_buffer(&self, id: AdapterId) -> Option<u64> {
@@ -99,7 +100,7 @@ impl World {
         if self.adapters[id].opening.as_ref().ok_or(CLOSED)?.pools.contains(&pool) {
             return Ok(());
         }
-        let openings = [id, id.twin()].map(|id| &self.adapters[id].opening);
+        let openings = [id, id.other_side()].map(|id| &self.adapters[id].opening);
         let pools =
             openings.into_iter().flatten().flat_map(|opening| &opening.pools).chain([&pool]);
         let bytes: usize = pools.map(|&pool| self.pools[pool].len() * Buffer::STRIDE).sum();
@@ -160,7 +161,7 @@ impl World {
         }
         let number = Qpn(adapter.next_qpn);
         adapter.next_qpn += 1;
-        adapter.pairs.push(Pair::new(number, spec, pool, adapter.partition, profile));
+        adapter.qps.push(QueuePair::new(number, spec, pool, adapter.partition, profile));
         Ok((QueueId { adapter: id, number }, adapter.opening.as_ref().ok_or(CLOSED)?.serial))
     }
 
@@ -177,8 +178,7 @@ impl World {
             return Err(os(CALL, Errno::INVALID));
         }
         let adapter = &mut self.adapters[queue.adapter];
-        let pair =
-            adapter.pairs.iter_mut().find(|pair| pair.number == queue.number).ok_or(DROPPED)?;
+        let qp = adapter.qps.iter_mut().find(|qp| qp.number == queue.number).ok_or(DROPPED)?;
         let attached = &mut adapter.groups.entry(path.gid).or_default().attached;
         if attached.is_empty() && adapter.attached_groups == adapter.profile.groups {
             return Err(os(CALL, Errno::NO_MEMORY));
@@ -186,7 +186,7 @@ impl World {
         if !attached.contains(&(queue.number, path.lid)) {
             adapter.attached_groups += u32::from(attached.is_empty());
             attached.push((queue.number, path.lid));
-            pair.attachments += 1;
+            qp.attachments += 1;
         }
         Ok(())
     }
@@ -195,30 +195,29 @@ impl World {
         const CALL: &str = "ibv_detach_mcast";
         self.attempt_on(queue.adapter, CALL)?;
         let adapter = &mut self.adapters[queue.adapter];
-        let pair =
-            adapter.pairs.iter_mut().find(|pair| pair.number == queue.number).ok_or(DROPPED)?;
+        let qp = adapter.qps.iter_mut().find(|qp| qp.number == queue.number).ok_or(DROPPED)?;
         let attached =
             &mut adapter.groups.get_mut(&path.gid).ok_or(os(CALL, Errno::INVALID))?.attached;
         let at = attached.iter().position(|&entry| entry == (queue.number, path.lid));
         attached.remove(at.ok_or(os(CALL, Errno::INVALID))?);
         adapter.attached_groups -= u32::from(attached.is_empty());
-        pair.attachments -= 1;
+        qp.attachments -= 1;
         Ok(())
     }
 
     pub(crate) fn queue_state(&mut self, queue: QueueId) -> Result<QueueState, VerbsError> {
         self.attempt_on(queue.adapter, "ibv_query_qp")?;
-        Ok(self.pair(queue).ok_or(DROPPED)?.state)
+        Ok(self.qp(queue).ok_or(DROPPED)?.state)
     }
 
     pub(crate) fn resume_sends(&mut self, queue: QueueId) -> Result<(), VerbsError> {
         const CALL: &str = "ibv_modify_qp";
         self.attempt_on(queue.adapter, CALL)?;
-        let pair = self.pair(queue).ok_or(DROPPED)?;
-        if pair.state == QueueState::Failed {
+        let qp = self.qp(queue).ok_or(DROPPED)?;
+        if qp.state == QueueState::Failed {
             return Err(os(CALL, Errno::INVALID));
         }
-        pair.state = QueueState::Ready;
+        qp.state = QueueState::Ready;
         self.start_transmission(queue.adapter);
         Ok(())
     }
@@ -227,7 +226,7 @@ impl World {
         const CALL: &str = "ibv_destroy_qp";
         self.attempt(queue.adapter.host(), CALL)?;
         let adapter = &self.adapters[queue.adapter];
-        if adapter.pair(queue.number).ok_or(DROPPED)?.attachments > 0 && adapter.removed.is_none() {
+        if adapter.qp(queue.number).ok_or(DROPPED)?.attachments > 0 && adapter.removed.is_none() {
             return Err(os(CALL, Errno::BUSY));
         }
         self.remove_queue(queue);
@@ -237,10 +236,11 @@ impl World {
     /// Takes the queue away with its attachments, its unread events and its unpolled completions.
     pub(crate) fn remove_queue(&mut self, queue: QueueId) {
         let adapter = &mut self.adapters[queue.adapter];
-        let Some(at) = adapter.pairs.iter().position(|pair| pair.number == queue.number) else {
+        let Some(at) = adapter.qps.iter().position(|qp| qp.number == queue.number) else {
             return;
         };
-        let (pair, books) = (adapter.pairs.remove(at), &mut adapter.books);
+        let qp = adapter.qps.remove(at);
+        let counters = &mut adapter.counters;
         for group in adapter.groups.values_mut().filter(|group| !group.attached.is_empty()) {
             group.attached.retain(|&(number, _)| number != queue.number);
             adapter.attached_groups -= u32::from(group.attached.is_empty());
@@ -250,14 +250,14 @@ impl World {
                 |event| !matches!(*event, Event::QueueFailed(number, _) if number == queue.number),
             );
         }
-        let slots = &mut self.pools[pair.pool];
-        for request in pair.ring.iter().chain(&pair.filled) {
+        let slots = &mut self.pools[qp.pool];
+        for request in qp.ring.iter().chain(&qp.filled) {
             slots[request.slot].posted = false;
             let lost = slots[request.slot].arrival.take();
-            books.lost_with_queue +=
+            counters.lost_with_queue +=
                 u64::from(lost.is_some_and(|lost| !matches!(lost.frame.origin, Origin::Queue(_))));
         }
-        pair.unsent.iter().chain(&pair.done).for_each(|request| slots[request.slot].posted = false);
+        qp.unsent.iter().chain(&qp.done).for_each(|request| slots[request.slot].posted = false);
     }
 
     /// Returns the handle, and the opening that it belongs to.

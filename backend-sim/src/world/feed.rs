@@ -13,22 +13,22 @@ use ib2roce_core::{Group, Side};
 use super::adapter::{FIRST_QPN, address_on, gid_of};
 use super::frame::{Frame, Origin};
 use super::head::Head;
-use super::traffic::STATION;
+use super::traffic::SENDER_HOST;
 use super::{AdapterId, Instant, World};
 
 /// The other bridge's place on both networks.
 const PEER: u8 = 2;
 /// A group's first packet waits this long, so that the bridge has its route on the other side too.
-const HEAD_START: Duration = Duration::from_millis(100);
+const START_DELAY: Duration = Duration::from_millis(100);
 /// A stream whose group comes back within this time carries on where it stopped.
-const MEMORY: Duration = Duration::from_secs(60);
+const STREAM_RETENTION: Duration = Duration::from_secs(60);
 const SPM_PERIOD: Duration = Duration::from_secs(1);
 const ODATA_HEADERS: u16 = 24;
 
 struct Stream {
     gid: Gid,
     /// The same group on the other network.
-    twin: Option<Gid>,
+    peer_gid: Option<Gid>,
     /// With the sender's address it makes the TSI.
     number: u32,
     /// Of the next ODATA, and of the next SPM.
@@ -43,7 +43,7 @@ pub(crate) struct Feed {
     side: Side,
     /// Those that are sent, and those that wait for their start or for their group's return.
     active: Vec<Stream>,
-    resting: Vec<Stream>,
+    inactive: Vec<Stream>,
     /// Whose turn it is.
     turn: usize,
     opened: u32,
@@ -53,8 +53,9 @@ pub(crate) struct Feed {
 
 impl Feed {
     pub(crate) fn new(side: Side) -> Feed {
-        let (active, resting) = (Vec::new(), Vec::new());
-        Feed { side, active, resting, turn: 0, opened: 0, peer_until: Instant::default() }
+        let active = Vec::new();
+        let inactive = Vec::new();
+        Feed { side, active, inactive, turn: 0, opened: 0, peer_until: Instant::default() }
     }
 
     /// The other bridge's address on the network of `side`.
@@ -68,15 +69,17 @@ impl Feed {
 
     /// Follows the bridge's groups. Returns whether a stream is about to start.
     pub(crate) fn follow(&mut self, world: &World) -> bool {
-        let (id, now) = (AdapterId::new(0, self.side), world.now);
-        let (adapter, other) = (&world.adapters[id], &world.adapters[id.twin()]);
-        // A sender knows nothing of the bridge's troubles: what it sends meanwhile is a gap.
-        if !adapter.is_up() || now < world.weather[self.side].manager_away {
+        let id = AdapterId::new(0, self.side);
+        let now = world.now;
+        let adapter = &world.adapters[id];
+        let other = &world.adapters[id.other_side()];
+        // A sender knows nothing of the bridge's faults: what it sends meanwhile is a gap.
+        if !adapter.is_up() || now < world.network_state[self.side].manager_away {
             return false;
         }
-        let streams = self.active.drain(..).chain(self.resting.drain(..));
+        let streams = self.active.drain(..).chain(self.inactive.drain(..));
         let mut known: BTreeMap<_, _> = streams.map(|stream| (stream.gid, stream)).collect();
-        let twin = |group: &GroupId| Some(other.opening.as_ref()?.members.get(group)?.gid);
+        let peer_gid = |group: &GroupId| Some(other.opening.as_ref()?.members.get(group)?.gid);
         let mut starting = false;
         for (group, member) in adapter.opening.iter().flat_map(|opening| &opening.members) {
             if adapter.groups.get(&member.gid).is_none_or(|state| state.attached.is_empty()) {
@@ -86,12 +89,12 @@ impl Feed {
                 self.opened = self.opened.wrapping_add(1);
                 Stream::new(member.gid, self.opened, now)
             });
-            (stream.twin, stream.last_heard) = (twin(group), now);
+            (stream.peer_gid, stream.last_heard) = (peer_gid(group), now);
             starting |= now < stream.starts;
-            if now < stream.starts { &mut self.resting } else { &mut self.active }.push(stream);
+            if now < stream.starts { &mut self.inactive } else { &mut self.active }.push(stream);
         }
-        let gone = known.into_values().filter(|stream| now < stream.last_heard + MEMORY);
-        self.resting.extend(gone.map(|stream| Stream { starts: now + HEAD_START, ..stream }));
+        let gone = known.into_values().filter(|stream| now < stream.last_heard + STREAM_RETENTION);
+        self.inactive.extend(gone.map(|stream| Stream { starts: now + START_DELAY, ..stream }));
         starting
     }
 
@@ -117,11 +120,11 @@ impl Feed {
                 let mut head = stream.header(self.side, Kind::Spm, 0);
                 let (data, own) = stream.sequences;
                 // Its own number, an empty window, IPv4 and the path.
-                let path = address_on(self.side, STATION).to_bits();
+                let path = address_on(self.side, SENDER_HOST).to_bits();
                 let body = [own, data, data.wrapping_sub(1), 1 << 16, path];
                 body.into_iter().for_each(|field| head.put_u32(field));
-                (stream.sequences.1, stream.next_spm) =
-                    (own.wrapping_add(1), world.now + SPM_PERIOD);
+                stream.sequences.1 = own.wrapping_add(1);
+                stream.next_spm = world.now + SPM_PERIOD;
                 let length = head.len() as u16;
                 self.send(world, at, head, length);
                 most -= 1;
@@ -134,36 +137,37 @@ impl Feed {
     fn send(&self, world: &mut World, stream: usize, mut head: Vec<u8>, length: u16) {
         // The data is zeroes, which add nothing to the sum.
         pgm::set_checksum(&mut head);
-        let (stream, head) = (&self.active[stream], Head::from(&head[..]));
-        let frame = |world: &World, side, station, destination, head| {
+        let stream = &self.active[stream];
+        let head = Head::from(&head[..]);
+        let frame = |world: &World, side, host, destination, head| {
             let link_layer = world.networks[side].link_layer;
             let usual = if link_layer == LinkLayer::InfiniBand { 0 } else { 64 };
             Frame {
-                source: gid_of(link_layer, address_on(side, station)),
+                source: gid_of(link_layer, address_on(side, host)),
                 source_qpn: Qpn(FIRST_QPN),
                 destination,
-                hop_limit: if station == PEER { BRIDGED_HOP_LIMIT } else { usual },
+                hop_limit: if host == PEER { BRIDGED_HOP_LIMIT } else { usual },
                 traffic_class: 0,
                 immediate: None,
                 head,
                 length,
-                origin: if station == PEER { Origin::Marked } else { Origin::Sender },
+                origin: if host == PEER { Origin::Marked } else { Origin::Sender },
                 group: 0,
             }
         };
-        if let Some(twin) = stream.twin.filter(|_| world.now < self.peer_until) {
+        if let Some(peer_gid) = stream.peer_gid.filter(|_| world.now < self.peer_until) {
             let other = self.side.other();
-            world.offer(other, &frame(world, other, PEER, twin, head.clone()), None);
+            world.offer(other, &frame(world, other, PEER, peer_gid, head.clone()), None);
         }
-        world.offer(self.side, &frame(world, self.side, STATION, stream.gid, head), None);
+        world.offer(self.side, &frame(world, self.side, SENDER_HOST, stream.gid, head), None);
     }
 }
 
 impl Stream {
     fn new(gid: Gid, number: u32, now: Instant) -> Stream {
-        let starts = now + HEAD_START;
+        let starts = now + START_DELAY;
         let sequences = (1, 1);
-        Stream { gid, twin: None, number, sequences, starts, last_heard: now, next_spm: starts }
+        Stream { gid, peer_gid: None, number, sequences, starts, last_heard: now, next_spm: starts }
     }
 
     /// PGM's common header. The GSI starts with the sender's address.
@@ -172,7 +176,7 @@ impl Stream {
         head.put_u16(self.number as u16);
         head.put_u16(Group::DEFAULT_PORT);
         head.put_slice(&[kind as u8, 0, 0, 0]);
-        head.put_slice(&address_on(side, STATION).octets());
+        head.put_slice(&address_on(side, SENDER_HOST).octets());
         head.put_u16((self.number >> 16) as u16);
         head.put_u16(data);
         head

@@ -1,4 +1,4 @@
-//! The part of a payload that is worth storing.
+//! The stored part of a payload.
 
 use std::sync::Arc;
 

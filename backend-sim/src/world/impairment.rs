@@ -4,8 +4,8 @@ use ib2roce_core::Side;
 use rand::RngExt;
 
 use super::frame::Frame;
-use super::packets::Deaf;
-use super::{Instant, Span, Timer, Weather, World};
+use super::packets::LoopbackBlock;
+use super::{Instant, NetworkState, Span, Timer, World};
 use crate::Hazard;
 
 /// What a network does to one packet.
@@ -21,17 +21,17 @@ pub(super) enum Impairment {
 
 impl World {
     /// Sends a multicast packet over the network of `side`, subject to that network's faults.
-    pub(super) fn offer(&mut self, side: Side, frame: &Frame, deaf: Option<Deaf>) {
+    pub(super) fn offer(&mut self, side: Side, frame: &Frame, block: Option<LoopbackBlock>) {
         match self.impair(side) {
             Impairment::Lost => {}
             Impairment::Delayed(delay) => {
-                self.schedule(self.now + delay, Timer::Delayed(side, frame.clone(), deaf));
+                self.schedule(self.now + delay, Timer::Delayed(side, frame.clone(), block));
             }
             Impairment::Arrives { duplicated, damage } => {
                 if duplicated {
-                    self.broadcast(side, frame, deaf, None);
+                    self.broadcast(side, frame, block, None);
                 }
-                self.broadcast(side, frame, deaf, damage);
+                self.broadcast(side, frame, block, damage);
             }
         }
     }
@@ -39,7 +39,8 @@ impl World {
     /// Draws what happens to the next packet on the network of `side`.
     #[inline]
     pub(super) fn impair(&mut self, side: Side) -> Impairment {
-        let Weather { loss, reordering, duplication, corruption, .. } = self.weather[side];
+        let NetworkState { loss, reordering, duplication, corruption, .. } =
+            self.network_state[side];
         let mut hits = |until: Instant, hazard| {
             let hit = self.now < until && self.rng.random_ratio(1, 10);
             hit.then(|| self.journal.hazards.note(hazard)).is_some()

@@ -6,15 +6,16 @@ use ib2roce_core::Side;
 use ib2roce_core::verbs::{Cq, Event, Feature, GroupId, PortChange};
 use ib2roce_core::wire::Gid;
 
-use super::adapter::{Refusals, Traps, other_gid};
+use super::adapter::{PendingFaults, Refusals, other_gid};
 use super::{AdapterId, Instant, QueueId, Timer, World};
 use crate::{Fault, Hazard};
 
 impl World {
     pub(crate) fn inject(&mut self, host: usize, fault: Fault) {
-        let (on, until) = (|side| AdapterId::new(host, side), self.now + fault.duration());
+        let on = |side| AdapterId::new(host, side);
+        let until = self.now + fault.duration();
         let extend = |end: &mut Instant| *end = until.max(*end);
-        self.journal.attention = true;
+        self.journal.wake_pending = true;
         match fault {
             Fault::Stall(_) => {
                 let stall = &mut self.hosts[host].stall;
@@ -50,28 +51,28 @@ impl World {
             }
             Fault::RefusedJoins(pick, _) => {
                 let gid = self.forget_one(on(Side::Ib), pick);
-                self.weather[Side::Ib].refused.extend(gid.map(|gid| (gid, until)));
+                self.network_state[Side::Ib].refused.extend(gid.map(|gid| (gid, until)));
             }
             Fault::TimedOutJoins(pick, _) => {
-                extend(&mut self.weather[Side::Ib].joins_time_out);
+                extend(&mut self.network_state[Side::Ib].joins_time_out);
                 self.forget_one(on(Side::Ib), pick);
             }
             Fault::LostJoins(pick, _) => {
-                extend(&mut self.weather[Side::Ib].joins_vanish);
+                extend(&mut self.network_state[Side::Ib].joins_vanish);
                 self.forget_one(on(Side::Ib), pick);
             }
-            Fault::SendError(side) => self.adapters[on(side)].traps.failing_sends += 1,
+            Fault::SendError(side) => self.adapters[on(side)].pending.failing_sends += 1,
             Fault::QueueError(side, pick) => self.break_queue(on(side), pick, None),
             Fault::Overrun(side, pick, cq) => self.break_queue(on(side), pick, Some(cq)),
             Fault::RefusedPosts(side, cq, left) => {
-                self.adapters[on(side)].traps.refusals[cq as usize] =
+                self.adapters[on(side)].pending.refusals[cq as usize] =
                     Refusals { left, full: left % 2 == 1 }
             }
             Fault::UnknownEvent(side) => {
                 self.announce(on(side), Event::Unknown(99), Hazard::UnknownEvent)
             }
-            Fault::LostCompletion(side) => self.adapters[on(side)].traps.lost_completions += 1,
-            Fault::UnknownStatus(side) => self.adapters[on(side)].traps.odd_statuses += 1,
+            Fault::LostCompletion(side) => self.adapters[on(side)].pending.lost_completions += 1,
+            Fault::UnknownStatus(side) => self.adapters[on(side)].pending.unknown_statuses += 1,
             Fault::DeviceRemoval(side, _) => {
                 extend(self.adapters[on(side)].removed.get_or_insert(until));
                 self.adapters[on(side)].interrupts += 1;
@@ -83,10 +84,10 @@ impl World {
                 self.schedule(until, Timer::Recover(on(side)));
                 self.journal.hazards.note(Hazard::Pause);
             }
-            Fault::Loss(side, _) => extend(&mut self.weather[side].loss),
-            Fault::Corruption(side, _) => extend(&mut self.weather[side].corruption),
-            Fault::Duplication(side, _) => extend(&mut self.weather[side].duplication),
-            Fault::Reordering(side, _) => extend(&mut self.weather[side].reordering),
+            Fault::Loss(side, _) => extend(&mut self.network_state[side].loss),
+            Fault::Corruption(side, _) => extend(&mut self.network_state[side].corruption),
+            Fault::Duplication(side, _) => extend(&mut self.network_state[side].duplication),
+            Fault::Reordering(side, _) => extend(&mut self.network_state[side].reordering),
             Fault::FailedCall(after) => self.hosts[host].calls_to_failure = Some(after),
             Fault::BondMove(side) => self.move_bond(on(side)),
             Fault::InterfaceRename(side) => {
@@ -114,7 +115,7 @@ impl World {
                 adapter.raise(Event::Port(PortChange::Partition), &mut self.journal);
             }
             Fault::ManagerEnd(_) => {
-                extend(&mut self.weather[Side::Ib].manager_ended);
+                extend(&mut self.network_state[Side::Ib].manager_ended);
                 self.schedule(until, Timer::ManagerStart);
             }
             Fault::DroppedMembership(pick) => {
@@ -136,7 +137,8 @@ impl World {
 
     /// The adapter stands for the bond's active device. What was made on the other one is cut off.
     fn move_bond(&mut self, id: AdapterId) {
-        let (infiniband, adapter) = (self.is_infiniband(id), &mut self.adapters[id]);
+        let infiniband = self.is_infiniband(id);
+        let adapter = &mut self.adapters[id];
         let idle = adapter.idle_port.get_or_insert_with(|| id.other_port());
         std::mem::swap(idle, &mut adapter.port);
         if infiniband {
@@ -149,14 +151,14 @@ impl World {
     }
 
     pub(super) fn start_manager(&mut self) {
-        if self.now >= self.weather[Side::Ib].manager_ended {
+        if self.now >= self.network_state[Side::Ib].manager_ended {
             self.replace_manager(self.now, Hazard::ManagerEnd);
         }
     }
 
     /// Takes away the faults that are still waiting for a call or a packet.
-    pub(crate) fn disarm_traps(&mut self) {
-        self.adapters.iter_mut().for_each(|adapter| adapter.traps = Traps::default());
+    pub(crate) fn cancel_pending_faults(&mut self) {
+        self.adapters.iter_mut().for_each(|adapter| adapter.pending = PendingFaults::default());
         self.hosts.iter_mut().for_each(|host| host.calls_to_failure = None);
     }
 
@@ -176,9 +178,9 @@ impl World {
             self.forget_all(id);
             self.announce(id, Event::Port(PortChange::Reregister), hazard);
         }
-        let weather = &mut self.weather[Side::Ib];
-        weather.manager_away = weather.manager_away.max(back);
-        weather.mlids.clear();
+        let network_state = &mut self.network_state[Side::Ib];
+        network_state.manager_away = network_state.manager_away.max(back);
+        network_state.mlids.clear();
     }
 
     fn pick_member(&self, id: AdapterId, pick: usize) -> Option<GroupId> {
@@ -196,13 +198,14 @@ impl World {
     }
 
     pub(crate) fn take_link_down(&mut self, id: AdapterId, span: Duration, hazard: Hazard) {
-        let (until, adapter) = (self.now + span, &mut self.adapters[id]);
+        let until = self.now + span;
+        let adapter = &mut self.adapters[id];
         adapter.down = adapter.down.max(Some(until));
         if adapter.profile.link_loss_fails_queues {
             adapter.fail_unicast(&mut self.journal);
         }
-        let doomed = adapter.pairs.iter().filter(|_| adapter.profile.link_loss_fails_queues);
-        for number in doomed.map(|pair| pair.number).collect::<Vec<_>>() {
+        let failing = adapter.qps.iter().filter(|_| adapter.profile.link_loss_fails_queues);
+        for number in failing.map(|qp| qp.number).collect::<Vec<_>>() {
             self.fail_queue(QueueId { adapter: id, number }, false);
         }
         self.forget_all(id);
@@ -221,13 +224,13 @@ impl World {
     }
 
     fn break_queue(&mut self, id: AdapterId, pick: usize, overrun: Option<Cq>) {
-        let mut pairs: Vec<_> = self.adapters[id].pairs.iter().collect();
-        pairs.sort_by_key(|pair| pair.pool);
-        let Some(pair) = pairs.get(pick % pairs.len().max(1)) else { return };
-        let queue = QueueId { adapter: id, number: pair.number };
+        let mut qps: Vec<_> = self.adapters[id].qps.iter().collect();
+        qps.sort_by_key(|qp| qp.pool);
+        let Some(qp) = qps.get(pick % qps.len().max(1)) else { return };
+        let queue = QueueId { adapter: id, number: qp.number };
         match overrun {
-            // A lapped send CQ could not be told from a paused link. Only its size prevents that.
-            Some(Cq::Send) if pair.spec.features.has(Feature::IgnoreOverrun) => {}
+            // An overrun of a send CQ could not be told from a paused link. Only its size prevents that.
+            Some(Cq::Send) if qp.spec.features.has(Feature::IgnoreOverrun) => {}
             Some(cq) => self.overrun(queue, cq),
             None => {
                 self.journal.hazards.note(Hazard::QueueError);

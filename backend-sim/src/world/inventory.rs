@@ -23,7 +23,8 @@ impl World {
         let mut inventory = Inventory::default();
         for side in Side::BOTH {
             let id = AdapterId::new(host, side);
-            let (infiniband, adapter) = (self.is_infiniband(id), &mut self.adapters[id]);
+            let infiniband = self.is_infiniband(id);
+            let adapter = &mut self.adapters[id];
             if adapter.removed.is_some_and(|back| back <= self.now) && !adapter.is_in_use() {
                 (adapter.removed, adapter.out_of_buffer) = (None, 0);
             }
@@ -35,13 +36,15 @@ impl World {
             interface.partition = infiniband.then_some(FULL_MEMBER);
             interface.down = self.now < adapter.interface_down;
             let idle_port = adapter.idle_port.clone();
-            let (present, address_back) = (adapter.removed.is_none(), adapter.address_back);
+            let present = adapter.removed.is_none();
+            let address_back = adapter.address_back;
             let mut port = self.describe(id, &interface.name);
             if let Some(back) = address_back {
                 // It comes first in every order, and binding to it fails: it is another network.
-                let (mut child, address) = (interface.clone(), Ipv4Addr::new(203, 0, 113, 1));
-                (child.name, child.addresses) =
-                    (format!("{}.7", child.name), vec![Ipv4Net::new_assert(address, 24)]);
+                let mut child = interface.clone();
+                let address = Ipv4Addr::new(203, 0, 113, 1);
+                child.name = format!("{}.7", child.name);
+                child.addresses = vec![Ipv4Net::new_assert(address, 24)];
                 child.index += 2;
                 let entry = GidEntry {
                     index: 1,
@@ -72,14 +75,16 @@ impl World {
 
     /// Gives a port the names that `choice` asks for. A device's two ports get two numbers.
     pub(crate) fn name_port(&mut self, id: AdapterId, choice: &PortChoice) {
-        let (twin, adapter) = (self.adapters[id.twin()].port.clone(), &mut self.adapters[id]);
+        let other_side = self.adapters[id.other_side()].port.clone();
+        let adapter = &mut self.adapters[id];
         choice.device.iter().for_each(|name| adapter.port.device.clone_from(name));
         choice.interface.iter().for_each(|name| adapter.netdev.clone_from(name));
-        adapter.port.number = choice.number.unwrap_or(1 + u8::from(adapter.port == twin));
+        adapter.port.number = choice.number.unwrap_or(1 + u8::from(adapter.port == other_side));
     }
 
     fn describe(&self, id: AdapterId, netdev: &str) -> PortInfo {
-        let (adapter, mut port) = (&self.adapters[id], PortInfo::default());
+        let adapter = &self.adapters[id];
+        let mut port = PortInfo::default();
         (port.name, port.link_layer) = (adapter.port.clone(), self.networks[id.side()].link_layer);
         (port.active, port.mtu) = (adapter.is_up(), adapter.mtu);
         port.limits.work_requests =
@@ -87,7 +92,8 @@ impl World {
         port.pkey_violations = adapter.pkey_violations;
         port.limits.completions = adapter.profile.completions;
         port.limits.groups = adapter.profile.groups;
-        let (index, gid) = (u32::from(adapter.gid_index), adapter.gid);
+        let index = u32::from(adapter.gid_index);
+        let gid = adapter.gid;
         if self.is_infiniband(id) {
             port.gids = vec![GidEntry { index, gid, kind: GidKind::InfiniBand, netdev: None }];
         } else if port.active {

@@ -23,7 +23,7 @@ impl Adapter {
         self.opening.as_mut()?.members.get_mut(&group).filter(|member| member.serial == serial)
     }
 
-    /// Has the fabric stop honouring a membership. Attachments stay, with their old MLID.
+    /// Makes a membership invalid. Attachments stay, with their old MLID.
     pub(super) fn void(&mut self, group: GroupId) -> Option<Gid> {
         let member = self.opening.as_mut()?.members.get_mut(&group).filter(|member| member.live)?;
         member.live = false;
@@ -69,7 +69,8 @@ impl World {
             JoinTarget::Mgid(gid) if gid.0[0] == 0xff && infiniband => gid,
             _ => return Err(os(CALL, Errno::INVALID)),
         };
-        let (serial, adapter) = (self.next_serial(), &mut self.adapters[id]);
+        let serial = self.next_serial();
+        let adapter = &mut self.adapters[id];
         let no_broadcast_group = self.now < adapter.interface_down.max(adapter.out_of_partition);
         if infiniband && (adapter.down.is_some() || no_broadcast_group) {
             return Err(os(CALL, Errno::NO_ADDRESS));
@@ -88,23 +89,26 @@ impl World {
     }
 
     pub(super) fn answer_join(&mut self, id: AdapterId, group: GroupId, serial: u64) {
-        let (now, infiniband) = (self.now, self.is_infiniband(id));
-        let (adapter, weather) = (&mut self.adapters[id], &mut self.weather[id.side()]);
-        let (up, gid_index) = (adapter.is_up(), adapter.gid_index);
+        let now = self.now;
+        let infiniband = self.is_infiniband(id);
+        let adapter = &mut self.adapters[id];
+        let network_state = &mut self.network_state[id.side()];
+        let up = adapter.is_up();
+        let gid_index = adapter.gid_index;
         let Some(member) = adapter.member(group, serial) else { return };
         let gid = member.gid;
         let refusal = if !infiniband {
             None
-        } else if now < weather.joins_vanish {
+        } else if now < network_state.joins_vanish {
             return self.journal.hazards.note(Hazard::LostJoin);
-        } else if now < weather.joins_time_out || !up {
+        } else if now < network_state.joins_time_out || !up {
             return self.schedule(now + KERNEL_TIMEOUT, Timer::JoinTimeout(id, group, serial));
-        } else if now < weather.manager_away {
+        } else if now < network_state.manager_away {
             Some(Errno::AGAIN)
-        } else if now < weather.manager_ended {
+        } else if now < network_state.manager_ended {
             Some(Errno::INVALID)
         } else {
-            weather
+            network_state
                 .refused
                 .iter()
                 .any(|&(refused, until)| refused == gid && now < until)
@@ -115,21 +119,24 @@ impl World {
             return adapter.raise(Event::JoinFailed(group, errno), &mut self.journal);
         }
         let mut path = Path::default();
-        (path.gid, path.qpn, path.qkey, path.gid_index) =
-            (gid, Qpn::MULTICAST, Deth::UDP_QKEY, gid_index);
+        path.gid = gid;
+        path.qpn = Qpn::MULTICAST;
+        path.qkey = Deth::UDP_QKEY;
+        path.gid_index = gid_index;
         path.hop_limit = self.networks[id.side()].hop_limit;
         if infiniband {
             path.static_rate = EDR;
-            path.lid = *weather.mlids.entry(gid).or_insert_with(|| {
-                weather.mlids_issued = (weather.mlids_issued + 1) % 0x3fff;
-                Lid(0xc000 + weather.mlids_issued)
+            path.lid = *network_state.mlids.entry(gid).or_insert_with(|| {
+                network_state.mlids_issued = (network_state.mlids_issued + 1) % 0x3fff;
+                Lid(0xc000 + network_state.mlids_issued)
             });
         }
         member.live = true;
         let full = member.full;
         let state = adapter.groups.entry(gid).or_default();
-        (state.members, state.full_members, state.lid) =
-            (state.members + 1, state.full_members + u32::from(full), path.lid);
+        state.members += 1;
+        state.full_members += u32::from(full);
+        state.lid = path.lid;
         adapter.raise(Event::Joined(group, path), &mut self.journal);
     }
 
@@ -149,11 +156,15 @@ impl World {
     }
 
     pub(super) fn answer_query(&mut self, id: AdapterId, group: GroupId, serial: u64) {
-        let (adapter, weather) = (&mut self.adapters[id], &self.weather[id.side()]);
-        let away = weather.manager_away.max(weather.manager_ended).max(weather.joins_time_out);
+        let adapter = &mut self.adapters[id];
+        let network_state = &self.network_state[id.side()];
+        let away = network_state
+            .manager_away
+            .max(network_state.manager_ended)
+            .max(network_state.joins_time_out);
         let answers = self.now >= away && adapter.is_up();
         let Some(&mut Member { gid, live, .. }) = adapter.member(group, serial) else { return };
-        let record = match weather.mlids.get(&gid).filter(|_| live) {
+        let record = match network_state.mlids.get(&gid).filter(|_| live) {
             _ if !answers => MemberRecord::NoAnswer,
             Some(&lid) => {
                 let mtu = self.networks[id.side()].group_mtu.unwrap_or(adapter.mtu);
@@ -181,25 +192,25 @@ impl World {
     }
 
     /// Forgets the groups that nobody uses any more, as a fabric that runs for days must.
-    pub(crate) fn tidy(&mut self) {
+    pub(crate) fn remove_unused_groups(&mut self) {
         for adapter in &mut self.adapters {
             adapter.groups.retain(|_, group| group.members > 0 || !group.attached.is_empty());
         }
         let used = |gid: &Gid| self.adapters.iter().any(|it| it.groups.contains_key(gid));
-        for weather in &mut self.weather.0 {
-            weather.mlids.retain(|gid, _| used(gid));
-            weather.refused.retain(|&(_, until)| self.now < until);
+        for network_state in &mut self.network_state.0 {
+            network_state.mlids.retain(|gid, _| used(gid));
+            network_state.refused.retain(|&(_, until)| self.now < until);
         }
     }
 
-    /// Voids one membership and says so. Returns its GID.
+    /// Invalidates one membership, with an event. Returns its GID.
     pub(super) fn forget(&mut self, id: AdapterId, group: GroupId) -> Option<Gid> {
         let gid = self.adapters[id].void(group)?;
         self.adapters[id].raise(Event::JoinFailed(group, Errno::NETWORK_RESET), &mut self.journal);
         Some(gid)
     }
 
-    /// Voids every membership of an InfiniBand port. RoCE's are local, and survive everything.
+    /// Invalidates every membership of an InfiniBand port. RoCE's are local, and survive everything.
     pub(super) fn forget_all(&mut self, id: AdapterId) {
         if self.is_infiniband(id) {
             self.adapters[id]

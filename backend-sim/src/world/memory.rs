@@ -56,7 +56,8 @@ impl Slot {
 
     /// The parts of a [`Head`] for a payload of `length`.
     pub(super) fn payload(&self, length: u16) -> ([u8; Head::LEAD], &[u8]) {
-        let (mut lead, length) = (self.lead, usize::from(length));
+        let mut lead = self.lead;
+        let length = usize::from(length);
         if length < Head::LEAD {
             lead[length..].fill(0);
         }

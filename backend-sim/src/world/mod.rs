@@ -10,6 +10,7 @@ mod cq;
 mod device;
 mod feed;
 mod frame;
+mod groups;
 mod head;
 mod impairment;
 mod inject;
@@ -17,9 +18,8 @@ mod inventory;
 mod joins;
 mod memory;
 mod packets;
-mod pair;
 mod payload;
-mod roster;
+mod queue_pair;
 mod traffic;
 mod unicast;
 mod wire;
@@ -35,20 +35,20 @@ use rustc_hash::FxHashMap;
 
 use adapter::{Adapter, AddressRecord};
 pub(crate) use adapter::{AdapterId, QueueId};
-pub(crate) use audit::{Audit, Books, Signals};
+pub(crate) use audit::{Audit, Counters, Signals};
 pub(crate) use clock::{Instant, Span, Stall};
 pub(crate) use feed::Feed;
 use frame::Frame;
+pub(crate) use groups::GroupHistory;
 pub(crate) use memory::Slot;
-pub(crate) use pair::{ReceiveRequest, SendRequest};
-pub(crate) use roster::Roster;
+pub(crate) use queue_pair::{ReceiveRequest, SendRequest};
 pub(crate) use traffic::Sender;
 pub(crate) use wire::Wire;
 
 use crate::{Costs, FailoverFault, Failure, Fault, Hazards, Networks, Profile};
 
 /// The first violation is the one that matters. A few more help to understand it.
-const MOST_VIOLATIONS: usize = 16;
+const MAX_VIOLATIONS: usize = 16;
 
 /// What has happened so far.
 #[derive(Default)]
@@ -60,14 +60,14 @@ pub(crate) struct Journal {
     /// The same for the frames on each network, in wire mode.
     pub(crate) frames: Vec<(Time, Side, Vec<u8>)>,
     /// Something happened that may wake a thread.
-    pub(crate) attention: bool,
+    pub(crate) wake_pending: bool,
 }
 
 impl Journal {
     #[cold]
     pub(crate) fn violation(&mut self, text: impl Into<String>) {
-        self.attention = true;
-        if self.violations.len() < MOST_VIOLATIONS {
+        self.wake_pending = true;
+        if self.violations.len() < MAX_VIOLATIONS {
             self.violations.push(text.into());
         }
     }
@@ -75,7 +75,7 @@ impl Journal {
 
 /// [`Costs`], in the clock's own unit.
 #[derive(Clone, Copy)]
-pub(crate) struct Prices {
+pub(crate) struct CostSpans {
     pub(crate) call: Span,
     pub(crate) packet: Span,
     pub(crate) doorbell: Span,
@@ -84,9 +84,9 @@ pub(crate) struct Prices {
     noise: Span,
 }
 
-impl From<Costs> for Prices {
-    fn from(Costs { call, packet, doorbell, fetch, wake_up, noise }: Costs) -> Prices {
-        Prices {
+impl From<Costs> for CostSpans {
+    fn from(Costs { call, packet, doorbell, fetch, wake_up, noise }: Costs) -> CostSpans {
+        CostSpans {
             call: call.into(),
             packet: packet.into(),
             doorbell: doorbell.into(),
@@ -99,16 +99,16 @@ impl From<Costs> for Prices {
 
 /// What a host has besides its adapters.
 pub(crate) struct HostState {
-    pub(crate) costs: Prices,
+    pub(crate) costs: CostSpans,
     pub(crate) memlock: Option<u64>,
     pub(crate) stall: Stall,
     /// Control calls that succeed before one fails.
     pub(crate) calls_to_failure: Option<u32>,
 }
 
-/// A network's passing troubles, each with the time at which it ends, and its subnet manager.
+/// When each of a network's faults ends, and its subnet manager's state.
 #[derive(Default)]
-struct Weather {
+struct NetworkState {
     manager_away: Instant,
     manager_ended: Instant,
     joins_time_out: Instant,
@@ -138,7 +138,7 @@ enum Timer {
     /// A port's flap or pause may be over.
     Recover(AdapterId),
     Moderation(QueueId, Cq),
-    Delayed(Side, Frame, Option<packets::Deaf>),
+    Delayed(Side, Frame, Option<packets::LoopbackBlock>),
     DelayedDatagram(unicast::Route, Vec<u8>),
     Sample,
 }
@@ -157,25 +157,25 @@ pub(crate) struct World {
     /// How many workers run side by side. The clock moves by each call's cost divided by this.
     pub(crate) threads: u64,
     rng: Xoshiro256PlusPlus,
-    weather: PerSide<Weather>,
+    network_state: PerSide<NetworkState>,
     adapters: Vec<Adapter>,
     pools: Vec<Vec<Slot>>,
     /// Those that are alive, by a number that is never used again.
     addresses: FxHashMap<u64, AddressRecord>,
     senders: PerSide<Option<Sender>>,
     /// By time, and then in the order of scheduling.
-    agenda: BTreeMap<(Instant, u64), Timer>,
+    timers: BTreeMap<(Instant, u64), Timer>,
     /// When its first is due, which is asked far more often than it changes.
-    agenda_due: Instant,
+    first_timer: Instant,
     serial: u64,
     /// Nothing is due before this.
     pub(crate) quiet_until: Instant,
 }
 
-/// Where the next thing comes from.
+/// The source of the next simulation event.
 #[derive(Clone, Copy)]
 enum Source {
-    Agenda,
+    Timers,
     Sender(Side),
     Link(AdapterId),
 }
@@ -193,13 +193,13 @@ impl World {
             failover_faults: Vec::new(),
             threads: 0,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
-            weather: PerSide::default(),
+            network_state: PerSide::default(),
             adapters: Vec::new(),
             pools: Vec::new(),
             addresses: FxHashMap::default(),
             senders: PerSide::default(),
-            agenda: BTreeMap::new(),
-            agenda_due: Instant::NEVER,
+            timers: BTreeMap::new(),
+            first_timer: Instant::NEVER,
             serial: 0,
             quiet_until: Instant::NEVER,
         }
@@ -222,7 +222,7 @@ impl World {
         host
     }
 
-    /// Fails if a checker has complained.
+    /// Fails if a checker has found a violation.
     pub(crate) fn verdict(&self) -> Result<(), Failure> {
         match self.journal.violations.as_slice() {
             [] => Ok(()),
@@ -237,8 +237,8 @@ impl World {
 
     fn schedule(&mut self, at: Instant, timer: Timer) {
         let serial = self.next_serial();
-        self.agenda.insert((at, serial), timer);
-        self.agenda_due = self.agenda_due.min(at);
+        self.timers.insert((at, serial), timer);
+        self.first_timer = self.first_timer.min(at);
         self.expect(at);
     }
 
@@ -253,7 +253,7 @@ impl World {
 
     /// Charges a call on `queue` to its host's CPU. The world moves on meanwhile.
     #[inline]
-    pub(crate) fn spend(&mut self, queue: QueueId, cost: impl FnOnce(&Prices) -> Span) {
+    pub(crate) fn spend(&mut self, queue: QueueId, cost: impl FnOnce(&CostSpans) -> Span) {
         let host = queue.adapter.host();
         let cost = cost(&self.hosts[host].costs) + self.noise(host);
         self.spent = self.spent + cost;
@@ -283,14 +283,14 @@ impl World {
 
     /// Like [`advance`](Self::advance), but ends early when a thread may have to be woken.
     pub(crate) fn idle(&mut self, until: Instant) {
-        self.journal.attention = false;
+        self.journal.wake_pending = false;
         if self.quiet_until > until || self.catch_up(until, true) {
             self.now = self.now.max(until);
         }
     }
 
-    /// Does what is due by `until`. Returns `false` if it was `wakeful`, and ended early for that.
-    fn catch_up(&mut self, until: Instant, wakeful: bool) -> bool {
+    /// Does what is due by `until`. Returns `false` if it was `stop_on_wake`, and ended early for that.
+    fn catch_up(&mut self, until: Instant, stop_on_wake: bool) -> bool {
         loop {
             let (at, source) = self.next_due();
             self.quiet_until = at;
@@ -301,16 +301,16 @@ impl World {
             match source {
                 Source::Sender(side) => self.send_next(side),
                 Source::Link(adapter) => self.finish_transmission(adapter),
-                Source::Agenda => self.ring_first(),
+                Source::Timers => self.fire_first_timer(),
             }
-            if wakeful && self.journal.attention {
+            if stop_on_wake && self.journal.wake_pending {
                 return false;
             }
         }
     }
 
     fn next_due(&self) -> (Instant, Source) {
-        let mut next = (self.agenda_due, Source::Agenda);
+        let mut next = (self.first_timer, Source::Timers);
         for adapter in &self.adapters {
             if adapter.link_free_at < next.0 {
                 next = (adapter.link_free_at, Source::Link(adapter.id));
@@ -325,9 +325,9 @@ impl World {
     }
 
     #[inline(never)]
-    fn ring_first(&mut self) {
-        let Some((_, timer)) = self.agenda.pop_first() else { return };
-        self.agenda_due = self.agenda.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0);
+    fn fire_first_timer(&mut self) {
+        let Some((_, timer)) = self.timers.pop_first() else { return };
+        self.first_timer = self.timers.first_key_value().map_or(Instant::NEVER, |(key, _)| key.0);
         match timer {
             Timer::Fault(host, fault) => {
                 self.journal.lines.push((self.now.time(), format!("fault: {fault:?}")));
@@ -345,7 +345,7 @@ impl World {
             Timer::Datagram(adapter, queue) => self.transmit_datagram(adapter, queue),
             Timer::Recover(adapter) => self.recover(adapter),
             Timer::Moderation(queue, cq) => self.end_moderation(queue, cq),
-            Timer::Delayed(side, frame, deaf) => self.broadcast(side, &frame, deaf, None),
+            Timer::Delayed(side, frame, block) => self.broadcast(side, &frame, block, None),
             Timer::DelayedDatagram(route, payload) => self.deliver_datagram(route, payload),
             Timer::Sample => self.take_sample(),
         }

@@ -9,25 +9,25 @@ use super::cq::Entry;
 use super::frame::{Frame, Origin, add_quirks};
 use super::head::Head;
 use super::memory::Arrival;
-use super::pair::Pair;
+use super::queue_pair::QueuePair;
 use super::{AdapterId, Instant, QueueId, SendRequest, Span, World};
 use crate::Hazard;
 
 /// An `ibv_wc_status` that no header has.
 const UNKNOWN_STATUS: Status = Status(0x77);
 
-/// A queue that does not hear its own send, and whether the port's others do not either.
+/// A QP that blocks its own multicast loopback, and whether that covers the port's other QPs.
 #[derive(Clone, Copy)]
-pub(super) struct Deaf(QueueId, bool);
+pub(super) struct LoopbackBlock(QueueId, bool);
 
 impl Adapter {
-    /// Whether the fabric would carry a packet of `pair` along `path`.
-    fn reaches(&self, pair: &Pair, path: &Path) -> bool {
+    /// Whether the fabric would carry a packet of `qp` along `path`.
+    fn reaches(&self, qp: &QueuePair, path: &Path) -> bool {
         let routed = self
             .groups
             .get(&path.gid)
             .is_some_and(|group| group.members > 0 && group.lid == path.lid);
-        let current = path.gid_index == self.gid_index && pair.partition == self.partition;
+        let current = path.gid_index == self.gid_index && qp.partition == self.partition;
         self.is_up()
             && routed
             && current
@@ -46,8 +46,8 @@ impl World {
         {
             return;
         }
-        let ready = adapter.pairs.iter().filter(|pair| pair.state == QueueState::Ready);
-        let waiting = ready.filter_map(|pair| Some((pair.number, pair.unsent.front()?)));
+        let ready = adapter.qps.iter().filter(|qp| qp.state == QueueState::Ready);
+        let waiting = ready.filter_map(|qp| Some((qp.number, qp.unsent.front()?)));
         let Some((number, request)) =
             waiting.min_by_key(|&(number, _)| (number <= adapter.sending, number))
         else {
@@ -69,9 +69,9 @@ impl World {
         adapter.link_free_at = Instant::NEVER;
         let queue = QueueId { adapter: id, number: adapter.sending };
         let ready = adapter
-            .pair(queue.number)
-            .filter(|pair| pair.state == QueueState::Ready && adapter.removed.is_none());
-        if let Some(request) = ready.and_then(|pair| pair.unsent.front().copied()) {
+            .qp(queue.number)
+            .filter(|qp| qp.state == QueueState::Ready && adapter.removed.is_none());
+        if let Some(request) = ready.and_then(|qp| qp.unsent.front().copied()) {
             let status = self.transmit(queue, request);
             self.finish_send(queue, status);
             if status != Status::SUCCESS {
@@ -85,8 +85,8 @@ impl World {
         if !self.adapters[queue.adapter].profile.has_sqe {
             return self.fail_queue(queue, false);
         }
-        if let Some(pair) = self.pair(queue).filter(|pair| pair.state == QueueState::Ready) {
-            pair.state = QueueState::SendError;
+        if let Some(qp) = self.qp(queue).filter(|qp| qp.state == QueueState::Ready) {
+            qp.state = QueueState::SendError;
             self.flush(queue);
         }
     }
@@ -98,21 +98,22 @@ impl World {
                 .violation("a send used an address handle that had been destroyed".to_owned());
             return Status::OPERATION_ERROR;
         };
-        if adapter.traps.failing_sends > 0 {
-            adapter.traps.failing_sends -= 1;
+        if adapter.pending.failing_sends > 0 {
+            adapter.pending.failing_sends -= 1;
             self.journal.hazards.note(Hazard::SendError);
             return Status::OPERATION_ERROR;
         }
         let oversize = request.length > adapter.mtu;
         if oversize && adapter.profile.oversize_send_fails {
-            adapter.books.oversize_sends += 1;
+            adapter.counters.oversize_sends += 1;
             return Status::LENGTH_ERROR;
         }
-        adapter.books.oversize_sends += u64::from(oversize);
-        adapter.books.sent += 1;
-        let (adapter, path) = (&*adapter, address.path);
-        let Some(pair) = adapter.pair(queue.number) else { return Status::FLUSHED };
-        let slot = &mut self.pools[pair.pool][request.slot];
+        adapter.counters.oversize_sends += u64::from(oversize);
+        adapter.counters.sent += 1;
+        let adapter = &*adapter;
+        let path = address.path;
+        let Some(qp) = adapter.qp(queue.number) else { return Status::FLUSHED };
+        let slot = &mut self.pools[qp.pool][request.slot];
         let arrival = slot.arrival.take();
         let (lead, more) = slot.payload(request.length);
         let intact = arrival.as_ref().filter(|Arrival { frame, .. }| {
@@ -133,18 +134,18 @@ impl World {
             group: arrival.as_ref().map_or(0, |arrival| arrival.frame.group),
         };
         let blocked =
-            pair.spec.features.has(Feature::BlockLoopback) && !adapter.profile.echoes_anyway;
-        let deaf = blocked.then_some(Deaf(queue, adapter.profile.blocks_whole_port));
+            qp.spec.features.has(Feature::BlockLoopback) && !adapter.profile.echoes_anyway;
+        let block = blocked.then_some(LoopbackBlock(queue, adapter.profile.blocks_whole_port));
         let fits_group =
             request.length <= self.networks[queue.adapter.side()].group_mtu.unwrap_or(u16::MAX);
-        let carried = !oversize && fits_group && adapter.reaches(pair, &path);
-        self.adapters[queue.adapter].books.over_group_mtu += u64::from(!fits_group && !oversize);
+        let carried = !oversize && fits_group && adapter.reaches(qp, &path);
+        self.adapters[queue.adapter].counters.over_group_mtu += u64::from(!fits_group && !oversize);
         self.audit_send(queue.adapter, intact, &frame, path.service_level, carried);
         if carried && self.audit.is_some() {
             // A scenario's listener is at the bridge's port, ahead of the network's faults.
-            self.broadcast(queue.adapter.side(), &frame, deaf, None);
+            self.broadcast(queue.adapter.side(), &frame, block, None);
         } else if carried {
-            self.offer(queue.adapter.side(), &frame, deaf);
+            self.offer(queue.adapter.side(), &frame, block);
         }
         Status::SUCCESS
     }
@@ -155,13 +156,13 @@ impl World {
         &mut self,
         side: Side,
         frame: &Frame,
-        deaf: Option<Deaf>,
+        block: Option<LoopbackBlock>,
         damage: Option<u32>,
     ) {
         if self.wire.is_none() && damage.is_none() {
-            self.deliver(side, frame, None, deaf);
+            self.deliver(side, frame, None, block);
         } else if let Some((frame, prefix)) = self.carry(side, frame, damage) {
-            self.deliver(side, &frame, prefix.as_ref(), deaf);
+            self.deliver(side, &frame, prefix.as_ref(), block);
         }
     }
 
@@ -170,18 +171,18 @@ impl World {
         side: Side,
         frame: &Frame,
         prefix: Option<&[u8; PREFIX_LEN]>,
-        deaf: Option<Deaf>,
+        block: Option<LoopbackBlock>,
     ) {
         for host in 0..self.hosts.len() {
             let id = AdapterId::new(host, side);
             let adapter = &mut self.adapters[id];
             let from_sender = u64::from(!matches!(frame.origin, Origin::Queue(_)));
-            adapter.books.offered += from_sender;
-            if let Some(group) = adapter.books.groups.get_mut(usize::from(frame.group)) {
+            adapter.counters.offered += from_sender;
+            if let Some(group) = adapter.counters.groups.get_mut(usize::from(frame.group)) {
                 group.offered += from_sender;
             }
-            if deaf.is_some_and(|Deaf(queue, all)| {
-                queue.adapter == id && (all || adapter.pairs.len() == 1)
+            if block.is_some_and(|LoopbackBlock(queue, all)| {
+                queue.adapter == id && (all || adapter.qps.len() == 1)
             }) {
                 continue;
             }
@@ -190,15 +191,15 @@ impl World {
                 let adapter = &self.adapters[id];
                 let Some(group) = adapter.groups.get(&frame.destination) else { break };
                 let Some(&(number, lid)) = group.attached.get(at) else { break };
-                let (queue, last) =
-                    (QueueId { adapter: id, number }, at + 1 == group.attached.len());
+                let queue = QueueId { adapter: id, number };
+                let last = at + 1 == group.attached.len();
                 // A local send reaches local queues whether or not the fabric sends the group here.
                 let local = matches!(frame.origin, Origin::Queue(from) if from.adapter == id);
                 let routed = (group.full_members > 0 || local) && lid == group.lid;
                 if routed
                     && adapter.is_up()
                     && frame.length <= adapter.mtu
-                    && deaf.is_none_or(|deaf| deaf.0 != queue)
+                    && block.is_none_or(|block| block.0 != queue)
                 {
                     copies += u64::from(self.receive(queue, frame, prefix));
                 }
@@ -207,7 +208,7 @@ impl World {
                 }
             }
             if copies == 0 {
-                self.adapters[id].books.unreached += from_sender;
+                self.adapters[id].counters.unreached += from_sender;
             }
         }
     }
@@ -224,12 +225,12 @@ impl World {
     ) -> bool {
         let link_layer = self.networks[queue.adapter.side()].link_layer;
         let adapter = &mut self.adapters[queue.adapter];
-        let Some(pair) = adapter.pairs.iter_mut().find(|pair| pair.number == queue.number) else {
+        let Some(qp) = adapter.qps.iter_mut().find(|qp| qp.number == queue.number) else {
             return false;
         };
-        let listening = pair.state == QueueState::Ready
-            || pair.state == QueueState::SendError && adapter.profile.sqe_receives;
-        if !listening || pair.partition != adapter.partition {
+        let listening = qp.state == QueueState::Ready
+            || qp.state == QueueState::SendError && adapter.profile.sqe_receives;
+        if !listening || qp.partition != adapter.partition {
             return false;
         }
         if self.now < adapter.limited {
@@ -237,34 +238,37 @@ impl World {
             self.journal.hazards.note(Hazard::PkeyViolation);
             return false;
         }
-        let (books, from_sender) = (&mut adapter.books, !matches!(frame.origin, Origin::Queue(_)));
-        let Some(request) = pair.take_receive() else {
+        let counters = &mut adapter.counters;
+        let from_sender = !matches!(frame.origin, Origin::Queue(_));
+        let Some(request) = qp.take_receive() else {
             adapter.out_of_buffer += 1;
-            books.ring_full += u64::from(from_sender);
-            if let Some(group) = books.groups.get_mut(usize::from(frame.group)) {
+            counters.ring_full += u64::from(from_sender);
+            if let Some(group) = counters.groups.get_mut(usize::from(frame.group)) {
                 group.ring_full += u64::from(from_sender);
             }
             self.journal.hazards.note(Hazard::RingFull);
             return true;
         };
-        books.arrivals += 1;
-        let slot = &mut self.pools[pair.pool][request.slot];
+        counters.arrivals += 1;
+        let slot = &mut self.pools[qp.pool][request.slot];
         slot.prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
         add_quirks(&mut slot.prefix, link_layer, &adapter.profile);
         slot.fill(frame);
-        slot.arrival = Some(Arrival { frame: frame.clone(), at: self.now, serial: books.arrivals });
-        books.peak_backlog = books.peak_backlog.max(adapter.pairs.iter().map(Pair::backlog).sum());
+        slot.arrival =
+            Some(Arrival { frame: frame.clone(), at: self.now, serial: counters.arrivals });
+        counters.peak_backlog =
+            counters.peak_backlog.max(adapter.qps.iter().map(QueuePair::backlog).sum());
         if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {
             self.journal.hazards.note(Hazard::JunkPrefix);
         }
-        if adapter.traps.lost_completions > 0 {
-            adapter.traps.lost_completions -= 1;
+        if adapter.pending.lost_completions > 0 {
+            adapter.pending.lost_completions -= 1;
             self.journal.hazards.note(Hazard::LostCompletion);
             return true;
         }
         let mut entry = Entry::bare(request.id, UNKNOWN_STATUS, self.now);
-        if adapter.traps.odd_statuses > 0 {
-            adapter.traps.odd_statuses -= 1;
+        if adapter.pending.unknown_statuses > 0 {
+            adapter.pending.unknown_statuses -= 1;
             self.journal.hazards.note(Hazard::UnknownStatus);
         } else {
             let length = PREFIX_LEN as u32 + u32::from(frame.length);
@@ -281,7 +285,7 @@ impl World {
     }
 }
 
-impl Pair {
+impl QueuePair {
     /// The buffers that are out of the ring: with a packet, or on their way back.
     pub(super) fn backlog(&self) -> u32 {
         self.spec.receives.saturating_sub(self.ring.len() as u32)

@@ -14,7 +14,7 @@ use super::head::Head;
 use super::{AdapterId, Instant, Span, World, payload};
 use crate::{Load, Network, Pattern, Payload};
 
-pub(super) const STATION: u8 = 50;
+pub(super) const SENDER_HOST: u8 = 50;
 const BEHIND_A_ROUTER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 9);
 
 /// An application that sends to every group that is bridged from its side.
@@ -57,12 +57,13 @@ impl Sender {
             Pattern::MarketOpen => rng.random_range(1..count),
             Pattern::Steady(_) | Pattern::Mixed => self.sent % count,
         };
-        let ((group, destination), length) = (self.groups[pick as usize], self.size(rng));
+        let (group, destination) = self.groups[pick as usize];
+        let length = self.size(rng);
         self.sent = self.sent.wrapping_add(1);
-        let (mixed, address) =
-            (self.load.pattern == Pattern::Mixed, address_on(self.side, STATION));
+        let mixed = self.load.pattern == Pattern::Mixed;
+        let address = address_on(self.side, SENDER_HOST);
 
-        let far = address_on(self.side.other(), STATION);
+        let far = address_on(self.side.other(), SENDER_HOST);
         let mut header = match self.load.payload {
             Payload::Pgm => payload::pgm(address, length),
             Payload::Noise => payload::noise(far, rng),
@@ -94,7 +95,7 @@ impl Sender {
             group,
         };
         if self.load.strays {
-            self.disguise(&mut frame, rng);
+            self.make_stray(&mut frame, rng);
         }
         // What is cut short is not PGM, and would leave a gap if it had a number.
         if length >= 24 && self.load.payload == Payload::Pgm {
@@ -109,7 +110,7 @@ impl Sender {
 
     /// Makes some packets look like what the filters must drop, and others only almost.
     #[inline(never)]
-    fn disguise(&self, frame: &mut Frame, rng: &mut Xoshiro256PlusPlus) {
+    fn make_stray(&self, frame: &mut Frame, rng: &mut Xoshiro256PlusPlus) {
         let link_layer = self.network.link_layer;
         match (rng.random_range(0..16), link_layer) {
             (0, LinkLayer::InfiniBand) => {
@@ -136,7 +137,8 @@ impl Sender {
         if self.load.pattern != Pattern::MarketOpen {
             return paced;
         }
-        let (back_to_back, (left, pause)) = (Span(self.network.rate.time(bytes)), self.burst);
+        let back_to_back = Span(self.network.rate.time(bytes));
+        let (left, pause) = self.burst;
         let pause = pause + (paced - back_to_back);
         if left > 0 {
             self.burst = (left - 1, pause);
@@ -155,13 +157,14 @@ impl World {
         let (groups, sequences) = match self.senders[side].take() {
             Some(Sender { groups, sequences, .. }) => (groups, sequences),
             None => {
-                let groups = self.audit.as_ref().map(|audit| audit.roster.targets(side));
+                let groups = self.audit.as_ref().map(|audit| audit.group_history.targets(side));
                 let groups = groups.unwrap_or_default();
                 let sequences = vec![[0; 2]; groups.len()];
                 (groups, sequences)
             }
         };
-        let (due, burst) = (self.now, (0, Span::default()));
+        let due = self.now;
+        let burst = (0, Span::default());
         self.senders[side] = (!groups.is_empty()).then_some(Sender {
             due: if due < stops { due } else { Instant::NEVER },
             side,
@@ -177,11 +180,11 @@ impl World {
     }
 
     /// How many packets it takes each sender, at most, to reach all its destinations.
-    pub(crate) fn most_targets(&self) -> usize {
-        let roster = self.audit.iter().map(|audit| &audit.roster);
-        let counts = roster.map(|roster| {
-            let [ib, roce] = Side::BOTH.map(|side| roster.targets(side).len());
-            ib.max(roce).max(roster.0.len())
+    pub(crate) fn max_targets(&self) -> usize {
+        let group_history = self.audit.iter().map(|audit| &audit.group_history);
+        let counts = group_history.map(|group_history| {
+            let [ib, roce] = Side::BOTH.map(|side| group_history.targets(side).len());
+            ib.max(roce).max(group_history.0.len())
         });
         counts.max().unwrap_or(0)
     }

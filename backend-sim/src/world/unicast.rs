@@ -20,7 +20,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(4300);
 const SWITCH_DELAY: Duration = Duration::from_micros(1);
 const NOT_OPEN: VerbsError = VerbsError::Misuse("the side has no unicast queue");
 
-/// What an address handle and a remote QPN amount to. Each part can go stale without a word.
+/// What an address handle and a remote QPN amount to. Each part can go stale silently.
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     to: AdapterId,
@@ -57,7 +57,7 @@ pub(super) struct Unicast {
 impl Unicast {
     fn notify(&mut self, journal: &mut Journal) {
         self.raised |= std::mem::take(&mut self.armed);
-        journal.attention = true;
+        journal.wake_pending = true;
     }
 }
 
@@ -176,8 +176,9 @@ impl World {
             return;
         };
         // InfiniBand needs a path record, which only the subnet manager has.
-        let weather = &self.weather[id.side()];
-        let no_path = requests == 0 && self.now < weather.manager_away.max(weather.manager_ended);
+        let network_state = &self.network_state[id.side()];
+        let no_path =
+            requests == 0 && self.now < network_state.manager_away.max(network_state.manager_ended);
         let outcome = match self.reachable(id, address) {
             _ if no_path => Some(Err(Errno::AGAIN)),
             None if requests == 0 => Some(Err(Errno::TIMED_OUT)),
@@ -243,7 +244,8 @@ impl World {
         unicast.last_priority = Some(route.priority);
         unicast.unsent.push_back((route, payload.to_vec()));
         if unicast.unsent.len() == 1 {
-            let (number, fetch) = (unicast.number, self.hosts[id.host()].costs.fetch);
+            let number = unicast.number;
+            let fetch = self.hosts[id.host()].costs.fetch;
             self.schedule(self.now + fetch + SWITCH_DELAY, Timer::Datagram(id, number));
         }
         Ok(())
@@ -251,9 +253,12 @@ impl World {
 
     /// Sends the oldest datagram of the queue `number`, if that still exists.
     pub(super) fn transmit_datagram(&mut self, id: AdapterId, number: Qpn) {
-        let (timer, adapter) = (Timer::Datagram(id, number), &mut self.adapters[id]);
-        let (paused_until, up) = (adapter.paused_until, adapter.is_up());
-        let (partition, gid_index) = (adapter.partition, adapter.gid_index);
+        let timer = Timer::Datagram(id, number);
+        let adapter = &mut self.adapters[id];
+        let paused_until = adapter.paused_until;
+        let up = adapter.is_up();
+        let partition = adapter.partition;
+        let gid_index = adapter.gid_index;
         let Some(unicast) = adapter.unicast_mut().filter(|it| it.number == number) else { return };
         if self.now < paused_until {
             return self.schedule(paused_until, timer);
@@ -282,7 +287,8 @@ impl World {
 
     pub(super) fn deliver_datagram(&mut self, route: Route, payload: Vec<u8>) {
         let adapter = &mut self.adapters[route.to];
-        let (partition, fits) = (adapter.partition, payload.len() <= adapter.mtu.into());
+        let partition = adapter.partition;
+        let fits = payload.len() <= adapter.mtu.into();
         let there = adapter.is_up() && adapter.lid_changes == route.lid_changes && fits;
         let Some(unicast) = adapter.unicast_mut().filter(|unicast| {
             there && unicast.number == route.queue && unicast.partition == partition

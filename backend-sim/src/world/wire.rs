@@ -10,7 +10,7 @@ use super::World;
 use super::frame::Frame;
 
 /// The frames that may pile up while no thread runs.
-const MOST_UNREAD_FRAMES: usize = 1 << 14;
+const MAX_UNREAD_FRAMES: usize = 1 << 14;
 
 /// What wire mode has to remember.
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl World {
         if self.wire.as_ref().is_some_and(|wire| wire.capturing) {
             self.journal.frames.push((self.now.time(), side, bytes));
             // Not for each: an extra pass of the scheduler can wake a thread earlier than in fast mode.
-            self.journal.attention |= self.journal.frames.len() >= MOST_UNREAD_FRAMES;
+            self.journal.wake_pending |= self.journal.frames.len() >= MAX_UNREAD_FRAMES;
         }
         decoded
     }
@@ -64,14 +64,19 @@ impl World {
     /// `None` unless in wire mode.
     fn encode(&mut self, side: Side, frame: &Frame) -> Option<Vec<u8>> {
         let psn = self.wire.as_mut()?.psns.entry((frame.source, frame.source_qpn)).or_default();
-        let (mut source, mut path) = (Source::default(), Path::default());
-        (source.gid, source.lid, source.qpn, source.psn) =
-            (frame.source, Lid(frame.source.0[15].into()), frame.source_qpn, *psn);
+        let mut source = Source::default();
+        let mut path = Path::default();
+        source.gid = frame.source;
+        source.lid = Lid(frame.source.0[15].into());
+        source.qpn = frame.source_qpn;
+        source.psn = *psn;
         *psn = psn.wrapping_add(1);
         (path.gid, path.qpn, path.qkey) = (frame.destination, Qpn::MULTICAST, Deth::UDP_QKEY);
         (path.hop_limit, path.traffic_class) = (frame.hop_limit, frame.traffic_class);
-        path.lid = self.weather[side].mlids.get(&frame.destination).copied().unwrap_or(Lid(0xc000));
-        let (payload, mut bytes) = (frame.head.payload(frame.length), Vec::new());
+        path.lid =
+            self.network_state[side].mlids.get(&frame.destination).copied().unwrap_or(Lid(0xc000));
+        let payload = frame.head.payload(frame.length);
+        let mut bytes = Vec::new();
         wire::Frame::multicast(
             self.networks[side].link_layer,
             &source,
@@ -87,8 +92,8 @@ impl World {
 /// Of `original`, only the checkers' labels are kept.
 fn decode(link_layer: LinkLayer, bytes: &[u8], original: &Frame) -> Option<Decoded> {
     let parsed = wire::Frame::parse(link_layer, bytes).ok()?;
-    let ((source, destination), (hop_limit, traffic_class)) =
-        (parsed.gids()?, parsed.hop_limit_and_class()?);
+    let (source, destination) = parsed.gids()?;
+    let (hop_limit, traffic_class) = parsed.hop_limit_and_class()?;
     let frame = Frame {
         source,
         source_qpn: Qpn(parsed.deth()?.source()),

@@ -30,7 +30,7 @@ pub(crate) unsafe fn discard_unwatched(context: *mut ibv_context) {
     if !watched.contains(&context.addr()) && set_nonblocking(fd).is_ok() {
         for _ in 0..DRAIN_LIMIT {
             // SAFETY: as above.
-            if matches!(unsafe { read_notice(context) }, None | Some(Notice::Lost)) {
+            if matches!(unsafe { read_event(context) }, None | Some(DeviceEvent::Lost)) {
                 break;
             }
         }
@@ -39,7 +39,7 @@ pub(crate) unsafe fn discard_unwatched(context: *mut ibv_context) {
 
 /// An async event, by whom it concerns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Notice {
+pub(crate) enum DeviceEvent {
     Port(i32, PortChange),
     /// The QP or CQ at this address failed.
     Object(usize),
@@ -53,32 +53,32 @@ pub(crate) enum Notice {
 ///
 /// # Safety
 /// The context must be open.
-pub(crate) unsafe fn read_notice(context: *mut ibv_context) -> Option<Notice> {
+pub(crate) unsafe fn read_event(context: *mut ibv_context) -> Option<DeviceEvent> {
     let mut event = AsyncEvent { element: Element { object: ptr::null_mut() }, kind: 0 };
     let raw = (&raw mut event).cast();
     // SAFETY: `AsyncEvent` has the layout of `ibv_async_event`, and all its bytes are initialised.
     unsafe {
         if ibv_get_async_event(context, raw) != 0 {
             // The kernel has closed the descriptor's other end.
-            return (last_errno() == Errno::IO).then_some(Notice::Lost);
+            return (last_errno() == Errno::IO).then_some(DeviceEvent::Lost);
         }
         ibv_ack_async_event(raw);
         Some(classify(event.kind, event.element.object.addr(), event.element.port))
     }
 }
 
-fn classify(kind: u32, object: usize, port: i32) -> Notice {
+fn classify(kind: u32, object: usize, port: i32) -> DeviceEvent {
     use ibv_event_type::*;
-    let changed = |change| Notice::Port(port, change);
+    let changed = |change| DeviceEvent::Port(port, change);
     let known = [
-        (IBV_EVENT_CQ_ERR, Notice::Object(object)),
-        (IBV_EVENT_QP_FATAL, Notice::Object(object)),
-        (IBV_EVENT_QP_REQ_ERR, Notice::Object(object)),
-        (IBV_EVENT_QP_ACCESS_ERR, Notice::Object(object)),
-        (IBV_EVENT_COMM_EST, Notice::Routine),
-        (IBV_EVENT_SQ_DRAINED, Notice::Routine),
-        (IBV_EVENT_QP_LAST_WQE_REACHED, Notice::Routine),
-        (IBV_EVENT_DEVICE_FATAL, Notice::Lost),
+        (IBV_EVENT_CQ_ERR, DeviceEvent::Object(object)),
+        (IBV_EVENT_QP_FATAL, DeviceEvent::Object(object)),
+        (IBV_EVENT_QP_REQ_ERR, DeviceEvent::Object(object)),
+        (IBV_EVENT_QP_ACCESS_ERR, DeviceEvent::Object(object)),
+        (IBV_EVENT_COMM_EST, DeviceEvent::Routine),
+        (IBV_EVENT_SQ_DRAINED, DeviceEvent::Routine),
+        (IBV_EVENT_QP_LAST_WQE_REACHED, DeviceEvent::Routine),
+        (IBV_EVENT_DEVICE_FATAL, DeviceEvent::Lost),
         (IBV_EVENT_PORT_ACTIVE, changed(PortChange::Up)),
         (IBV_EVENT_PORT_ERR, changed(PortChange::Down)),
         (IBV_EVENT_LID_CHANGE, changed(PortChange::Lid)),
@@ -88,8 +88,8 @@ fn classify(kind: u32, object: usize, port: i32) -> Notice {
         (IBV_EVENT_GID_CHANGE, changed(PortChange::Gid)),
     ];
     let found =
-        known.into_iter().find_map(|(known, notice)| (known as u32 == kind).then_some(notice));
-    found.unwrap_or(Notice::Unknown(kind))
+        known.into_iter().find_map(|(known, event)| (known as u32 == kind).then_some(event));
+    found.unwrap_or(DeviceEvent::Unknown(kind))
 }
 
 #[cfg(test)]
@@ -98,9 +98,9 @@ mod tests {
 
     #[test]
     fn async_events_are_classified_by_their_numbers_in_the_kernel_abi() {
-        assert_eq!(classify(0, 0x1000, 0), Notice::Object(0x1000));
-        assert_eq!(classify(8, 0, 0), Notice::Lost);
-        assert_eq!(classify(17, 2, 2), Notice::Port(2, PortChange::Reregister));
-        assert_eq!(classify(999, 0, 1), Notice::Unknown(999));
+        assert_eq!(classify(0, 0x1000, 0), DeviceEvent::Object(0x1000));
+        assert_eq!(classify(8, 0, 0), DeviceEvent::Lost);
+        assert_eq!(classify(17, 2, 2), DeviceEvent::Port(2, PortChange::Reregister));
+        assert_eq!(classify(999, 0, 1), DeviceEvent::Unknown(999));
     }
 }

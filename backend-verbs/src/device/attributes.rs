@@ -1,4 +1,4 @@
-//! What a device and a port say of themselves, under the names of the C tool's `interfaces`.
+//! Device and port attributes, under the names of the C tool's `interfaces`.
 
 use rdma_sys::{ibv_device_attr, ibv_port_attr};
 

@@ -25,14 +25,14 @@ impl Clock {
         (clock.kilohertz != 0 && clock.mask != 0 && now(domain).is_some()).then_some(clock)
     }
 
-    /// How long ago the device's clock showed `stamp`.
-    pub(crate) fn since(self, domain: &Domain, stamp: u64) -> Option<Duration> {
-        Some(self.between(stamp, now(domain)?))
+    /// How long ago the device's clock showed `timestamp`.
+    pub(crate) fn since(self, domain: &Domain, timestamp: u64) -> Option<Duration> {
+        Some(self.between(timestamp, now(domain)?))
     }
 
     fn between(self, earlier: u64, later: u64) -> Duration {
         let ticks = later.wrapping_sub(earlier) & self.mask;
-        // More than half a lap means that `later` is in fact a little earlier.
+        // More than half the clock's range means that `later` is in fact a little earlier.
         let ticks = if ticks > self.mask / 2 { 0 } else { ticks };
         let nanos = u128::from(ticks) * 1_000_000 / u128::from(self.kilohertz);
         Duration::from_nanos(u64::try_from(nanos).unwrap_or(u64::MAX))
@@ -46,7 +46,8 @@ fn now(domain: &Domain) -> Option<u64> {
     // SAFETY: the domain keeps its context open.
     let code = unsafe { extended::query_values(domain.context(), &mut values) };
     // These are ticks, whatever the names say. mlx4 and mlx5 put them all in `tv_nsec`.
-    let (high, low) = (values.raw_clock.tv_sec as u64, values.raw_clock.tv_nsec as u64);
+    let high = values.raw_clock.tv_sec as u64;
+    let low = values.raw_clock.tv_nsec as u64;
     (code == 0 && values.comp_mask & wanted != 0)
         .then(|| high.wrapping_mul(1_000_000_000).wrapping_add(low))
 }

@@ -1,4 +1,4 @@
-//! One opening of a port, and the objects of its protection domain.
+//! An open port's rdma_cm id, and the objects of its protection domain.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
@@ -195,8 +195,8 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    /// `relaxed` is a wish: the library drops it for a kernel that does not know it, and the driver
-    /// for a device without it. A completion still follows its packet's bytes, and no buffer is read before that.
+    /// `relaxed` is optional: the library drops it for a kernel that does not know it, and the
+    /// driver for a device without it. A CQE still follows its packet's bytes.
     pub(crate) fn new(
         domain: &Arc<Domain>,
         pool: &Pool,
@@ -204,8 +204,8 @@ impl Registration {
     ) -> Result<Registration, VerbsError> {
         use ibv_access_flags as Access;
         let (start, bytes) = pool.region();
-        let wish = if relaxed { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
-        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | wish;
+        let optional = if relaxed { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
+        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | optional;
         // SAFETY: the registration keeps both the PD and the mapping alive.
         let region = unsafe {
             ibv_reg_mr_iova2(domain.pd, start.cast(), bytes, start.addr() as u64, access)

@@ -14,7 +14,7 @@ use crate::device::async_event::discard_unwatched;
 use crate::device::attributes::{self, mtu_bytes};
 use crate::device::interfaces;
 use crate::device::sysfs::{device_directory, device_name};
-use crate::device::udev::Arrivals;
+use crate::device::udev::NewDevices;
 use crate::sys::os::failed;
 
 // The header calls this from an inline function, so `rdma-sys` does not bind it.
@@ -39,7 +39,7 @@ type Names = HashMap<u32, String>;
 #[derive(Debug, Default)]
 pub(crate) struct Scanner {
     has_connection_manager: bool,
-    arrivals: Arrivals,
+    new_devices: NewDevices,
     /// What the last scan found.
     ports: Vec<PortInfo>,
 }
@@ -50,7 +50,7 @@ impl Scanner {
         inventory.interfaces = interfaces::list()?;
         let names = inventory.interfaces.iter().map(|it| (it.index, it.name.clone())).collect();
         self.has_connection_manager = self.has_connection_manager || can_open_channel();
-        if self.arrivals.pending() {
+        if self.new_devices.pending() {
             return Err(failed("opening a new device in /dev/infiniband")(nix::Error::EACCES));
         }
         if self.has_connection_manager {
@@ -120,7 +120,8 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
     let cpus = fs::read_to_string(directory.join("device/local_cpulist"));
     template.local_cpus = ib2roce_host::parse_cpus(&cpus.unwrap_or_default());
 
-    let (mut ports, mut gid_room) = (Vec::new(), 0);
+    let mut ports = Vec::new();
+    let mut gid_capacity = 0;
     for number in 1..=device.phys_port_cnt {
         // SAFETY: as above. The symbol fills in only the oldest fields, which are those read here.
         let state = unsafe {
@@ -135,11 +136,11 @@ unsafe fn device_ports(context: *mut ibv_context, names: &Names) -> Option<Vec<P
         port.mtu = mtu_bytes(state.active_mtu);
         port.pkey_violations = state.bad_pkey_cntr.try_into().unwrap_or(u16::MAX);
         port.port_attributes = attributes::of_port(&state);
-        gid_room += usize::try_from(state.gid_tbl_len).unwrap_or(0);
+        gid_capacity += usize::try_from(state.gid_tbl_len).unwrap_or(0);
         ports.push(port);
     }
     // SAFETY: the context is open.
-    for entry in unsafe { gid_table(context, gid_room) }? {
+    for entry in unsafe { gid_table(context, gid_capacity) }? {
         let port = ports.iter_mut().find(|port| u32::from(port.name.number) == entry.port_num);
         if let Some(port) = port {
             port.gids.extend(gid_entry(&entry, names));

@@ -1,4 +1,4 @@
-//! Thread domains: our promise that one thread at a time posts to a QP, which then takes no lock.
+//! Thread domains: a QP that one thread at a time posts to takes no lock.
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;

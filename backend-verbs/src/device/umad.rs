@@ -79,7 +79,7 @@ nix::ioctl_readwrite!(
     register_agent, 0x1b, 4, Registration
 );
 
-/// One port's way to the SA. Its queries block.
+/// One port's umad agent for the SA. Its queries block.
 pub(crate) struct Umad {
     file: File,
     agent: u32,

@@ -13,10 +13,12 @@ use ib2roce_core::{PerSide, Side};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::device::async_event::{DRAIN_LIMIT, Notice, discard_unwatched, read_notice, watched};
+use crate::device::async_event::{
+    DRAIN_LIMIT, DeviceEvent, discard_unwatched, read_event, watched,
+};
 use crate::device::domain::Domain;
 use crate::port::Port;
-use crate::queue::Identity;
+use crate::queue::QueueIdentity;
 use crate::sys::os::{failed, set_nonblocking};
 
 type Ports = PerSide<Option<Port>>;
@@ -60,7 +62,7 @@ pub(crate) struct Events {
     /// Read already, as when one event concerns both sides.
     pending: VecDeque<(Side, Event)>,
     /// Readable while `pending` has something.
-    bell: EventFd,
+    wake_fd: EventFd,
     /// The sides take turns, so that a flood on one does not hide the other.
     first: Side,
 }
@@ -77,11 +79,11 @@ impl Events {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed("epoll_create1"))?,
             watches: PerSide::default(),
             pending: VecDeque::new(),
-            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            wake_fd: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
                 .map_err(failed("eventfd"))?,
             first: Side::Ib,
         };
-        events.add(events.bell.as_fd())?;
+        events.add(events.wake_fd.as_fd())?;
         Ok(events)
     }
 
@@ -96,7 +98,7 @@ impl Events {
         port: &Port,
         ports: &Ports,
     ) -> Result<(), VerbsError> {
-        // What the device raised before this opening is for the other side, or for nobody.
+        // Earlier events of the device go to the other side, or are discarded.
         for _ in 0..DRAIN_LIMIT {
             if !self.read_device(side.other(), ports) {
                 break;
@@ -145,7 +147,7 @@ impl Events {
     }
 
     /// Drops the unread failures of a destroyed queue, whose number may be given out again.
-    pub(crate) fn forget_queue(&mut self, queue: Identity) {
+    pub(crate) fn forget_queue(&mut self, queue: QueueIdentity) {
         self.pending.retain(|&(side, event)| {
             let on_side = self.watches[side].as_ref().is_some_and(|it| queue.is_on(&it.domain));
             !(on_side && matches!(event, Event::QueueFailed(number, _) if number == queue.number))
@@ -165,7 +167,7 @@ impl Events {
     fn push(&mut self, side: Side, event: Event) {
         self.pending.push_back((side, event));
         // It fails only when the counter is full, and then it is readable already.
-        let _ = self.bell.write(1);
+        let _ = self.wake_fd.write(1);
     }
 
     pub(crate) fn next(&mut self, ports: &mut Ports) -> Option<(Side, Event)> {
@@ -187,8 +189,8 @@ impl Events {
         }
         let event = self.pending.pop_front();
         if self.pending.is_empty() {
-            // It fails only when it is silent already.
-            let _ = self.bell.read();
+            // It fails only when it is not readable.
+            let _ = self.wake_fd.read();
         }
         event
     }
@@ -198,24 +200,26 @@ impl Events {
         let Some(watch) = &self.watches[side] else { return false };
         let context = watch.domain.context();
         // SAFETY: the watch keeps the context open.
-        let Some(notice) = (unsafe { read_notice(context) }) else { return false };
+        let Some(event) = (unsafe { read_event(context) }) else { return false };
         for side in Side::BOTH {
             let Some(port) = &ports[side] else { continue };
             if port.domain().context() != context || self.watches[side].is_none() {
                 continue;
             }
-            match notice {
-                Notice::Port(number, change) if number == port.domain().port_number().into() => {
+            match event {
+                DeviceEvent::Port(number, change)
+                    if number == port.domain().port_number().into() =>
+                {
                     self.push(side, Event::Port(change));
                 }
-                Notice::Object(object) => {
+                DeviceEvent::Object(object) => {
                     if let Some((queue, fault)) = port.queue_with(object) {
                         self.push(side, Event::QueueFailed(queue, fault));
                     }
                 }
-                Notice::Lost => self.lose(side, ports),
-                Notice::Unknown(kind) => self.push(side, Event::Unknown(kind)),
-                Notice::Port(..) | Notice::Routine => {}
+                DeviceEvent::Lost => self.lose(side, ports),
+                DeviceEvent::Unknown(kind) => self.push(side, Event::Unknown(kind)),
+                DeviceEvent::Port(..) | DeviceEvent::Routine => {}
             }
         }
         true

@@ -22,7 +22,7 @@ use crate::device::pool::Pool;
 use crate::device::umad::Umad;
 use crate::port::unicast::Unicast;
 use crate::queue::queue_pair::QueueControl;
-use crate::queue::{Identity, Queue};
+use crate::queue::{Queue, QueueIdentity};
 use crate::sys::background::Background;
 use crate::sys::layout::SockaddrIb;
 use crate::sys::os::{check_errno, returned_errno};
@@ -47,7 +47,7 @@ pub(crate) struct Port {
     joins: HashMap<GroupId, Join>,
     next_serial: u64,
     registrations: Vec<Arc<Registration>>,
-    queues: Vec<Identity>,
+    queues: Vec<QueueIdentity>,
     pub(crate) unicast: Option<Unicast>,
     pub(crate) queries: Option<Queries>,
     domain: Arc<Domain>,
@@ -76,7 +76,7 @@ impl Port {
         spec: &QueueSpec,
     ) -> Result<(Queue, QueueControl), VerbsError> {
         let (queue, control) = Queue::new(self.register(pool, spec)?, spec)?;
-        self.queues.retain(Identity::is_alive);
+        self.queues.retain(QueueIdentity::is_alive);
         self.queues.push(queue.identity());
         Ok((queue, control))
     }
@@ -191,7 +191,7 @@ impl Drop for Port {
         let mut order: Vec<_> = self.joins.iter().map(|(&id, join)| (join.serial, id)).collect();
         order.sort_unstable();
         for (_, group) in order.into_iter().rev() {
-            // What cannot be left goes with the id.
+            // Destroying the id ends any membership that is left.
             let _ = self.leave(group);
         }
     }
@@ -212,7 +212,8 @@ fn with_sockaddr(
             call(address.as_ptr().cast_mut())
         }
         JoinTarget::Mgid(Gid(gid)) => {
-            let (family, service) = (libc::AF_IB as u16, u64::from(group.0).to_be());
+            let family = libc::AF_IB as u16;
+            let service = u64::from(group.0).to_be();
             let mut address = SockaddrIb { family, gid, service, ..SockaddrIb::default() };
             call((&raw mut address).cast())
         }
@@ -239,7 +240,8 @@ fn translate(event: &rdma_cm_event) -> Event {
 }
 
 fn granted_path(ud: &rdma_ud_param) -> Path {
-    let (route, global) = (&ud.ah_attr, &ud.ah_attr.grh);
+    let route = &ud.ah_attr;
+    let global = &ud.ah_attr.grh;
     let mut path = Path::default();
     // SAFETY: any 16 bytes are a GID.
     path.gid = Gid(unsafe { global.dgid.raw });

@@ -128,7 +128,7 @@ impl<R: Request> Chain<R> {
 
     #[cold]
     fn refused(&self, count: usize, bad: *mut R, code: c_int) -> (usize, Result<(), QueueError>) {
-        // If no request is blamed, as when rxe's doorbell fails, the adapter may hold them all.
+        // If `bad_wr` is not set, as when rxe's doorbell fails, the adapter may hold them all.
         let accepted = (0..count).find(|&at| self.request(at) == bad).unwrap_or(count);
         match returned_errno(code) {
             Errno::NO_MEMORY => (accepted, Err(QueueError::Full)),
@@ -140,7 +140,8 @@ impl<R: Request> Chain<R> {
 impl Links<ibv_recv_wr> {
     #[inline]
     pub(crate) fn set(&mut self, at: usize, id: u64, slot: *mut u8) {
-        let (request, segment) = (&mut self.requests[at], &mut self.segments[at]);
+        let request = &mut self.requests[at];
+        let segment = &mut self.segments[at];
         request.wr_id = id;
         segment.addr = slot.expose_provenance() as u64;
     }
@@ -157,7 +158,8 @@ impl Links<ibv_send_wr> {
         to: &Address,
         inline_limit: u16,
     ) {
-        let (request, segment) = (&mut self.requests[at], &mut self.segments[at]);
+        let request = &mut self.requests[at];
+        let segment = &mut self.segments[at];
         segment.addr = (slot.expose_provenance() + PREFIX_LEN) as u64;
         segment.length = send.length.into();
         request.wr_id = id;

@@ -16,7 +16,7 @@ use crate::sys::os::{
     set_nonblocking,
 };
 
-/// The features that take an extended CQ. Of two that do not go together, the later is blamed.
+/// The features that take an extended CQ. Of two that do not go together, the later is reported.
 const EXTENDED: [Feature; 3] =
     [Feature::SingleThreaded, Feature::IgnoreOverrun, Feature::Timestamps];
 /// Acknowledging takes a mutex, so it is done once for this many events.
@@ -43,7 +43,8 @@ impl Channel {
 
     /// The CQ of the next event, which must then be told with [`CompletionQueue::count_event`].
     pub(crate) fn next_event(&mut self) -> Result<Option<*mut ibv_cq>, QueueError> {
-        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut cq = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the channel is live.
         if unsafe { ibv_get_cq_event(self.raw.as_ptr(), &mut cq, &mut context) } == 0 {
             return Ok(Some(cq));
@@ -82,7 +83,7 @@ pub(crate) struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    /// Blames a refusal on one feature, which takes trials: the error does not say which it was.
+    /// Finds the refused feature by trial, since the error does not name it.
     pub(crate) fn new(
         channel: &Channel,
         role: Cq,
@@ -92,7 +93,7 @@ impl CompletionQueue {
         let create = |features| CompletionQueue::create(channel, role, size, features);
         match create(features) {
             Err(error) if is_refusal(&error) => {
-                Err(blame(EXTENDED, features, create).unwrap_or(error))
+                Err(find_refused(EXTENDED, features, create).unwrap_or(error))
             }
             result => result,
         }
@@ -105,7 +106,8 @@ impl CompletionQueue {
         features: Features,
     ) -> Result<CompletionQueue, VerbsError> {
         let vector = channel.vector;
-        let (domain, channel) = (&channel.domain, channel.raw.as_ptr());
+        let domain = &channel.domain;
+        let channel = channel.raw.as_ptr();
         let context = domain.context();
         let size = i32::try_from(size).unwrap_or(i32::MAX);
         if !EXTENDED.into_iter().any(|feature| features.has(feature)) {
@@ -187,9 +189,9 @@ impl Drop for CompletionQueue {
     }
 }
 
-/// Adds the features one by one until `create` fails. Its failure without any is nobody's fault.
-pub(crate) fn blame<T>(
-    suspects: [Feature; 3],
+/// Adds the features one by one until `create` fails. A failure with none is returned as it is.
+pub(crate) fn find_refused<T>(
+    candidates: [Feature; 3],
     features: Features,
     create: impl Fn(Features) -> Result<T, VerbsError>,
 ) -> Option<VerbsError> {
@@ -197,7 +199,7 @@ pub(crate) fn blame<T>(
     if let Err(error) = create(tried) {
         return Some(error);
     }
-    suspects.into_iter().filter(|&feature| features.has(feature)).find_map(|feature| {
+    candidates.into_iter().filter(|&feature| features.has(feature)).find_map(|feature| {
         tried = tried.with(feature);
         let error = create(tried).err()?;
         Some(if is_refusal(&error) { VerbsError::Unsupported(feature) } else { error })
@@ -235,26 +237,30 @@ mod tests {
 
     const REFUSAL: VerbsError = VerbsError::Os { call: "ibv_create_cq_ex", errno: Errno::INVALID };
 
-    fn blamed(refuses: impl Fn(Features) -> bool) -> Option<VerbsError> {
+    fn refused(refuses: impl Fn(Features) -> bool) -> Option<VerbsError> {
         let all = EXTENDED.into_iter().fold(Features::NONE, Features::with);
-        blame(EXTENDED, all, |features| if refuses(features) { Err(REFUSAL) } else { Ok(()) })
+        find_refused(
+            EXTENDED,
+            all,
+            |features| if refuses(features) { Err(REFUSAL) } else { Ok(()) },
+        )
     }
 
     #[test]
-    fn the_refused_feature_is_blamed() {
+    fn the_refused_feature_is_named() {
         for feature in EXTENDED {
-            assert_eq!(blamed(|asked| asked.has(feature)), Some(VerbsError::Unsupported(feature)));
+            assert_eq!(refused(|asked| asked.has(feature)), Some(VerbsError::Unsupported(feature)));
         }
     }
 
     #[test]
-    fn of_a_refused_pair_the_later_is_blamed() {
+    fn of_a_refused_pair_the_later_is_named() {
         let pair = |it: Features| it.has(Feature::SingleThreaded) && it.has(Feature::Timestamps);
-        assert_eq!(blamed(pair), Some(VerbsError::Unsupported(Feature::Timestamps)));
+        assert_eq!(refused(pair), Some(VerbsError::Unsupported(Feature::Timestamps)));
     }
 
     #[test]
-    fn no_feature_is_blamed_for_a_bad_size() {
-        assert_eq!(blamed(|_| true), Some(REFUSAL));
+    fn no_feature_is_named_for_a_bad_size() {
+        assert_eq!(refused(|_| true), Some(REFUSAL));
     }
 }

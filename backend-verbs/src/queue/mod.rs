@@ -42,7 +42,7 @@ pub struct Queue {
     number: Qpn,
     clock: Option<Clock>,
     /// Of the first receive of the last poll that found any.
-    stamp: Option<u64>,
+    timestamp: Option<u64>,
 }
 
 // SAFETY: no verbs object belongs to a thread. CQs without a lock need one user at a time, and
@@ -54,7 +54,9 @@ impl Queue {
         registration: Arc<Registration>,
         spec: &QueueSpec,
     ) -> Result<(Queue, QueueControl), VerbsError> {
-        let (domain, pool, features) = (&registration.domain, &registration.pool, spec.features);
+        let domain = &registration.domain;
+        let pool = &registration.pool;
+        let features = spec.features;
         let clock = features.has(Feature::Timestamps).then(|| Clock::of(domain));
         let clock = clock.map(|it| it.ok_or(VerbsError::Unsupported(Feature::Timestamps)));
         let clock = clock.transpose()?;
@@ -93,13 +95,13 @@ impl Queue {
             pool: pool.clone(),
             registration,
             clock,
-            stamp: None,
+            timestamp: None,
         };
         Ok((queue, control))
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        Identity {
+    pub(crate) fn identity(&self) -> QueueIdentity {
+        QueueIdentity {
             number: self.number,
             qp: self.qp.raw().addr().get(),
             cqs: [self.receive_cq.raw().addr(), self.send_cq.raw().addr()],
@@ -124,7 +126,8 @@ impl Queue {
     /// Posts the first [`CHAIN`] of `buffers`, or all if they are fewer.
     #[inline(never)]
     fn post_receive_chain(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
-        let (slots, links) = (self.pool.slots(), self.receive_chain.links());
+        let slots = self.pool.slots();
+        let links = self.receive_chain.links();
         let (ready, admitted) =
             self.receives.admit_all(&buffers[..buffers.len().min(CHAIN)], |at, id, buffer| {
                 links.set(at, id, slots.of(buffer))
@@ -143,8 +146,9 @@ impl Queue {
         sends: &mut Vec<Outgoing>,
         count: usize,
     ) -> Result<(), QueueError> {
-        let (slots, inline, links) =
-            (self.pool.slots(), self.qp.inline_limit(), self.send_chain.links());
+        let slots = self.pool.slots();
+        let inline = self.qp.inline_limit();
+        let links = self.send_chain.links();
         let (ready, admitted) =
             self.sends.admit_all(&sends[..count.min(CHAIN)], |at, id, send, address| {
                 links.set(at, id, slots.of(&send.buffer), send, address, inline)
@@ -175,11 +179,13 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
-        let (ledger, slots, stamp) = (&mut self.receives, self.pool.slots(), &mut self.stamp);
+        let ledger = &mut self.receives;
+        let slots = self.pool.slots();
+        let timestamp = &mut self.timestamp;
         // Callers give room, so this allocates nothing.
         out.reserve(limit.min(ledger.posted()));
         let mut sink =
-            ReceiveSink { ledger, slots, stamp, room: out.spare_capacity_mut(), filled: 0 };
+            ReceiveSink { ledger, slots, timestamp, room: out.spare_capacity_mut(), filled: 0 };
         let polled = self.receive_cq.poll(limit, &mut sink);
         let length = sink.filled + out.len();
         // SAFETY: the sink has written that many entries behind the vector's end.
@@ -202,7 +208,7 @@ impl verbs::Queue for Queue {
     fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
         let mut sink = SendSink { ledger: &mut self.sends, out, succeeded: None };
         let polled = self.send_cq.poll(usize::MAX, &mut sink);
-        sink.settle().and(polled)
+        sink.complete_run().and(polled)
     }
 
     fn install_address(&mut self, group: GroupId, address: Address) -> Result<(), Address> {
@@ -239,7 +245,7 @@ impl verbs::Queue for Queue {
     }
 
     fn receive_age(&mut self) -> Option<Duration> {
-        self.clock?.since(&self.registration.domain, self.stamp?)
+        self.clock?.since(&self.registration.domain, self.timestamp?)
     }
 }
 
@@ -260,7 +266,7 @@ struct ReceiveSink<'a> {
     ledger: &'a mut ReceiveLedger,
     slots: Slots,
     /// Where the first entry's timestamp goes.
-    stamp: &'a mut Option<u64>,
+    timestamp: &'a mut Option<u64>,
     /// A `push` would have to store and load the vector's length around every call of the provider.
     room: &'a mut [MaybeUninit<Received>],
     filled: usize,
@@ -282,7 +288,7 @@ impl Sink for ReceiveSink<'_> {
         // write the line and take it away again.
         self.slots.prefetch(&packet.buffer);
         if self.filled == 1 {
-            *self.stamp = entry.timestamp();
+            *self.timestamp = entry.timestamp();
         }
         (packet.length, packet.source) = (entry.length(), entry.source());
         let flags = entry.flags();
@@ -297,13 +303,13 @@ impl Sink for ReceiveSink<'_> {
 struct SendSink<'a> {
     ledger: &'a mut SendLedger<Address>,
     out: &'a mut Vec<Sent>,
-    /// The last of a run of successes, which speaks for them all.
+    /// The last of a run of successful CQEs, which completes them all.
     succeeded: Option<u64>,
 }
 
 impl SendSink<'_> {
     #[inline]
-    fn settle(&mut self) -> Result<(), QueueError> {
+    fn complete_run(&mut self) -> Result<(), QueueError> {
         self.succeeded
             .take()
             .map_or(Ok(()), |id| self.ledger.complete(id, Status::SUCCESS, self.out))
@@ -311,14 +317,15 @@ impl SendSink<'_> {
 
     #[cold]
     fn fail(&mut self, id: u64, status: Status) -> Result<(), QueueError> {
-        self.settle().and_then(|()| self.ledger.complete(id, status, self.out))
+        self.complete_run().and_then(|()| self.ledger.complete(id, status, self.out))
     }
 }
 
 impl Sink for SendSink<'_> {
     #[inline(always)]
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
-        let (id, status) = (entry.id(), entry.status());
+        let id = entry.id();
+        let status = entry.status();
         if status != Status::SUCCESS || self.succeeded >= Some(id) {
             return self.fail(id, status);
         }
@@ -329,7 +336,7 @@ impl Sink for SendSink<'_> {
 
 /// Matches async events to a queue by the addresses of its objects, which are never followed.
 #[derive(Debug)]
-pub(crate) struct Identity {
+pub(crate) struct QueueIdentity {
     pub(crate) number: Qpn,
     qp: usize,
     cqs: [usize; 2],
@@ -337,7 +344,7 @@ pub(crate) struct Identity {
     shared: Weak<Shared>,
 }
 
-impl Identity {
+impl QueueIdentity {
     /// Once it is false, another queue may have the same addresses.
     pub(crate) fn is_alive(&self) -> bool {
         self.shared.upgrade().is_some_and(|shared| shared.is_alive())

@@ -125,7 +125,7 @@ impl Entry for Current {
 pub(crate) enum Poller {
     /// `ibv_poll_cq`, into this page.
     Plain(Box<[ibv_wc; POLL_BATCH]>),
-    /// One start, a next for each further entry, and one end.
+    /// One `ibv_start_poll`, an `ibv_next_poll` for each further CQE, and one `ibv_end_poll`.
     Extended { stamped: bool },
     /// A start and an end for each entry. Soft-RoCE's `ibv_next_poll` ends the poll itself when it
     /// finds nothing, and the `ibv_end_poll` that the manual requires then skips an entry that is
@@ -194,7 +194,7 @@ unsafe fn poll_plain(
     Ok(())
 }
 
-/// What a start or a next that gave no entry means.
+/// Interprets an `ibv_start_poll` or `ibv_next_poll` that gave no CQE.
 #[inline]
 fn stopped(code: c_int) -> Result<(), QueueError> {
     if code == libc::ENOENT { Ok(()) } else { Err(QueueError::Os(returned_errno(code))) }
@@ -302,10 +302,13 @@ mod tests {
     }
 
     fn poll(mut poller: Poller, count: u64, limit: usize) -> (String, Vec<u64>, bool) {
-        let (start_poll, next_poll, end_poll) = (Some(start as _), Some(next as _), Some(end as _));
+        let start_poll = Some(start as _);
+        let next_poll = Some(next as _);
+        let end_poll = Some(end as _);
         // SAFETY: the structure is plain data.
         let cq = ibv_cq_ex { start_poll, next_poll, end_poll, ..unsafe { mem::zeroed() } };
-        let (mut provider, mut ids) = (Provider { cq, count, calls: String::new() }, Vec::new());
+        let mut provider = Provider { cq, count, calls: String::new() };
+        let mut ids = Vec::new();
         // SAFETY: the provider is an extended CQ, and the sink reads only `wr_id`.
         let result = unsafe { poller.poll((&raw mut provider).cast(), limit, &mut ids) };
         (provider.calls, ids, result.is_ok())

@@ -11,7 +11,7 @@ use rdma_sys::*;
 
 use crate::device::domain::Domain;
 use crate::device::thread_domain::ThreadDomain;
-use crate::queue::cq::{CompletionQueue, blame};
+use crate::queue::cq::{CompletionQueue, find_refused};
 use crate::sys::extended;
 use crate::sys::os::{check_code, check_pinned, is_refusal};
 
@@ -29,7 +29,7 @@ pub(crate) struct Shared(Mutex<State>);
 
 #[derive(Debug)]
 struct State {
-    /// `None` once it is destroyed, which is the data half's doing.
+    /// `None` once the data half has destroyed it.
     qp: Option<NonNull<ibv_qp>>,
     /// The kernel does not list these, and destroys no QP that has any.
     attached: HashSet<(Gid, Lid)>,
@@ -103,7 +103,9 @@ impl QueuePair {
         };
         // The same errors may mean a queue too deep, so see whether a feature was at fault.
         let qp = create(spec.features).map_err(|error| match error {
-            _ if is_refusal(&error) => blame(OPTIONAL, spec.features, create).unwrap_or(error),
+            _ if is_refusal(&error) => {
+                find_refused(OPTIONAL, spec.features, create).unwrap_or(error)
+            }
             _ => error,
         })?;
         let (mut initial, mask) = domain.initial_attributes()?;

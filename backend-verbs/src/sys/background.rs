@@ -11,7 +11,7 @@ use nix::sys::signal::SigSet;
 use crate::sys::os::failed;
 
 /// A call that never returns keeps its thread, so their number in the process is limited.
-const MOST_THREADS: usize = 64;
+const MAX_THREADS: usize = 64;
 
 /// The process may lock all of its memory, and the calls need little.
 const STACK_BYTES: usize = 256 << 10;
@@ -40,7 +40,7 @@ impl<Request: Send + 'static, Answer: Send + 'static> Background<Request, Answer
         mut call: impl FnMut(Request) -> Answer + Send + 'static,
     ) -> Result<Self, VerbsError> {
         let counted = THREADS.clone();
-        if Arc::strong_count(&counted) > MOST_THREADS + 1 {
+        if Arc::strong_count(&counted) > MAX_THREADS + 1 {
             return Err(NO_THREAD);
         }
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;

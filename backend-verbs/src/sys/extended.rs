@@ -91,8 +91,8 @@ pub(crate) unsafe fn dealloc_td(td: *mut ibv_td) -> c_int {
 pub(crate) unsafe fn alloc_parent_domain(pd: *mut ibv_pd, td: *mut ibv_td) -> *mut ibv_pd {
     // SAFETY: the caller vouches for both domains. The attributes are plain data.
     unsafe {
-        let (context, mut attributes) =
-            ((*pd).context, ibv_parent_domain_init_attr { pd, td, ..mem::zeroed() });
+        let context = (*pd).context;
+        let mut attributes = ibv_parent_domain_init_attr { pd, td, ..mem::zeroed() };
         operation!(context, alloc_parent_domain)
             .map_or_else(unsupported, |f| f(context, &mut attributes))
     }

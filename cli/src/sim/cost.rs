@@ -9,7 +9,7 @@ use anyhow::{Error, Result, ensure};
 use crate::units;
 
 /// With much more, the bridge could not start or stop in the time that the checkers allow.
-const MOST: Duration = Duration::from_micros(10);
+const MAX_COST: Duration = Duration::from_micros(10);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Cost(pub(super) Duration);
@@ -19,7 +19,7 @@ impl FromStr for Cost {
 
     fn from_str(text: &str) -> Result<Cost> {
         let span = units::duration(text)?;
-        ensure!(span <= MOST, "the most is {}us", MOST.as_micros());
+        ensure!(span <= MAX_COST, "the most is {}us", MAX_COST.as_micros());
         Ok(Cost(span))
     }
 }

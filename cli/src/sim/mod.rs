@@ -43,10 +43,10 @@ enum Workload {
     Market,
 }
 
-/// The options of one described run. A soak draws its own.
+/// The options of one run. A soak draws its own.
 #[derive(Args, Debug)]
 #[group(id = "described")]
-struct Described {
+struct RunOptions {
     /// The wire rate of what arrives, in each direction
     #[arg(long, default_value = "80G", help_heading = "Load")]
     rate: Rate,
@@ -59,7 +59,7 @@ struct Described {
     /// How long the senders send, in simulated time (1ms with --pcap); then the bridge drains
     #[arg(long, default_value = "1s", default_value_if("pcap", ArgPredicate::IsPresent, "1ms"), value_parser = bounded, help_heading = "Load")]
     duration: Duration,
-    /// Freeze the bridge for this long, 10 ms into the run; 0 for no stall
+    /// Stall the bridge for this long, 10 ms into the run; 0 for no stall
     #[arg(long, default_value = "10ms", value_name = "DURATION", value_parser = bounded, help_heading = "Load")]
     stall: Duration,
     #[arg(skip = STALL_AT)]
@@ -74,10 +74,10 @@ struct Described {
     /// The adapters: mlx5, mlx4, rxe or strict
     #[arg(long, default_value = "mlx5", value_parser = profile, help_heading = "Bridge")]
     profile: Profile,
-    /// Spinning threads; 0 is one thread that sleeps when idle
+    /// Busy-polling workers; 0 is one worker that sleeps when idle
     #[arg(short = 'k', long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(..=64), help_heading = "Bridge")]
     cores: u8,
-    /// Pairs of queues [default: one for each thread]
+    /// Lanes, each with one QP on each side [default: one for each worker]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64), help_heading = "Bridge")]
     lanes: Option<u8>,
     /// event, adaptive or busy [default: event with -k 0, else busy]
@@ -86,16 +86,16 @@ struct Described {
     /// Buffers for all rings together [default: 65536 a lane]
     #[arg(long, value_name = "N", help_heading = "Bridge")]
     buffers: Option<u32>,
-    /// The most that one direction takes in a turn
+    /// The most packets that one direction handles in one turn of a worker
     #[arg(long, value_name = "PACKETS", default_value_t = Config::default().budget, help_heading = "Bridge")]
     budget: usize,
-    /// The size of the poll array
+    /// The most CQEs in one poll
     #[arg(long, value_name = "PACKETS", default_value_t = Config::default().batch, help_heading = "Bridge")]
     batch: usize,
-    /// Hold an interrupt back for this many packets or this long, such as 16,50us
+    /// CQ moderation: one interrupt for this many packets or this period, such as 16,50us
     #[arg(long, value_name = "COUNT,PERIOD", default_value = "off", value_parser = options::moderation, help_heading = "Bridge")]
     moderation: std::option::Option<Moderation>,
-    /// Shed a backlog that is older than this; 0 never does
+    /// Drop a backlog that is older than this; 0 for no limit
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = bounded, help_heading = "Bridge")]
     max_age: Duration,
 
@@ -105,14 +105,14 @@ struct Described {
     /// The CPU time of a poll or a post of receives, whatever it moves
     #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().call), conflicts_with = "jitter", help_heading = "CPU")]
     call_cost: Cost,
-    /// The CPU time of a post of sends, or of an arming
+    /// The CPU time of a post of sends, or of arming a CQ
     #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().doorbell), conflicts_with = "jitter", help_heading = "CPU")]
     doorbell_cost: Cost,
 }
 
 #[derive(Args, Debug)]
 struct Arguments {
-    /// Decides all that is left to chance: the same seed gives the same bytes
+    /// Random seed. The same seed gives the same output
     #[arg(long, default_value_t = 1, value_name = "N")]
     seed: u64,
     /// Print the report as JSON
@@ -124,7 +124,7 @@ struct Arguments {
     /// Build and parse real frames, with their CRCs; slower, and with the same outcome
     #[arg(long, conflicts_with_all = ["soak", "modes"])]
     wire: bool,
-    /// Do so, and write each fabric's frames to DIR/ib.pcap and DIR/roce.pcap
+    /// Like --wire, and write each fabric's frames to DIR/ib.pcap and DIR/roce.pcap
     #[arg(long, value_name = "DIR", conflicts_with_all = ["soak", "modes"])]
     pcap: Option<PathBuf>,
     /// Run N seeds from --seed on, each with its own adapters, settings, load and faults
@@ -143,7 +143,7 @@ struct Arguments {
     #[arg(long)]
     live: bool,
     #[command(flatten)]
-    described: Described,
+    described: RunOptions,
 }
 
 pub(crate) fn command() -> Command {
@@ -152,7 +152,7 @@ pub(crate) fn command() -> Command {
         return live::command();
     }
     let examples = "Examples:
-  ib2roce sim --rate 100G --duration 50ms --stall 10ms    ride out a stall at line rate
+  ib2roce sim --rate 100G --duration 50ms --stall 10ms    absorb a stall at line rate
   ib2roce sim --duration 300ms --stall 40ms               a stall that the ring cannot hold
   ib2roce sim --jitter host.json --size 1024              would that host lose packets?
   ib2roce sim --soak 2000                                 random faults, with every checker on
@@ -235,7 +235,7 @@ fn progress_bar(length: u64, message: impl Into<Cow<'static, str>>) -> ProgressB
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
-impl Described {
+impl RunOptions {
     fn link(&self) -> Rate {
         self.link.unwrap_or(self.rate.max(Rate::gigabits(100)))
     }
@@ -257,7 +257,8 @@ impl Described {
             "--duration is 0: give the senders some time, such as 50ms"
         );
 
-        let (name, most) = (self.profile.name, self.profile.groups);
+        let name = self.profile.name;
+        let most = self.profile.groups;
         ensure!(
             u32::from(self.groups) <= most,
             "{name} receives at most {most} groups: lower --groups"
@@ -266,8 +267,9 @@ impl Described {
         let mut scenario = Scenario::default();
         (scenario.seed, scenario.profile, scenario.duration) = (seed, self.profile, self.duration);
         let costs = &mut scenario.costs;
-        (costs.packet, costs.call, costs.doorbell) =
-            (self.packet_cost.0, self.call_cost.0, self.doorbell_cost.0);
+        costs.packet = self.packet_cost.0;
+        costs.call = self.call_cost.0;
+        costs.doorbell = self.doorbell_cost.0;
         Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);
         let pattern = if self.workload == Workload::Market {
             Pattern::MarketOpen
@@ -285,8 +287,8 @@ impl Described {
         config.lanes = self.lanes.map_or(config.workers, usize::from);
         config.poll = self.poll.unwrap_or(options::default_poll_mode(self.cores.into()));
         (config.buffers, config.budget, config.batch) = (self.buffers, self.budget, self.batch);
-        (config.moderation, config.max_age) =
-            (self.moderation, (!self.max_age.is_zero()).then_some(self.max_age));
+        config.moderation = self.moderation;
+        config.max_age = (!self.max_age.is_zero()).then_some(self.max_age);
         Ok(scenario)
     }
 

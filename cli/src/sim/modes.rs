@@ -35,11 +35,14 @@ pub(super) fn run(out: &mut impl Write, seed: u64) -> Result<()> {
             (scenario.seed, scenario.config.poll) = (seed, poll);
             scenario.duration = Duration::from_secs(PACKETS.into()) / per_second;
             let outcome = scenario.run()?;
-            let (direction, polling) = (&outcome.directions[Side::Ib], outcome.polling);
+            let direction = &outcome.directions[Side::Ib];
+            let polling = outcome.polling;
             let [interrupts, arms] = [polling.interrupts, polling.arms]
                 .map(|count| count as f64 / direction.offered as f64);
-            let (rate, cpu) = (metric(per_second.into()), 100.0 * polling.cpu_share);
-            let (p50, p99) = (span(direction.latency.p50), span(direction.latency.p99));
+            let rate = metric(per_second.into());
+            let cpu = 100.0 * polling.cpu_share;
+            let p50 = span(direction.latency.p50);
+            let p99 = span(direction.latency.p99);
             writeln!(
                 out,
                 "| {rate} | {name} | {interrupts:.3} | {arms:.3} | {cpu:.1}% | {p50} | {p99} |"

@@ -12,13 +12,13 @@ use ib2roce_core::Side;
 use serde::Serialize;
 
 use super::report::Report;
-use super::{Arguments, Described, LONGEST, Workload, chart, text};
+use super::{Arguments, LONGEST, RunOptions, Workload, chart, text};
 use crate::jitter::{Flow, Load, Run, Stall, plural, wrap};
 use crate::units::{count, span};
 
-/// The calm that is kept between two stalls, beyond twice the time to drain.
+/// The idle time that is kept between two stalls, beyond twice the time to drain.
 const MARGIN_NS: u64 = 100_000;
-const MOST_LANES: usize = 64;
+const MAX_LANES: usize = 64;
 
 #[derive(Serialize)]
 struct Replayed {
@@ -36,7 +36,7 @@ struct Summary {
     stalls_left_out: u64,
     worst_stall_ns: u64,
     loses_packets: bool,
-    /// The fewest lanes, from those given, that lose nothing, and their threads. `None` if no
+    /// The fewest lanes, from those given, that lose nothing, and their workers. `None` if no
     /// number does.
     lanes_needed: Option<usize>,
     threads_needed: Option<usize>,
@@ -50,7 +50,8 @@ pub(super) fn run(
     matches: &ArgMatches,
 ) -> Result<()> {
     let given = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
-    let (mut run, it) = (Run::open(path)?, &mut arguments.described);
+    let mut run = Run::open(path)?;
+    let it = &mut arguments.described;
     it.rate = if given("rate") { it.rate } else { run.load.rate() };
     it.size = if given("size") { it.size } else { run.load.size };
     it.link = it.link.or(Some(run.load.link().max(it.rate)));
@@ -62,7 +63,7 @@ pub(super) fn run(
     let (trace, duration_ns) = if given("duration") {
         around_the_worst(&cpu.trace, it.duration.as_nanos() as u64, run.duration_ns)
     } else {
-        without_calm(&cpu.trace, run.duration_ns, &flow)
+        without_idle_time(&cpu.trace, run.duration_ns, &flow)
     };
     it.duration = Duration::from_nanos(duration_ns);
     ensure!(
@@ -114,25 +115,28 @@ fn around_the_worst(trace: &[Stall], length_ns: u64, measured_ns: u64) -> (Vec<S
 }
 
 /// All the stalls, without the time in which the bridge has long caught up and loses nothing.
-fn without_calm(trace: &[Stall], measured_ns: u64, flow: &Flow) -> (Vec<Stall>, u64) {
-    // So close to its limit, the bridge may drain much more slowly than is reckoned here.
+fn without_idle_time(trace: &[Stall], measured_ns: u64, flow: &Flow) -> (Vec<Stall>, u64) {
+    // So close to its limit, the bridge may drain much more slowly than is estimated here.
     if flow.spare() < flow.offered / 10.0 {
         return (trace.to_vec(), measured_ns);
     }
-    let (mut kept, mut backlog, mut real, mut now) = (Vec::new(), 0.0, 0, 0);
+    let mut kept = Vec::new();
+    let mut backlog = 0.0;
+    let mut real = 0;
+    let mut now = 0;
     for stall in trace.iter().chain([&Stall { at_ns: measured_ns, length_ns: 0 }]) {
         let needed = (2e9 * backlog / flow.spare()) as u64;
-        let calm = (stall.at_ns - real).min(needed.saturating_add(MARGIN_NS));
-        backlog = flow.after(backlog, calm, stall.length_ns);
-        kept.push(Stall { at_ns: now + calm, ..*stall });
-        (real, now) = (stall.end_ns(), now + calm + stall.length_ns);
+        let idle = (stall.at_ns - real).min(needed.saturating_add(MARGIN_NS));
+        backlog = flow.after(backlog, idle, stall.length_ns);
+        kept.push(Stall { at_ns: now + idle, ..*stall });
+        (real, now) = (stall.end_ns(), now + idle + stall.length_ns);
     }
     kept.pop();
     (kept, now)
 }
 
-/// The fewest lanes that lose nothing, each as deep as those of `base`, and their threads.
-fn fewest_lanes(it: &Described, base: &Scenario, flow: &Flow) -> Result<Option<(usize, usize)>> {
+/// The fewest lanes that lose nothing, each as deep as those of `base`, and their workers.
+fn fewest_lanes(it: &RunOptions, base: &Scenario, flow: &Flow) -> Result<Option<(usize, usize)>> {
     let short_of_cpu = flow.offered > 0.8 * flow.thread;
     let threads = |lanes: usize| if short_of_cpu { lanes } else { base.config.workers };
     let holds = |lanes: usize| -> Result<bool> {
@@ -144,7 +148,8 @@ fn fewest_lanes(it: &Described, base: &Scenario, flow: &Flow) -> Result<Option<(
         let outcome = super::simulate(&scenario, false, format!("trying {lanes} lanes"), None)?;
         Ok(Report::new(it, &scenario, &outcome).dropped == 0)
     };
-    let (mut too_few, mut enough) = (base.config.lanes, MOST_LANES.min(it.groups.into()));
+    let mut too_few = base.config.lanes;
+    let mut enough = MAX_LANES.min(it.groups.into());
     if enough <= too_few || !holds(enough)? {
         return Ok(None);
     }
@@ -155,7 +160,7 @@ fn fewest_lanes(it: &Described, base: &Scenario, flow: &Flow) -> Result<Option<(
     Ok(Some((enough, threads(enough))))
 }
 
-fn advice(it: &Described, base: &Scenario, flow: &Flow, remedy: Option<(usize, usize)>) -> String {
+fn advice(it: &RunOptions, base: &Scenario, flow: &Flow, remedy: Option<(usize, usize)>) -> String {
     let cause = match remedy {
         Some((lanes, _)) if lanes == base.config.lanes => {
             return "This host would lose nothing at this load.".to_owned();
@@ -164,7 +169,7 @@ fn advice(it: &Described, base: &Scenario, flow: &Flow, remedy: Option<(usize, u
             let buffers = it.buffers.map(|all| all as usize / base.config.lanes * lanes);
             return format!(
                 "{lanes} lanes on {} would stop that: -k {threads} --lanes {lanes}{}",
-                plural(threads as u64, "thread"),
+                plural(threads as u64, "worker"),
                 buffers.map(|all| format!(" --buffers {all}")).unwrap_or_default()
             );
         }
@@ -173,7 +178,7 @@ fn advice(it: &Described, base: &Scenario, flow: &Flow, remedy: Option<(usize, u
             "a group lives in one lane, and one hot group overflows that alone"
         }
         None if flow.offered >= flow.link => "the other link leaves no time to drain a backlog",
-        None if usize::from(it.groups) <= MOST_LANES => {
+        None if usize::from(it.groups) <= MAX_LANES => {
             "a group lives in one lane, and overflows even one of its own"
         }
         None => "even 64 overflow",
@@ -183,18 +188,19 @@ fn advice(it: &Described, base: &Scenario, flow: &Flow, remedy: Option<(usize, u
 
 impl Replayed {
     fn write(&self, out: &mut impl Write, outcome: &Outcome, windowed: bool) -> io::Result<()> {
-        let (report, it) = (&self.report, &self.jitter);
+        let report = &self.report;
+        let it = &self.jitter;
         let time = |nanos| span(Duration::from_nanos(nanos));
         text::introduction(out, report)?;
         let mut stalls = format!(
-            "{} of CPU {} in {}, the worst of {}. They strike all threads at once.",
+            "{} of CPU {} in {}, the worst of {}. They stall all workers at once.",
             plural(it.stalls, "stall"),
             it.cpu,
             it.file,
             time(it.worst_stall_ns)
         );
         if report.settings.duration_ns < it.measured_ns {
-            let part = if windowed { "all but the part around the worst" } else { "the calm" };
+            let part = if windowed { "all but the part around the worst" } else { "the idle time" };
             stalls += &format!(" Of the {} measured, {part} is left out.", time(it.measured_ns));
         }
         if it.stalls_left_out > 0 {

@@ -7,7 +7,7 @@ use ib2roce_core::Side;
 use ib2roce_core::stats::DropReason;
 use serde::Serialize;
 
-use super::{Described, Workload};
+use super::{RunOptions, Workload};
 use crate::units::nanos;
 
 /// Losses that the bridge never sees, with what they mean.
@@ -100,7 +100,7 @@ pub(super) fn losses(it: &DirectionOutcome) -> impl Iterator<Item = (&'static st
 }
 
 impl Report {
-    pub(super) fn new(described: &Described, scenario: &Scenario, outcome: &Outcome) -> Report {
+    pub(super) fn new(described: &RunOptions, scenario: &Scenario, outcome: &Outcome) -> Report {
         let directions = Side::BOTH.map(|side| Direction::new(side, described, scenario, outcome));
         let [a, b] = &directions;
         let mut reasons = a.reasons.clone();
@@ -139,7 +139,12 @@ impl Report {
 }
 
 impl Direction {
-    fn new(side: Side, described: &Described, scenario: &Scenario, outcome: &Outcome) -> Direction {
+    fn new(
+        side: Side,
+        described: &RunOptions,
+        scenario: &Scenario,
+        outcome: &Outcome,
+    ) -> Direction {
         let it = &outcome.directions[side];
         let reasons: Reasons =
             losses(it).filter(|&(name, _)| name != DropReason::OwnEcho.name()).collect();

@@ -104,8 +104,9 @@ pub(super) fn run(
 fn soak(first: u64, seeds: u64, trace: bool) -> Result<Totals> {
     let threads = if trace { 1 } else { thread::available_parallelism().map_or(1, usize::from) };
     let bar = if trace { ProgressBar::hidden() } else { super::progress_bar(seeds, "soaking") };
-    let (next, end, totals) =
-        (AtomicU64::new(0), AtomicU64::new(seeds), std::sync::Mutex::new(Totals::default()));
+    let next = AtomicU64::new(0);
+    let end = AtomicU64::new(seeds);
+    let totals = std::sync::Mutex::new(Totals::default());
     let work = || loop {
         let offset = next.fetch_add(1, Relaxed);
         if offset >= end.load(Relaxed) {

@@ -37,18 +37,17 @@ pub(super) fn introduction(out: &mut impl Write, report: &Report) -> io::Result<
     let packets = it
         .size
         .map_or("bursts of 64 to 400 bytes".to_owned(), |size| format!("{size}-byte packets"));
-    let (rate, groups) = (Rate::new(it.rate_bits_per_second), plural(it.groups.into(), "group"));
+    let rate = Rate::new(it.rate_bits_per_second);
+    let groups = plural(it.groups.into(), "group");
     writeln!(
         out,
         "Load    {rate} each way for {}: {packets} to {groups}, seed {}",
         nanos(it.duration_ns),
         it.seed
     )?;
-    let (threads, lanes, link) = (
-        plural(it.threads, "thread"),
-        plural(it.lanes, "lane"),
-        Rate::new(it.link_bits_per_second),
-    );
+    let threads = plural(it.threads, "worker");
+    let lanes = plural(it.lanes, "lane");
+    let link = Rate::new(it.link_bits_per_second);
     writeln!(
         out,
         "Bridge  {threads} with {} polling, {lanes}, adapters like {}, links of {link}",
@@ -61,7 +60,7 @@ fn stall(out: &mut impl Write, report: &Report) -> io::Result<()> {
         0 => writeln!(out, "Stall   none"),
         stall => writeln!(
             out,
-            "Stall   the bridge is frozen for {}, {} into the run",
+            "Stall   the bridge is stalled for {}, {} into the run",
             nanos(stall),
             span(STALL_AT)
         ),
@@ -102,10 +101,11 @@ fn backlog(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Resu
     } else {
         Side::Ib
     };
-    let (direction, settings) = (&report.directions[worse as usize], &report.settings);
+    let direction = &report.directions[worse as usize];
+    let settings = &report.settings;
     let mut window = outcome.samples.last().map_or(Duration::ZERO, |sample| sample.at);
     if settings.stall_ns > 0 {
-        // The stall and its drain, with a little of the calm after it.
+        // The stall and its drain, with a little time after it.
         window = window.min(
             STALL_AT * 2
                 + Duration::from_nanos(settings.stall_ns + direction.drain_time_ns) * 9 / 8,
@@ -120,7 +120,8 @@ fn backlog(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Resu
 }
 
 fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let (offered, settings) = (count(report.offered), &report.settings);
+    let offered = count(report.offered);
+    let settings = &report.settings;
     match report.dropped {
         0 => writeln!(
             out,
@@ -154,7 +155,7 @@ fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
     {
         writeln!(
             out,
-            "The bridge did not keep up. More threads (-k) share the work, and more --buffers absorb bursts."
+            "The bridge did not keep up. More workers (-k) share the work, and more --buffers absorb bursts."
         )?;
     }
     if any(&|it| it.offered_per_second >= it.capacity_per_second) {
@@ -168,7 +169,7 @@ fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if report.interrupts > 0 {
         writeln!(
             out,
-            "It took {} interrupts and {:.1}% of each thread's CPU.",
+            "It took {} interrupts and {:.1}% of each worker's CPU.",
             count(report.interrupts),
             100.0 * report.cpu_share
         )?;

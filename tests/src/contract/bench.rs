@@ -35,7 +35,7 @@ pub struct Clock(Rc<dyn Fn(Duration)>);
 impl Clock {
     const STEP: Duration = Duration::from_millis(1);
     /// Only a failing test waits this long, so it can allow for an emulator on a busy host.
-    const PATIENCE: u32 = 30_000;
+    const TIMEOUT_STEPS: u32 = 30_000;
 
     /// A clock that passes time by calling `wait`.
     pub fn new(wait: impl Fn(Duration) + 'static) -> Clock {
@@ -45,7 +45,7 @@ impl Clock {
     /// Waits until `ready` gives something.
     #[track_caller]
     pub fn until<T>(&self, what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
-        for _ in 0..Clock::PATIENCE {
+        for _ in 0..Clock::TIMEOUT_STEPS {
             if let Some(value) = ready() {
                 return value;
             }
@@ -185,7 +185,7 @@ pub struct Packet {
     pub source: Qpn,
 }
 
-/// A queue and its buffers.
+/// A QP and its buffers.
 pub struct Station<V: Verbs> {
     /// The data half.
     pub queue: V::Queue,

@@ -10,7 +10,8 @@ use super::ports::is_misuse;
 
 pub(super) fn a_join_grants_a_multicast_path<V: Verbs>(bench: Bench<V>) {
     let (mut host, mut peer) = bench.opened();
-    let (path, peers) = (host.join(GROUP, Membership::Full), peer.join(GROUP, Membership::Full));
+    let path = host.join(GROUP, Membership::Full);
+    let peers = peer.join(GROUP, Membership::Full);
     assert_eq!(path.qpn, Qpn::MULTICAST);
     assert_eq!((path.gid, path.lid, path.qkey), (peers.gid, peers.lid, peers.qkey));
     match host.port().link_layer {
@@ -63,7 +64,8 @@ pub(super) fn a_group_is_taken_from_join_to_leave_on_its_side_only<V: Verbs>(ben
 
 pub(super) fn leave_discards_the_events_of_its_group_only<V: Verbs>(bench: Bench<V>) {
     let (mut host, _peer) = bench.opened();
-    let (side, kept) = (host.side, GroupId(2));
+    let side = host.side;
+    let kept = GroupId(2);
     for group in [GROUP, OTHER_GROUP, kept] {
         host.verbs.join(side, group, target(group), Membership::Full).unwrap();
     }

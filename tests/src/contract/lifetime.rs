@@ -74,7 +74,8 @@ pub(super) fn an_attached_queue_is_not_destroyed<V: Verbs>(bench: Bench<V>) {
 
 pub(super) fn halves_of_different_queues_are_not_destroyed<V: Verbs>(bench: Bench<V>) {
     let (mut host, _peer) = bench.opened();
-    let (one, other) = (host.station(&roomy()), host.station(&roomy()));
+    let one = host.station(&roomy());
+    let other = host.station(&roomy());
     assert_ne!(one.queue.number(), other.queue.number());
     let Err(kept) = host.verbs.destroy_queue(one.queue, other.control) else {
         panic!("halves of different queues were destroyed");
@@ -164,7 +165,8 @@ fn survives<V: Verbs>(bench: Bench<V>, dispose: impl FnOnce(V, Station<V>)) {
     let unsignaled = Outgoing { signaled: false, ..station.outgoing(b"last words") };
     station.queue.post_sends(&mut vec![unsignaled], 1).unwrap();
     survivor.expect(b"last words");
-    let (pool, held) = (station.pool.clone(), station.outgoing(b"held").buffer);
+    let pool = station.pool.clone();
+    let held = station.outgoing(b"held").buffer;
     dispose(host.verbs, station);
 
     // Traffic for the group that it had attached harms nothing.

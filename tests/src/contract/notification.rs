@@ -107,7 +107,7 @@ fn with_features(features: Features) -> QueueSpec {
     spec
 }
 
-/// What is left of `features` after dropping each that the adapter blames.
+/// What is left of `features` after dropping each that the adapter refuses.
 fn negotiate<V: Verbs>(host: &mut Host<V>, mut features: Features) -> Features {
     let (pool, _buffers) = host.verbs.allocate(1).unwrap();
     loop {
@@ -138,7 +138,8 @@ pub(super) fn a_queue_beyond_the_limits_is_no_features_fault<V: Verbs>(bench: Be
     let features = negotiate(&mut host, FEATURES.into_iter().fold(Features::NONE, Features::with));
     let ports = host.verbs.inventory().unwrap().ports;
     let limits = ports.iter().find(|port| port.name == host.port().name).unwrap().limits;
-    let (mut deep, mut wide) = (with_features(features), with_features(features));
+    let mut deep = with_features(features);
+    let mut wide = with_features(features);
     deep.receives = limits.work_requests + 1;
     wide.send_entries = limits.completions + 1;
     let (pool, _buffers) = host.verbs.allocate(1).unwrap();

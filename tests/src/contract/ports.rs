@@ -39,8 +39,9 @@ pub(super) fn the_inventory_ties_each_port_to_its_interface<V: Verbs>(bench: Ben
 
 pub(super) fn open_refuses_an_address_that_is_not_the_ports<V: Verbs>(bench: Bench<V>) {
     let mut host = bench.host;
-    let (side, port, other) =
-        (host.side, host.port().clone(), host.ports[host.side.other()].clone());
+    let side = host.side;
+    let port = host.port().clone();
+    let other = host.ports[host.side.other()].clone();
     let refusal = host.verbs.open(side, &port.name, other.address);
     assert_eq!(refusal, Err(VerbsError::OtherPort(other.name.to_string())));
     let refusal = host.verbs.open(side, &port.name, Ipv4Addr::new(203, 0, 113, 77));

@@ -25,7 +25,7 @@ const ROUTE_TIMEOUT_MS: ffi::c_int = 2000;
 /// Requests that may wait for an answer. The kernel holds it to its own limit.
 const BACKLOG: ffi::c_int = 1024;
 /// The most events handled in one call, so that a flood of requests cannot hold the caller.
-const MOST_EVENTS: usize = 64;
+const MAX_EVENTS: usize = 64;
 
 /// Lookups that may wait for their turn at `rdma_resolve_route`.
 const ROUTE_BACKLOG: usize = 1024;
@@ -126,7 +126,8 @@ impl Ids {
     }
 
     fn create(&self, context: usize) -> Result<Id, VerbsError> {
-        let (mut id, context) = (ptr::null_mut(), ptr::without_provenance_mut(context));
+        let mut id = ptr::null_mut();
+        let context = ptr::without_provenance_mut(context);
         // SAFETY: the channel is live and outlives its ids. The context is only handed back.
         let code = unsafe {
             rdma_create_id(self.channel.0.as_ptr(), &mut id, context, rdma_port_space::RDMA_PS_UDP)
@@ -177,7 +178,7 @@ impl Ids {
                 return Some((endpoint, Err(errno)));
             }
         }
-        for _ in 0..MOST_EVENTS {
+        for _ in 0..MAX_EVENTS {
             let (event, endpoint) = self.read()?;
             if event.event == rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST {
                 NonNull::new(event.id).into_iter().for_each(|child| self.accept(self.own(child)));

@@ -20,7 +20,7 @@ use crate::queue::Queue;
 use ids::Ids;
 
 /// Resolved endpoints, and forgotten ones whose sends have not finished.
-const MOST_ADDRESSES: u16 = 4096;
+const MAX_ADDRESSES: u16 = 4096;
 
 pub(crate) struct Unicast {
     ids: Ids,
@@ -34,7 +34,7 @@ pub(crate) struct Unicast {
     /// The slots of forgotten endpoints, which a send still uses.
     leaving: Vec<GroupId>,
     mtu: u16,
-    /// For good: a failed send leaves the queue pair unable to send.
+    /// Permanent: a failed send leaves the queue pair unable to send.
     failure: Option<VerbsError>,
     domain: Arc<Domain>,
 }
@@ -61,10 +61,11 @@ const FAILED_COMPLETION: VerbsError = VerbsError::Os { call: "ibv_poll_cq", errn
 
 impl Unicast {
     pub(crate) fn new(domain: &Arc<Domain>, port: Option<u16>) -> Result<Unicast, VerbsError> {
-        let (depth, mtu) = (UNICAST_DEPTH as u32, domain.mtu()?);
+        let depth = UNICAST_DEPTH as u32;
+        let mtu = domain.mtu()?;
         let (pool, mut free) = Pool::allocate(2 * depth)?;
         let registration = Arc::new(Registration::new(domain, &pool, false)?);
-        let spec = QueueSpec::new(depth, depth, MOST_ADDRESSES);
+        let spec = QueueSpec::new(depth, depth, MAX_ADDRESSES);
         let (mut queue, _) = Queue::new(registration, &spec)?;
         let mut receives = free.split_off(UNICAST_DEPTH);
         queue.post_receives(&mut receives).map_err(in_call("ibv_post_recv"))?;
@@ -75,7 +76,7 @@ impl Unicast {
             pool,
             free,
             endpoints: HashMap::new(),
-            vacant: (0..MOST_ADDRESSES).map(GroupId).collect(),
+            vacant: (0..MAX_ADDRESSES).map(GroupId).collect(),
             leaving: Vec::new(),
             mtu,
             failure: None,

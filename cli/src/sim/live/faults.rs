@@ -12,11 +12,11 @@ use ib2roce_core::verbs::Cq;
 use crate::sim::bounded;
 use crate::{options, units};
 
-const USUAL_SPAN: Duration = Duration::from_secs(1);
+const DEFAULT_DURATION: Duration = Duration::from_secs(1);
 
 /// What a fault is made from.
 #[derive(Clone, Copy)]
-enum Make {
+enum Constructor {
     Plain(Fault),
     For(fn(Duration) -> Fault),
     On(fn(Side) -> Fault),
@@ -24,20 +24,20 @@ enum Make {
     Mtu,
     Peer,
 }
-use Make::*;
+use Constructor::*;
 
 /// Each with its name, and what it does.
 #[rustfmt::skip]
-const FAULTS: &[(&str, Make, &str)] = &[
+const FAULTS: &[(&str, Constructor, &str)] = &[
     ("stall", For(Stall), "the workers do not run"),
     ("port-flap", OnFor(PortFlap), "the link is down"),
-    ("loss", OnFor(Loss), "a tenth of the senders' packets is lost upstream"),
+    ("loss", OnFor(Loss), "the network loses a tenth of the packets"),
     ("corruption", OnFor(Corruption), "a tenth of them is damaged, and fails its CRC"),
     ("duplication", OnFor(Duplication), "a tenth of them arrives twice"),
     ("reordering", OnFor(Reordering), "a tenth of them is delayed past the rest of its burst"),
     ("pause", OnFor(Pause), "flow control stops the bridge's sending"),
     ("peer", Peer, "another bridge forwards every packet too"),
-    ("manager-restart", For(ManagerRestart), "the subnet manager is away, and forgets all joins"),
+    ("manager-restart", For(ManagerRestart), "the subnet manager restarts, and forgets all joins"),
     ("manager-failover", Plain(ManagerFailover), "a standby subnet manager takes over"),
     ("refused-joins", For(|span| RefusedJoins(0, span)), "one group is dropped, and refused"),
     ("timed-out-joins", For(|span| TimedOutJoins(0, span)), "one is dropped, and joins time out"),
@@ -47,7 +47,7 @@ const FAULTS: &[(&str, Make, &str)] = &[
     ("partition-change", On(PartitionChange), "the partition moves in the P_Key table"),
     ("address-loss", OnFor(AddressLoss), "the interface has no address"),
     ("bond-failover", On(BondFailover), "the interface gets another hardware address"),
-    ("mtu-change", Mtu, "the port's MTU changes, for good and without an event"),
+    ("mtu-change", Mtu, "the port's MTU changes, permanently and without an event"),
     ("device-removal", OnFor(DeviceRemoval), "the device is gone"),
     ("send-error", On(SendError), "the next send fails"),
     ("queue-error", On(|side| QueueError(side, 0)), "the first lane's queue pair fails"),
@@ -55,12 +55,12 @@ const FAULTS: &[(&str, Make, &str)] = &[
     ("lost-completion", On(LostCompletion), "the next receive's completion vanishes"),
     ("refused-sends", On(|side| RefusedPosts(side, Cq::Send, 3)), "three posts of sends fail"),
     ("refused-receives", On(|side| RefusedPosts(side, Cq::Receive, 3)), "three of receives fail"),
-    ("unknown-event", On(UnknownEvent), "an event comes that no header knows"),
-    ("unknown-status", On(UnknownStatus), "a receive ends with a status that no header knows"),
+    ("unknown-event", On(UnknownEvent), "an async event of an unknown type comes"),
+    ("unknown-status", On(UnknownStatus), "a receive ends with an unknown status"),
     ("failed-call", Plain(FailedCall(0)), "the next call of the control path fails"),
 ];
 
-impl Make {
+impl Constructor {
     fn usage(self) -> &'static str {
         match self {
             Plain(_) => "",
@@ -81,7 +81,7 @@ fn list() -> String {
 }
 
 /// The fault that `word` is the name of, or the start of no other's name.
-fn find(word: &str) -> Result<(&'static str, Make, &'static str)> {
+fn find(word: &str) -> Result<(&'static str, Constructor, &'static str)> {
     let word = word.replace('_', "-");
     let found: Vec<_> = FAULTS.iter().filter(|(name, ..)| name.starts_with(&word)).collect();
     let names = FAULTS.iter().map(|&(name, ..)| name);
@@ -110,9 +110,10 @@ pub(super) fn execute(live: &Live, parameters: &str) -> Result<String> {
     let (name, make, help) = find(word)?;
     let usage = || format!("fault {name} {}", make.usage()).trim_end().to_owned();
 
-    let (takes_side, timed) =
-        (matches!(make, On(_) | OnFor(_) | Mtu), matches!(make, For(_) | OnFor(_) | Peer));
-    let (mut side, mut value) = (None, None);
+    let takes_side = matches!(make, On(_) | OnFor(_) | Mtu);
+    let timed = matches!(make, For(_) | OnFor(_) | Peer);
+    let mut side = None;
+    let mut value = None;
     for word in words {
         let fits = match word {
             "ib" | "infiniband" => takes_side && side.replace(Side::Ib).is_none(),
@@ -122,7 +123,7 @@ pub(super) fn execute(live: &Live, parameters: &str) -> Result<String> {
         ensure!(fits, "'{word}' has no place in `{}`, where a side is ib or roce", usage());
     }
     let side = side.unwrap_or(Side::Ib);
-    let span = value.filter(|_| timed).map_or(Ok(USUAL_SPAN), bounded).with_context(usage)?;
+    let span = value.filter(|_| timed).map_or(Ok(DEFAULT_DURATION), bounded).with_context(usage)?;
 
     let mut text = name.to_owned();
     if takes_side {

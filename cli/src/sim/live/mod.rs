@@ -55,7 +55,7 @@ struct Arguments {
     // `--pr` is a released abbreviation, which `--priority` would make ambiguous.
     #[arg(long, alias = "pr", default_value = "mlx5", value_parser = super::profile)]
     profile: Profile,
-    /// Seeds the fabric's chances. The threads' timing still differs from run to run
+    /// Random seed of the fabric. The threads' timing still differs from run to run
     #[arg(long, default_value_t = 1, value_name = "N")]
     seed: u64,
 }
@@ -159,7 +159,8 @@ impl Console {
             [rate, bytes] => (pace(rate)?, size(bytes)?),
             _ => bail!("give a rate and at most a size, such as `load 100M 512`"),
         };
-        let (traffic, totals) = (traffic(pace, size)?, self.live.totals());
+        let traffic = traffic(pace, size)?;
+        let totals = self.live.totals();
         self.live.set_traffic(traffic);
         self.pace = pace;
         Ok(format!(

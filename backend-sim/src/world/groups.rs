@@ -10,7 +10,7 @@ use ib2roce_core::{Group, PerSide, Side};
 use super::{AdapterId, World};
 use crate::Networks;
 
-/// One of the things that an address is, at some time of the run.
+/// The settings of a group address at some time of the run.
 pub(super) struct Version {
     pub(super) group: Group,
     pub(super) gids: PerSide<Gid>,
@@ -31,12 +31,13 @@ impl Entry {
 }
 
 /// Every address of a run, in the order of first appearance. A frame's label is a position here.
-pub(crate) struct Roster(pub(super) Vec<Entry>);
+pub(crate) struct GroupHistory(pub(super) Vec<Entry>);
 
-impl Roster {
+impl GroupHistory {
     /// From each list of groups that the bridge is given, in turn.
-    pub(crate) fn new(lists: &[&[Group]], networks: &Networks) -> Roster {
-        let (mut entries, mut positions) = (Vec::<Entry>::new(), BTreeMap::new());
+    pub(crate) fn new(lists: &[&[Group]], networks: &Networks) -> GroupHistory {
+        let mut entries = Vec::<Entry>::new();
+        let mut positions = BTreeMap::new();
         for (turn, list) in lists.iter().enumerate() {
             entries.iter_mut().for_each(|entry| entry.last = None);
             for &group in *list {
@@ -53,10 +54,10 @@ impl Roster {
             }
             entries.iter_mut().for_each(|entry| entry.touched |= entry.last != Some(0));
         }
-        Roster(entries)
+        GroupHistory(entries)
     }
 
-    /// All that is ever bridged from `side`: senders do not know when the bridge changes its mind.
+    /// All that is ever bridged from `side`: senders do not know of reloads.
     pub(super) fn targets(&self, side: Side) -> Vec<(u16, Gid)> {
         let mut targets = Vec::new();
         for (label, entry) in (0..).zip(&self.0) {
@@ -73,7 +74,7 @@ impl Roster {
 
 /// What one adapter saw of one group.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct GroupBooks {
+pub(crate) struct GroupCounters {
     /// The senders' packets, those that found the ring full, and those that a filter must drop.
     pub(crate) offered: u64,
     pub(super) ring_full: u64,
@@ -85,43 +86,44 @@ pub(crate) struct GroupBooks {
 impl World {
     /// Checks the groups that no change has touched, given the `outcomes` that the bridge reports.
     ///
-    /// Each of their packets must have been counted as theirs. If the run was `calm`, each must
+    /// Each of their packets must have been counted as theirs. If the run was `lossless`, each must
     /// also have been delivered, but for those that a filter, a setting or a full ring dropped.
     pub(crate) fn check_untouched(
         &mut self,
         host: usize,
         outcomes: &BTreeMap<Ipv4Addr, PerSide<Outcomes>>,
-        calm: bool,
+        lossless: bool,
     ) {
         let Some(audit) = &self.audit else { return };
-        for (label, entry) in audit.roster.0.iter().enumerate().filter(|(_, it)| !it.touched) {
+        for (label, entry) in audit.group_history.0.iter().enumerate().filter(|(_, it)| !it.touched)
+        {
             for side in Side::BOTH {
                 let group = entry.versions[0].group;
-                let books = self.adapters[AdapterId::new(host, side)].books.groups[label];
+                let counters = self.adapters[AdapterId::new(host, side)].counters.groups[label];
                 let outcomes =
                     outcomes.get(&group.address()).map(|it| it[side]).unwrap_or_default();
                 let on_purpose = [DropReason::TestDrop, DropReason::TooOld]
                     .map(|reason| outcomes.dropped(reason))
                     .iter()
                     .sum::<u64>();
-                let explained = books.ring_full + books.filtered + on_purpose;
+                let explained = counters.ring_full + counters.filtered + on_purpose;
                 // Until a group's MTU is known, a packet that is too big may be dropped on purpose.
                 let counted_twice = match self.networks[side.other()].group_mtu {
-                    Some(_) => on_purpose.min(books.filtered),
+                    Some(_) => on_purpose.min(counters.filtered),
                     None => 0,
                 };
-                let right = books.offered..=books.offered + counted_twice;
-                let delivered = audit.heard[host][side][label].packets;
-                let complaint = if outcomes.total() != books.polled {
-                    format!("counts {} of its {} packets", outcomes.total(), books.polled)
-                } else if calm && !right.contains(&(delivered + explained)) {
-                    let due = books.offered.saturating_sub(explained);
+                let right = counters.offered..=counters.offered + counted_twice;
+                let delivered = audit.deliveries[host][side][label].packets;
+                let violation = if outcomes.total() != counters.polled {
+                    format!("counts {} of its {} packets", outcomes.total(), counters.polled)
+                } else if lossless && !right.contains(&(delivered + explained)) {
+                    let due = counters.offered.saturating_sub(explained);
                     format!("was due {due} packets, and got {delivered}")
                 } else {
                     continue;
                 };
                 self.journal
-                    .violation(format!("the untouched group {group} from {side} {complaint}"));
+                    .violation(format!("the untouched group {group} from {side} {violation}"));
             }
         }
     }
@@ -130,7 +132,7 @@ impl World {
     pub(crate) fn check_memberships(&mut self, host: usize) {
         let Some(audit) = &self.audit else { return };
         for side in Side::BOTH {
-            let last = audit.roster.0.iter().filter_map(Entry::last);
+            let last = audit.group_history.0.iter().filter_map(Entry::last);
             let mut wanted: Vec<_> =
                 last.map(|it| (it.gids[side], it.group.flow.accepts(side))).collect();
             let opening = &self.adapters[AdapterId::new(host, side)].opening;
@@ -139,7 +141,8 @@ impl World {
             wanted.sort_unstable();
             joined.sort_unstable();
             if joined != wanted {
-                let (joined, wanted) = (joined.len(), wanted.len());
+                let joined = joined.len();
+                let wanted = wanted.len();
                 self.journal.violation(format!(
                     "the {joined} memberships on {side} are not those of the last {wanted} groups"
                 ));

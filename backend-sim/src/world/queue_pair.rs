@@ -43,7 +43,7 @@ impl SendRequest {
     }
 }
 
-pub(super) struct Pair {
+pub(super) struct QueuePair {
     pub(super) number: Qpn,
     pub(super) state: QueueState,
     pub(super) spec: QueueSpec,
@@ -61,15 +61,15 @@ pub(super) struct Pair {
     pub(super) cqs: [CompletionQueue; 2],
 }
 
-impl Pair {
+impl QueuePair {
     pub(super) fn new(
         number: Qpn,
         spec: &QueueSpec,
         pool: usize,
         partition: u16,
         profile: &Profile,
-    ) -> Pair {
-        Pair {
+    ) -> QueuePair {
+        QueuePair {
             number,
             state: QueueState::Ready,
             spec: *spec,
@@ -91,8 +91,8 @@ impl Pair {
 }
 
 impl World {
-    pub(super) fn pair(&mut self, queue: QueueId) -> Option<&mut Pair> {
-        self.adapters[queue.adapter].pair_mut(queue.number)
+    pub(super) fn qp(&mut self, queue: QueueId) -> Option<&mut QueuePair> {
+        self.adapters[queue.adapter].qp_mut(queue.number)
     }
 
     /// How many of a chain of `count` the provider takes, and what it then says.
@@ -102,7 +102,7 @@ impl World {
         cq: Cq,
         count: usize,
     ) -> (usize, Result<(), QueueError>) {
-        let refusals = &mut self.adapters[queue.adapter].traps.refusals[cq as usize];
+        let refusals = &mut self.adapters[queue.adapter].pending.refusals[cq as usize];
         if refusals.left == 0 || count == 0 {
             return (count, Ok(()));
         }
@@ -119,21 +119,21 @@ impl World {
     }
 
     pub(crate) fn post_receive(&mut self, queue: QueueId, request: ReceiveRequest) {
-        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
-        let slot = &mut self.pools[pair.pool][request.slot];
+        let Some(qp) = self.adapters[queue.adapter].qp_mut(queue.number) else { return };
+        let slot = &mut self.pools[qp.pool][request.slot];
         slot.post(&mut self.journal);
         slot.arrival = None;
-        pair.ring.push_back(request);
-        if pair.state == QueueState::Failed {
+        qp.ring.push_back(request);
+        if qp.state == QueueState::Failed {
             self.flush(queue);
         }
     }
 
     pub(crate) fn post_send(&mut self, queue: QueueId, request: SendRequest) {
-        let Some(pair) = self.adapters[queue.adapter].pair_mut(queue.number) else { return };
-        self.pools[pair.pool][request.slot].post(&mut self.journal);
-        pair.unsent.push_back(request);
-        if pair.state == QueueState::Ready {
+        let Some(qp) = self.adapters[queue.adapter].qp_mut(queue.number) else { return };
+        self.pools[qp.pool][request.slot].post(&mut self.journal);
+        qp.unsent.push_back(request);
+        if qp.state == QueueState::Ready {
             self.start_transmission(queue.adapter);
         } else {
             self.flush(queue);
@@ -141,13 +141,14 @@ impl World {
     }
 
     pub(crate) fn poll_receive(&mut self, queue: QueueId) -> Option<Entry> {
-        let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
-        let entry = pair.cqs[Cq::Receive as usize].pop()?;
+        let qp = self.adapters[queue.adapter].qp_mut(queue.number)?;
+        let entry = qp.cqs[Cq::Receive as usize].pop()?;
         // After a lost completion, the buffers stay the adapter's until the queue is destroyed.
-        if pair.filled.front()?.id != entry.id {
+        if qp.filled.front()?.id != entry.id {
             return Some(entry);
         }
-        let (pool, slot) = (pair.pool, pair.filled.pop_front()?.slot);
+        let pool = qp.pool;
+        let slot = qp.filled.pop_front()?.slot;
         self.pools[pool][slot].posted = false;
         self.audit_poll(queue, pool, slot, entry.status);
         Some(entry)
@@ -155,13 +156,12 @@ impl World {
 
     /// One completion frees the slots of every earlier send.
     pub(crate) fn poll_send(&mut self, queue: QueueId) -> Option<Entry> {
-        let pair = self.adapters[queue.adapter].pair_mut(queue.number)?;
-        let entry = pair.cqs[Cq::Send as usize].pop()?;
-        let slots = &mut self.pools[pair.pool];
-        while let Some(request) =
-            pair.done.front().copied().filter(|request| request.id <= entry.id)
+        let qp = self.adapters[queue.adapter].qp_mut(queue.number)?;
+        let entry = qp.cqs[Cq::Send as usize].pop()?;
+        let slots = &mut self.pools[qp.pool];
+        while let Some(request) = qp.done.front().copied().filter(|request| request.id <= entry.id)
         {
-            pair.done.pop_front();
+            qp.done.pop_front();
             slots[request.slot].posted = false;
             if !self.addresses.contains_key(&request.address) {
                 self.journal.violation(
@@ -180,9 +180,9 @@ impl World {
         let profile = &adapter.profile;
         let loud = status != Status::SUCCESS
             && (profile.completes_unsignaled_failures || !profile.sqe_flushes);
-        let Some(pair) = adapter.pair_mut(queue.number) else { return };
-        let Some(request) = pair.unsent.pop_front() else { return };
-        pair.done.push_back(request);
+        let Some(qp) = adapter.qp_mut(queue.number) else { return };
+        let Some(request) = qp.unsent.pop_front() else { return };
+        qp.done.push_back(request);
         if request.signaled || loud {
             self.complete(queue, Cq::Send, Entry::bare(request.id, status, self.now));
         }
@@ -192,22 +192,23 @@ impl World {
     #[cold]
     pub(super) fn flush(&mut self, queue: QueueId) {
         let sqe_flushes = self.adapters[queue.adapter].profile.sqe_flushes;
-        let Some(pair) = self.pair(queue) else { return };
-        let (failed, unsent) = (pair.state == QueueState::Failed, pair.unsent.len());
+        let Some(qp) = self.qp(queue) else { return };
+        let failed = qp.state == QueueState::Failed;
+        let unsent = qp.unsent.len();
         if failed || sqe_flushes {
             (0..unsent).for_each(|_| self.finish_send(queue, Status::FLUSHED));
         }
-        while failed && let Some(request) = self.pair(queue).and_then(Pair::take_receive) {
+        while failed && let Some(request) = self.qp(queue).and_then(QueuePair::take_receive) {
             self.complete(queue, Cq::Receive, Entry::bare(request.id, Status::FLUSHED, self.now));
         }
     }
 
     /// Puts the queue pair in ERR, with or without an event.
     pub(super) fn fail_queue(&mut self, queue: QueueId, announced: bool) {
-        let Some(pair) = self.pair(queue).filter(|pair| pair.state != QueueState::Failed) else {
+        let Some(qp) = self.qp(queue).filter(|qp| qp.state != QueueState::Failed) else {
             return;
         };
-        pair.state = QueueState::Failed;
+        qp.state = QueueState::Failed;
         if announced {
             let event = Event::QueueFailed(queue.number, QueueFault::QueuePair);
             self.adapters[queue.adapter].raise(event, &mut self.journal);
@@ -216,7 +217,7 @@ impl World {
     }
 }
 
-impl Pair {
+impl QueuePair {
     /// Uses up the oldest posted receive.
     pub(super) fn take_receive(&mut self) -> Option<ReceiveRequest> {
         let request = self.ring.pop_front()?;
