@@ -161,21 +161,18 @@ impl Translator {
                 return Err(Outcome::Unsupported);
             }
         }
-        let length = u16::try_from(frame.payload().len()).unwrap_or(u16::MAX);
+        let too_big = frame.payload().len() > self.options.mtu.into();
         let classifier =
             Classifier { filter: &self.filter, routes: &self.routes, own_qpn: self.source.qpn };
         // No frame of a capture is this bridge's own.
-        let id =
-            match classifier.packet(from.usual_link_layer(), Qpn::MULTICAST, &prefix, length) {
-                Verdict::Forward { .. } if !self.config.is_bridging() => {
-                    Err(DropReason::BridgingOff)
-                }
-                Verdict::Forward { .. } if length > self.options.mtu => Err(DropReason::TooBig),
-                Verdict::Forward { group, .. } => Ok(group),
-                Verdict::Drop(_, reason) => Err(reason),
-                Verdict::Flushed => Err(DropReason::ReceiveFailed),
-            }
-            .map_err(Outcome::Dropped)?;
+        let id = match classifier.packet(from.usual_link_layer(), Qpn::MULTICAST, &prefix) {
+            Verdict::Forward(_) if !self.config.is_bridging() => Err(DropReason::BridgingOff),
+            Verdict::Forward(_) if too_big => Err(DropReason::TooBig),
+            Verdict::Forward(route) => Ok(route.group),
+            Verdict::Drop(_, reason) => Err(reason),
+            Verdict::Flushed => Err(DropReason::ReceiveFailed),
+        }
+        .map_err(Outcome::Dropped)?;
         let group = self.config.groups[id.index()];
         // The subnet manager would choose the MLID. This one at least stays with its group.
         let lid = Lid(0xc000 + (group.address().to_bits() % 0x3fff) as u16);

@@ -7,7 +7,7 @@ use super::admit::{Admission, Egress};
 use super::backlog::Backlog;
 use super::counters::Counters;
 use super::lane_qp::LaneQp;
-use super::{Classifier, EgressLimits, Fault, Routes, Rules, Verdict, inspect};
+use super::{Classifier, EgressLimits, Fault, Route, Routes, Rules, Verdict, inspect};
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
 use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent, Status};
@@ -25,7 +25,7 @@ pub(super) struct Shared<P> {
     pub(super) routes: Box<Routes>,
     pub(super) limits: Arc<EgressLimits>,
     pub(super) pgm: pgm::LaneState,
-    /// The batch, a verdict for each of its entries, and finished sends. All are empty between uses.
+    /// The batch, a verdict for each of its entries, and the sends that have just finished.
     pub(super) received: Vec<Received>,
     pub(super) verdicts: Vec<Verdict>,
     pub(super) sent: Vec<Sent>,
@@ -177,7 +177,7 @@ impl Direction {
         }
     }
 
-    /// Moves each buffer of the batch to `pending`, or counts its drop and frees it.
+    /// Admits the batch, then moves each buffer to `pending`, or counts its drop and frees it.
     #[inline(never)]
     pub(super) fn admit<Q: Queue, P: Pool>(
         &mut self,
@@ -190,36 +190,36 @@ impl Direction {
         let egress = Egress {
             bridging: rules.bridging,
             has_qp: has_egress,
+            room: self.batch - self.pending.len(),
             mtus: &limits.mtus[self.side.other()],
             drop_one_in: rules.drop_one_in,
         };
         let mut packets = received.len();
-        for (Received { buffer, immediate, .. }, &verdict) in received.drain(..).zip(&*verdicts) {
-            let (group, reason) = match verdict {
-                Verdict::Forward { group, length, .. } => {
-                    let has_room = self.pending.len() < self.batch;
-                    let Err(reason) = self.admission.egress_check(egress, group, length, has_room)
-                    else {
-                        let send = Outgoing { buffer, length, group, immediate, signaled: false };
-                        self.pending.push(send);
-                        continue;
-                    };
-                    (Some(group), reason)
-                }
-                Verdict::Drop(group, reason) => (group, reason),
-                Verdict::Flushed => {
+        if !self.admission.batch(egress, received, verdicts) {
+            let mut each = verdicts.iter();
+            let is_dropped = |_: &mut Received| !matches!(each.next(), Some(Verdict::Forward(_)));
+            let drops = verdicts.iter().filter(|it| !matches!(it, Verdict::Forward(_)));
+            for (Received { buffer, .. }, &verdict) in
+                received.extract_if(.., is_dropped).zip(drops)
+            {
+                if let Verdict::Drop(group, reason) = verdict {
+                    counters.dropped(group, reason);
+                    self.note_sender(reason, pool, &buffer, rules, counters);
+                } else {
                     packets -= 1;
                     ingress.fail(Fault::Flushed);
-                    self.free.push(buffer);
-                    continue;
                 }
-            };
-            counters.dropped(group, reason);
-            self.note_sender(reason, pool, &buffer, rules, counters);
-            self.free.push(buffer);
+                self.free.push(buffer);
+            }
+            verdicts.retain(|it| matches!(it, Verdict::Forward(_)));
         }
-        verdicts.clear();
         counters.direction.received.add(packets as u64);
+        self.pending.extend(received.drain(..).zip(&*verdicts).map(|(packet, verdict)| {
+            let Verdict::Forward(Route { group, .. }) = *verdict else { unreachable!() };
+            let length = packet.payload_length();
+            let Received { buffer, immediate, .. } = packet;
+            Outgoing { buffer, length, group, immediate, signaled: false }
+        }));
     }
 
     /// Keeps what the control plane logs about the senders that the loop filters stop.

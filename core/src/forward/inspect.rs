@@ -13,15 +13,19 @@ pub(super) fn batch(
     packets: &mut [Received],
     verdicts: &mut [Verdict],
 ) {
+    let in_order = pgm.in_order();
     for (packet, verdict) in packets.iter_mut().zip(verdicts) {
-        let Verdict::Forward { group, address, length, protocol } = *verdict else { continue };
-        let payload = PREFIX_LEN..PREFIX_LEN + usize::from(length);
-        let inspection = match protocol {
+        let Verdict::Forward(route) = verdict else { continue };
+        let payload = PREFIX_LEN..packet.length as usize;
+        let inspection = match route.protocol {
             Protocol::Opaque => continue,
             Protocol::Pgm => pool.read(
                 &packet.buffer,
                 #[inline(always)]
-                |slot| pgm.inspect(address, &slot[payload.clone()]),
+                |slot| match (route.address.into(), &slot[payload.clone()]) {
+                    (group, payload) if in_order.take(group, payload) => Inspection::Pass,
+                    (group, payload) => pgm.inspect(group, payload),
+                },
             ),
         };
         match inspection {
@@ -29,7 +33,7 @@ pub(super) fn batch(
             Inspection::Edit(edit) => {
                 pool.write(&mut packet.buffer, |slot| edit.apply(&mut slot[payload]));
             }
-            Inspection::Drop(reason) => *verdict = Verdict::Drop(Some(group), reason),
+            Inspection::Drop(reason) => *verdict = Verdict::Drop(Some(route.group), reason),
         }
     }
 }

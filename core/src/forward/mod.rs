@@ -37,7 +37,7 @@ pub(crate) use classify::{Classifier, IngressFilter, Verdict};
 pub(crate) use lane::{Lane, LaneParts};
 pub(crate) use limits::{EgressLimits, Lease};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};
-pub(crate) use routes::Routes;
+pub(crate) use routes::{Route, Routes};
 pub(crate) use rules::{PortRules, Rules};
 pub(crate) use sampler::Sampler;
 pub use worker::{Next, Worker};

@@ -5,13 +5,13 @@ use crate::verbs::{GroupId, LinkLayer};
 use crate::wire::MgidSignature;
 use crate::{Flow, Group};
 
-#[derive(Clone, Copy, Debug)]
-#[repr(align(16))]
+/// What the stages know of a group. It is one word, which a verdict carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
 pub(crate) struct Route {
     /// No group has the address 0.0.0.0, so that marks an empty place.
-    pub(super) group: u32,
-    pub(super) signature: MgidSignature,
-    pub(super) id: GroupId,
+    pub(super) address: u32,
+    pub(crate) group: GroupId,
     pub(super) flow: Flow,
     pub(super) protocol: Protocol,
 }
@@ -20,40 +20,41 @@ pub(crate) struct Route {
 /// cannot make them collide. A hit takes a third of the instructions of a `HashMap`'s, and so needs
 /// no cache of the last one.
 #[derive(Debug)]
-pub(crate) struct Routes(Box<[Route]>);
+pub(crate) struct Routes(Box<[(Route, MgidSignature)]>);
 
 impl Routes {
     pub(crate) fn new<'a>(groups: impl Iterator<Item = (GroupId, &'a Group)>) -> Routes {
-        let route = |(id, group): (GroupId, &Group)| Route {
-            group: group.address().to_bits(),
-            signature: MgidSignature::of(group.gid(LinkLayer::InfiniBand)),
-            id,
-            flow: group.flow,
-            protocol: Protocol::of(group),
+        let entry = |(id, group): (GroupId, &Group)| {
+            let address = group.address().to_bits();
+            let route =
+                Route { address, group: id, flow: group.flow, protocol: Protocol::of(group) };
+            (route, MgidSignature::of(group.gid(LinkLayer::InfiniBand)))
         };
-        let all: Vec<_> = groups.map(route).collect();
-        let Some(&first) = all.first() else { return Routes(Box::default()) };
-        let empty = Route { group: 0, ..first };
+        let all: Vec<_> = groups.map(entry).collect();
+        let Some(&(route, signature)) = all.first() else { return Routes(Box::default()) };
+        let empty = (Route { address: 0, ..route }, signature);
         let mut table = vec![empty; (2 * all.len()).next_power_of_two()];
-        for route in all {
-            let mut at = hash(route.group) % table.len();
-            while table[at].group != 0 {
+        for entry @ (route, _) in all {
+            let mut at = hash(route.address) % table.len();
+            while table[at].0.address != 0 {
                 at = (at + 1) % table.len();
             }
-            table[at] = route;
+            table[at] = entry;
         }
         Routes(table.into())
     }
 
+    /// The route of a multicast `address`, and what its MGID looks like.
     #[inline(always)]
-    pub(super) fn find(&self, group: u32) -> Option<&Route> {
-        let (mut at, mask) = (hash(group), self.0.len().checked_sub(1)?);
+    pub(super) fn find(&self, address: u32) -> Option<&(Route, MgidSignature)> {
+        let mask = self.0.len().checked_sub(1)?;
+        let mut at = hash(address);
         loop {
-            let route = &self.0[at & mask];
-            if route.group == 0 {
+            let entry = &self.0[at & mask];
+            if entry.0.address == 0 {
                 return None;
-            } else if route.group == group {
-                return Some(route);
+            } else if entry.0.address == address {
+                return Some(entry);
             }
             at += 1;
         }
@@ -82,7 +83,7 @@ mod tests {
             let routes = Routes::new((0..).map(GroupId).zip(&groups));
             for address in (0..600).map(address).chain([Ipv4Addr::UNSPECIFIED]) {
                 let expected = groups.iter().position(|group| group.address() == address);
-                prop_assert_eq!(routes.find(address.to_bits()).map(|route| route.id.index()), expected);
+                prop_assert_eq!(routes.find(address.to_bits()).map(|it| it.0.group.index()), expected);
             }
         }
     }

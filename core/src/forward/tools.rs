@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::counters::Counters;
 use super::direction::{Direction, Shared, Turn};
 use super::lane_qp::LaneQp;
-use super::{Application, Offer, Verdict};
+use super::{Application, Offer, Route, Verdict};
 use crate::Time;
 use crate::verbs::{Outgoing, Pool, Queue};
 use crate::wire::PREFIX_LEN;
@@ -25,9 +25,9 @@ pub(super) fn listen<Q: Queue, P: Pool>(
             direction.poll(now, ingress, &mut shared.received, counters, &mut turn);
             direction.classify_and_inspect(now, ingress, shared, counters);
             for (packet, &verdict) in shared.received.iter().zip(&shared.verdicts) {
-                if let Verdict::Forward { group, length, .. } = verdict {
+                if let Verdict::Forward(Route { group, .. }) = verdict {
                     shared.pool.read(&packet.buffer, |slot| {
-                        application.receive(now, group, &slot[PREFIX_LEN..][..length.into()]);
+                        application.receive(now, group, &slot[PREFIX_LEN..packet.length as usize]);
                     });
                 }
             }

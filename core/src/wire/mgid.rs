@@ -92,13 +92,13 @@ impl FromStr for MgidFormat {
 ///
 /// Scope and P_Key are left out, because the kernel chooses them for [`MgidFormat::Rdma`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct MgidSignature(u16, u16);
+pub(crate) struct MgidSignature(u32);
 
 impl MgidSignature {
     #[inline]
     pub(crate) fn of(Gid(mgid): Gid) -> MgidSignature {
-        let word = |at: usize| u16::from_ne_bytes([mgid[at], mgid[at + 1]]);
-        MgidSignature(word(2), word(10))
+        let word = |at: usize| u32::from(u16::from_ne_bytes([mgid[at], mgid[at + 1]]));
+        MgidSignature(word(2) << 16 | word(10))
     }
 }
 

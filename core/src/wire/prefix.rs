@@ -54,37 +54,88 @@ pub enum PrefixError {
 
 impl Prefix {
     /// Reads the prefix of a packet that arrived on `link_layer`.
-    #[inline(always)]
+    #[inline]
     pub fn parse(link_layer: LinkLayer, bytes: &[u8; PREFIX_LEN]) -> Result<Prefix, PrefixError> {
-        // Both layouts end in the group's low bits.
-        let tail = Ipv4Addr::from(field::<4>(bytes, ipv4::DESTINATION));
-        match link_layer {
-            LinkLayer::InfiniBand if bytes[grh::DESTINATION] != 0xff => {
-                Err(PrefixError::NotMulticast)
-            }
-            LinkLayer::InfiniBand => Ok(Prefix {
-                source: Gid(field(bytes, grh::SOURCE)),
-                destination: Gid(field(bytes, grh::DESTINATION)),
-                group: tail | Ipv4Addr::new(224, 0, 0, 0),
-                hop_limit: bytes[grh::HOP_LIMIT],
-            }),
-            LinkLayer::Ethernet if bytes[ipv4::VERSION] >> 4 != 4 => Err(PrefixError::NotIpv4),
-            LinkLayer::Ethernet if !tail.is_multicast() => Err(PrefixError::NotMulticast),
-            LinkLayer::Ethernet => Ok(Prefix {
-                source: Ipv4Addr::from(field::<4>(bytes, ipv4::SOURCE)).into(),
-                destination: tail.into(),
-                group: tail,
-                hop_limit: bytes[ipv4::TTL],
-            }),
-        }
+        let view = PrefixView::new(link_layer, bytes)?;
+        Ok(Prefix {
+            source: view.source(),
+            destination: view.destination(),
+            group: view.group().into(),
+            hop_limit: view.hop_limit(),
+        })
     }
 }
 
-#[inline]
-fn field<const N: usize>(bytes: &[u8; PREFIX_LEN], at: usize) -> [u8; N] {
-    let mut field = [0; N];
-    field.copy_from_slice(&bytes[at..at + N]);
-    field
+/// A valid [`Prefix`] whose fields are read when they are asked for, which most are not.
+#[derive(Clone, Copy)]
+pub(crate) struct PrefixView<'a> {
+    infiniband: bool,
+    bytes: &'a [u8; PREFIX_LEN],
+}
+
+impl<'a> PrefixView<'a> {
+    #[inline(always)]
+    pub(crate) fn new(
+        link_layer: LinkLayer,
+        bytes: &'a [u8; PREFIX_LEN],
+    ) -> Result<Self, PrefixError> {
+        let infiniband = link_layer == LinkLayer::InfiniBand;
+        let view = PrefixView { infiniband, bytes };
+        if !infiniband && bytes[ipv4::VERSION] >> 4 != 4 {
+            return Err(PrefixError::NotIpv4);
+        }
+        let multicast =
+            if infiniband { bytes[grh::DESTINATION] == 0xff } else { view.group() >> 28 == 0xe };
+        if multicast { Ok(view) } else { Err(PrefixError::NotMulticast) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_infiniband(self) -> bool {
+        self.infiniband
+    }
+
+    /// Both layouts end in the group's low bits.
+    #[inline(always)]
+    pub(crate) fn group(self) -> u32 {
+        u32::from_be_bytes(self.field(ipv4::DESTINATION))
+            | if self.infiniband { 0xe << 28 } else { 0 }
+    }
+
+    /// The sender's address, on RoCE.
+    #[inline(always)]
+    pub(crate) fn ipv4_source(self) -> u32 {
+        u32::from_be_bytes(self.field(ipv4::SOURCE))
+    }
+
+    #[inline(always)]
+    pub(crate) fn source(self) -> Gid {
+        if self.infiniband {
+            Gid(self.field(grh::SOURCE))
+        } else {
+            Ipv4Addr::from(self.ipv4_source()).into()
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn destination(self) -> Gid {
+        if self.infiniband {
+            Gid(self.field(grh::DESTINATION))
+        } else {
+            Ipv4Addr::from(self.group()).into()
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn hop_limit(self) -> u8 {
+        self.bytes[if self.infiniband { grh::HOP_LIMIT } else { ipv4::TTL }]
+    }
+
+    #[inline(always)]
+    fn field<const N: usize>(self, at: usize) -> [u8; N] {
+        let mut field = [0; N];
+        field.copy_from_slice(&self.bytes[at..at + N]);
+        field
+    }
 }
 
 #[cfg(test)]

@@ -25,9 +25,10 @@ impl Subnets {
     }
 
     #[inline(always)]
-    pub(crate) fn contain(&self, address: Ipv4Addr) -> bool {
-        (self.first..=self.last).contains(&address.to_bits())
-            && (self.prefixes.len() == 1 || self.search(address))
+    pub(crate) fn contain(&self, address: impl Into<u32>) -> bool {
+        let address = address.into();
+        (self.first..=self.last).contains(&address)
+            && (self.prefixes.len() == 1 || self.search(address.into()))
     }
 
     fn search(&self, address: Ipv4Addr) -> bool {

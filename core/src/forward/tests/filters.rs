@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::Flow;
 use crate::forward::admit::{Admission, Egress};
-use crate::forward::{Classifier, Verdict};
+use crate::forward::{Classifier, Route, Verdict};
 use crate::stats::DropReason::{self, *};
 use crate::wire::MgidFormat;
 
@@ -41,16 +41,14 @@ fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Ver
     let classifier = Classifier { filter: &rules.filters[side], routes: &routes, own_qpn: OWN };
     let mut verdicts = Vec::new();
     classifier.batch(&OneSlot(slot), std::slice::from_ref(packet), &mut verdicts);
-    let Verdict::Forward { group, length, .. } = verdicts[0] else { return verdicts[0] };
 
     let mtus = [PerSide([4096, 1024])[side.other()]; 3].map(Into::into);
-    let egress = Egress { bridging: rules.bridging, has_qp: true, mtus: &mtus, drop_one_in: None };
+    let egress =
+        Egress { bridging: rules.bridging, has_qp: true, room: 1, mtus: &mtus, drop_one_in: None };
     let mut admission = Admission::new(config);
     admission.reachable.fill(true);
-    match admission.egress_check(egress, group, length, true) {
-        Ok(()) => verdicts[0],
-        Err(reason) => Verdict::Drop(Some(group), reason),
-    }
+    admission.batch(egress, std::slice::from_ref(packet), &mut verdicts);
+    verdicts[0]
 }
 
 fn packet(source: Qpn, length: u32) -> Received {
@@ -65,8 +63,10 @@ fn judge(
     payload: &[u8],
 ) -> Option<DropReason> {
     let slot = [prefix, payload].concat();
-    match judge_raw(config, side, &packet(source, slot.len() as u32), &slot) {
-        Verdict::Forward { group, length, .. } => {
+    let packet = packet(source, slot.len() as u32);
+    match judge_raw(config, side, &packet, &slot) {
+        Verdict::Forward(Route { group, .. }) => {
+            let length = packet.payload_length();
             assert_eq!((group.0, usize::from(length)), (prefix[39].into(), payload.len()));
             None
         }

@@ -71,7 +71,7 @@ impl Filter {
             inspect::batch(inspector, &OneSlot(&slot), &mut packets, &mut verdicts);
         }
         match verdicts[0] {
-            Verdict::Forward { .. } => true,
+            Verdict::Forward(_) => true,
             Verdict::Drop(_, DropReason::BridgedOrigin) => false,
             other => panic!("{other:?}"),
         }

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::counts::{Counters, PgmStats};
 use super::origin::is_returning;
-use super::packet::Header;
+use super::packet::PlainData;
 use super::stream::Entry;
+use super::table::Index;
 use super::{
     Body, Edit, Kind, Malformed, Packet, Policy, State, StreamKey, Streams, checksum_is_right,
 };
@@ -72,32 +73,45 @@ pub(crate) struct Inspector<'a> {
     pub(crate) state: &'a mut LaneState,
 }
 
-impl Inspector<'_> {
-    /// Counts a packet of `group`, and says what to do with it.
+/// Nearly every packet of a feed is the next of its stream, and needs no more than its header.
+#[derive(Clone, Copy)]
+pub(crate) struct InOrder<'a> {
+    now: Time,
+    side: Side,
+    policy: &'a Policy,
+    index: Index<'a>,
+    totals: &'a PgmStats,
+}
+
+impl InOrder<'_> {
+    /// Counts a packet of `group` if it is such a one, and the policy lets its origin pass.
     #[inline(always)]
-    pub(crate) fn inspect(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
-        let header = match Header::parse(payload) {
-            Ok(header) => header,
-            Err(error) => return self.malformed(error),
-        };
-        let origin = header.tsi.origin();
-        let key = StreamKey { side: self.side, group, tsi: header.tsi };
-        // Nearly every packet of a feed is the next of its stream, and needs no more than its header.
-        if let Some((sequence, trail)) = header.plain_data()
-            && !self.policy.is_far(origin)
-            && !self.policy.is_foreign(origin)
-            && let Some((_, hot)) = self.streams.find(key)
+    pub(crate) fn take(self, group: Ipv4Addr, payload: &[u8]) -> bool {
+        if let Some(PlainData { tsi, sequence, trail }) = PlainData::parse(payload)
+            && !self.policy.is_far(tsi.origin())
+            && !self.policy.is_foreign(tsi.origin())
+            && let Some((_, hot)) = self.index.find(StreamKey { side: self.side, group, tsi })
             && hot.position.advance(sequence, self.now)
         {
             hot.trail.store(trail, Relaxed);
             self.totals.odata.add(1);
-            return Inspection::Pass;
+            return true;
         }
-        self.inspect_whole(group, payload)
+        false
+    }
+}
+
+impl<'a> Inspector<'a> {
+    /// What most packets of the batch need.
+    #[inline(always)]
+    pub(crate) fn in_order(&self) -> InOrder<'a> {
+        let Inspector { now, side, policy, streams, totals, .. } = *self;
+        InOrder { now, side, policy, index: streams.index(), totals }
     }
 
+    /// Counts any packet of `group`, and says what to do with it.
     #[inline(never)]
-    fn inspect_whole(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
+    pub(crate) fn inspect(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
         let packet = match Packet::parse(payload) {
             Ok(packet) => packet,
             Err(error) => return self.malformed(error),

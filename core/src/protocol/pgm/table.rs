@@ -94,40 +94,25 @@ impl Streams {
         (!has_expired(entry, now)).then(|| entry.read())?
     }
 
-    #[inline]
-    fn hot(&self, index: u32) -> Option<&Hot> {
-        self.hot.get(index as usize)
-    }
-
     pub(super) fn entry(&self, index: u32) -> Entry<'_> {
         Entry { hot: &self.hot[index as usize], cold: &self.cold[index as usize] }
     }
 
-    #[inline]
-    fn chain(&self, [one, other]: [u64; 2]) -> &AtomicU32 {
-        let hash = fold(one ^ self.secret[0], other ^ self.secret[1]);
-        &self.chains[hash as usize & (self.chains.len() - 1)]
+    #[inline(always)]
+    pub(super) fn index(&self) -> Index<'_> {
+        Index { hot: &self.hot, chains: &self.chains, secret: self.secret }
     }
 
     /// The links of the chain of `words`, from its head.
     #[inline]
     fn links(&self, words: [u64; 2]) -> impl Iterator<Item = &AtomicU32> {
-        let next = |link: &&AtomicU32| self.hot(link.load(Relaxed)).map(|hot| &hot.next);
-        std::iter::successors(Some(self.chain(words)), next)
+        let next =
+            |link: &&AtomicU32| self.hot.get(link.load(Relaxed) as usize).map(|hot| &hot.next);
+        std::iter::successors(Some(self.index().chain(words)), next)
     }
 
-    #[inline(always)]
     pub(super) fn find(&self, key: StreamKey) -> Option<(u32, &Hot)> {
-        let words = key.words();
-        let mut index = self.chain(words).load(Relaxed);
-        for _ in 0..LONGEST_CHAIN {
-            let hot = self.hot(index)?;
-            if hot.has(words) {
-                return Some((index, hot));
-            }
-            index = hot.next.load(Relaxed);
-        }
-        None
+        self.index().find(key)
     }
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.
@@ -140,7 +125,7 @@ impl Streams {
         self.serials.add(1);
         self.entry(index).begin(key, self.serials.get(), now);
         if found.is_none() {
-            let head = self.chain(key.words());
+            let head = self.index().chain(key.words());
             self.hot[index as usize].next.store(head.load(Relaxed), Relaxed);
             head.store(index, Relaxed);
             self.begun.add(1);
@@ -167,6 +152,36 @@ impl Streams {
             link.store(entry.hot.next.load(Relaxed), Relaxed);
         }
         index
+    }
+}
+
+/// What a lookup needs of a table, as a copy that a loop need not read again after each store.
+#[derive(Clone, Copy)]
+pub(super) struct Index<'a> {
+    hot: &'a [Hot],
+    chains: &'a [AtomicU32],
+    secret: [u64; 2],
+}
+
+impl<'a> Index<'a> {
+    #[inline(always)]
+    fn chain(self, [one, other]: [u64; 2]) -> &'a AtomicU32 {
+        let hash = fold(one ^ self.secret[0], other ^ self.secret[1]);
+        &self.chains[hash as usize & (self.chains.len() - 1)]
+    }
+
+    #[inline(always)]
+    pub(super) fn find(self, key: StreamKey) -> Option<(u32, &'a Hot)> {
+        let words = key.words();
+        let mut index = self.chain(words).load(Relaxed);
+        for _ in 0..LONGEST_CHAIN {
+            let hot = self.hot.get(index as usize)?;
+            if hot.has(words) {
+                return Some((index, hot));
+            }
+            index = hot.next.load(Relaxed);
+        }
+        None
     }
 }
 

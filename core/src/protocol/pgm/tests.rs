@@ -72,6 +72,9 @@ impl Rig {
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let Rig { policy, streams, state, totals, now } = self;
         let mut inspector = Inspector { now: *now, side: Side::Ib, policy, streams, totals, state };
+        if inspector.in_order().take(GROUP, &packet) {
+            return Ok(packet);
+        }
         match inspector.inspect(GROUP, &packet) {
             Inspection::Pass => {}
             Inspection::Edit(edit) => edit.apply(&mut packet),
@@ -344,5 +347,25 @@ proptest! {
             (counts.odata, counts.missed(), counts.duplicates),
             (came, highest as u64 + 1 - came, steps.len() as u64 + 1 - came)
         );
+    }
+}
+
+proptest! {
+    #[test]
+    fn plain_data_is_read_as_the_whole_parser_reads_it(
+        mut bytes in prop::collection::vec(any::<u8>(), 0..40),
+        flags in prop::sample::select(&[0, 1, 2, 0x40, 0x80, 0x81][..]),
+        options in prop::sample::select(&[b"\x80\x04\0\x04", b"\0\x04\0\x08"][..]),
+    ) {
+        let header = [Kind::Odata as u8, flags];
+        bytes.iter_mut().skip(4).zip(header).for_each(|(byte, new)| *byte = new);
+        bytes.iter_mut().skip(24).zip(options).for_each(|(byte, new)| *byte = *new);
+        if let Some(packet::PlainData { tsi, sequence, trail }) = packet::PlainData::parse(&bytes) {
+            let whole = Packet::parse(&bytes).unwrap();
+            prop_assert_eq!((whole.tsi, whole.body), (tsi, Body::Data { sequence, trail }));
+            prop_assert!(whole.options == Options::default() && !whole.is_parity());
+        } else {
+            prop_assert!(bytes.len() < 24 || flags & 0x81 != 0);
+        }
     }
 }

@@ -130,8 +130,7 @@ impl Tsi {
     /// The GSI's first four bytes, where many senders put their address.
     #[inline]
     pub fn origin(self) -> Ipv4Addr {
-        let [a, b, c, d, ..] = self.0;
-        Ipv4Addr::new(a, b, c, d)
+        (self.word() as u32).swap_bytes().into()
     }
 }
 
@@ -238,11 +237,12 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
     array(bytes, at).map(u32::from_be_bytes)
 }
 
-/// The GSI of `header` and the port at `port`, as [`Tsi::word`] has them.
+/// The GSI and the source's port. What travels upstream has the two ports swapped.
 #[inline(always)]
-fn tsi(header: &[u8; HEADER], port: usize) -> u64 {
-    let gsi = u64::from_le_bytes(std::array::from_fn(|at| header[field::GSI + at]));
-    gsi & (u64::MAX >> 16) | u64::from(u16::from_le_bytes([header[port], header[port + 1]])) << 48
+fn tsi(header: &[u8; HEADER], kind: Kind) -> Tsi {
+    let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
+    let port = word(if kind.is_downstream() { 0 } else { 2 });
+    Tsi((word(field::GSI) & (u64::MAX >> 16) | port << 48).to_le_bytes())
 }
 
 /// The address whose family is at `at`, and where it ends.
@@ -314,42 +314,32 @@ fn extensibility(bytes: &[u8], extent: &Range<usize>) -> u8 {
     bytes[extent.start + 2] & 3
 }
 
-/// A packet up to its options.
-pub(super) struct Header<'a> {
-    kind: Kind,
-    flags: u8,
+/// ODATA that is no parity, and has no option but `OPT_LENGTH`.
+pub(super) struct PlainData {
     pub(super) tsi: Tsi,
-    body: Body,
-    /// Where the body ends.
-    end: usize,
-    bytes: &'a [u8],
+    pub(super) sequence: u32,
+    pub(super) trail: u32,
 }
 
-impl<'a> Header<'a> {
+impl PlainData {
+    /// What [`Packet::parse`] would read, for a fraction of its cost.
     #[inline(always)]
-    pub(super) fn parse(bytes: &'a [u8]) -> Result<Header<'a>, Malformed> {
-        let header = bytes.first_chunk::<HEADER>().ok_or(Malformed::Short)?;
-        let kind = Kind::of(header[field::KIND]).ok_or(Malformed::Kind)?;
-        let (body, end) = body(kind, bytes)?;
-        // What travels upstream has the two ports swapped.
-        let tsi = Tsi(tsi(header, if kind.is_downstream() { 0 } else { 2 }).to_le_bytes());
-        Ok(Header { kind, flags: header[field::FLAGS], tsi, body, end, bytes })
-    }
-
-    /// The sequence number and the trail, if it is ODATA that is no parity and has no option but
-    /// `OPT_LENGTH`.
-    #[inline(always)]
-    pub(super) fn plain_data(&self) -> Option<(u32, u32)> {
+    pub(super) fn parse(bytes: &[u8]) -> Option<PlainData> {
         const LENGTH_ALONE: [u8; 4] = [option::LENGTH | option::END, 4, 0, 4];
-        let (Kind::Odata, Body::Data { sequence, trail }) = (self.kind, self.body) else {
+        let start = bytes.first_chunk::<SHORTEST_DOWNSTREAM>()?;
+        if start[field::KIND] != Kind::Odata as u8 {
             return None;
-        };
-        let plain = match self.flags & (PARITY | option::PRESENT) {
-            0 => true,
-            option::PRESENT => array(self.bytes, self.end) == Ok(LENGTH_ALONE),
-            _ => false,
-        };
-        plain.then_some((sequence, trail))
+        }
+        match start[field::FLAGS] & (PARITY | option::PRESENT) {
+            0 => {}
+            option::PRESENT if array(bytes, start.len()) == Ok(LENGTH_ALONE) => {}
+            _ => return None,
+        }
+        Some(PlainData {
+            tsi: tsi(start.first_chunk()?, Kind::Odata),
+            sequence: number(start, field::SEQUENCE).ok()?,
+            trail: number(start, field::TRAIL).ok()?,
+        })
     }
 }
 
@@ -357,12 +347,14 @@ impl<'a> Packet<'a> {
     /// Reads the packet at the start of `bytes`, of which there are at most 64 KiB.
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Packet<'a>, Malformed> {
-        let Header { kind, flags, tsi, body, mut end, .. } = Header::parse(bytes)?;
+        let header = bytes.first_chunk::<HEADER>().ok_or(Malformed::Short)?;
+        let kind = Kind::of(header[field::KIND]).ok_or(Malformed::Kind)?;
+        let (body, mut end) = body(kind, bytes)?;
         let mut options = Options::default();
-        if flags & option::PRESENT != 0 && body != Body::Other {
+        if header[field::FLAGS] & option::PRESENT != 0 && body != Body::Other {
             end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
         }
-        Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
+        Ok(Packet { kind, tsi: tsi(header, kind), body, options, data: &bytes[end..], bytes })
     }
 
     pub(super) fn is_parity(&self) -> bool {
