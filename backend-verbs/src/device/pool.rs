@@ -121,15 +121,15 @@ fn prefetch(line: *const u8) {
 }
 
 impl verbs::Pool for Pool {
-    #[inline]
+    #[inline(always)]
     fn read<R>(&self, buffer: &Buffer, reader: impl FnOnce(&[u8]) -> R) -> R {
-        reader(if buffer.pool() == self.id {
-            // SAFETY: this pool's handles lie inside the mapping. This one is borrowed, so it is
-            // not posted and nobody writes its slot.
-            unsafe { slice::from_raw_parts(self.slot(buffer), Buffer::SIZE) }
-        } else {
-            &[]
-        })
+        // With two calls, the reader's bounds checks are against a constant.
+        if buffer.pool() != self.id {
+            return reader(&[]);
+        }
+        // SAFETY: this pool's handles lie inside the mapping. This one is borrowed, so it is not
+        // posted and nobody writes its slot.
+        reader(unsafe { slice::from_raw_parts(self.slot(buffer), Buffer::SIZE) })
     }
 
     #[inline]

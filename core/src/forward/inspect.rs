@@ -22,9 +22,9 @@ pub(super) fn batch(
             Protocol::Pgm => pool.read(
                 &packet.buffer,
                 #[inline(always)]
-                |slot| match (route.address.into(), &slot[payload.clone()]) {
-                    (group, payload) if in_order.take(group, payload) => Inspection::Pass,
-                    (group, payload) => pgm.inspect(group, payload),
+                |slot| match &slot[payload.clone()] {
+                    payload if in_order.take(route.address, payload) => Inspection::Pass,
+                    payload => pgm.inspect(route.address.into(), payload),
                 },
             ),
         };

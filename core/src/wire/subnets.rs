@@ -24,6 +24,11 @@ impl Subnets {
         }
     }
 
+    /// Its lowest and its highest address. If it is empty, the first is above the second.
+    pub(crate) fn bounds(&self) -> (u32, u32) {
+        (self.first, self.last)
+    }
+
     #[inline(always)]
     pub(crate) fn contain(&self, address: impl Into<u32>) -> bool {
         let address = address.into();

@@ -9,7 +9,7 @@ use super::packet::PlainData;
 use super::stream::Entry;
 use super::table::Index;
 use super::{
-    Body, Edit, Kind, Malformed, Packet, Policy, State, StreamKey, Streams, checksum_is_right,
+    Body, Edit, Kind, Malformed, Packet, Policy, State, StreamKey, Streams, Tsi, checksum_is_right,
 };
 use crate::counter::Counter;
 use crate::drop_reason::DropReason;
@@ -79,6 +79,8 @@ pub(crate) struct InOrder<'a> {
     now: Time,
     side: Side,
     policy: &'a Policy,
+    /// The first and the last origin that the policy might object to.
+    checked: (u32, u32),
     index: Index<'a>,
     totals: &'a PgmStats,
 }
@@ -86,11 +88,13 @@ pub(crate) struct InOrder<'a> {
 impl InOrder<'_> {
     /// Counts a packet of `group` if it is such a one, and the policy lets its origin pass.
     #[inline(always)]
-    pub(crate) fn take(self, group: Ipv4Addr, payload: &[u8]) -> bool {
+    pub(crate) fn take(self, group: u32, payload: &[u8]) -> bool {
         if let Some(PlainData { tsi, sequence, trail }) = PlainData::parse(payload)
-            && !self.policy.is_far(tsi.origin())
-            && !self.policy.is_foreign(tsi.origin())
-            && let Some((_, hot)) = self.index.find(StreamKey { side: self.side, group, tsi })
+            && let origin = Tsi::origin_of(tsi)
+            && (origin < self.checked.0
+                || origin > self.checked.1
+                || self.policy.accepts(origin.into()))
+            && let Some((_, hot)) = self.index.find(StreamKey::words_of(self.side, group, tsi))
             && hot.position.advance(sequence, self.now)
         {
             hot.trail.store(trail, Relaxed);
@@ -106,7 +110,14 @@ impl<'a> Inspector<'a> {
     #[inline(always)]
     pub(crate) fn in_order(&self) -> InOrder<'a> {
         let Inspector { now, side, policy, streams, totals, .. } = *self;
-        InOrder { now, side, policy, index: streams.index(), totals }
+        InOrder {
+            now,
+            side,
+            policy,
+            checked: policy.checked_origins(),
+            index: streams.index(),
+            totals,
+        }
     }
 
     /// Counts any packet of `group`, and says what to do with it.

@@ -19,14 +19,22 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
+    /// Whether no rule objects to what has this `origin`, whatever else it holds.
+    pub(super) fn accepts(&self, origin: Ipv4Addr) -> bool {
+        !self.is_far(origin) && !self.is_foreign(origin)
+    }
+
+    /// Bounds outside which it [`accepts`](Self::accepts) every origin.
+    pub(super) fn checked_origins(&self) -> (u32, u32) {
+        if self.strict { (0, u32::MAX) } else { self.far.bounds() }
+    }
+
     /// Whether the origin check takes `address` to be on the other side.
-    #[inline(always)]
     pub(super) fn is_far(&self, address: Ipv4Addr) -> bool {
         self.far.contain(address) && !self.near.contain(address)
     }
 
     /// Whether strict filtering drops the streams of `origin`.
-    #[inline(always)]
     pub(super) fn is_foreign(&self, origin: Ipv4Addr) -> bool {
         self.strict && !self.local.contain(origin)
     }

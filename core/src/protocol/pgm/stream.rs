@@ -24,9 +24,13 @@ pub struct StreamKey {
 }
 
 impl StreamKey {
-    #[inline(always)]
     pub(super) fn words(self) -> [u64; 2] {
-        [self.tsi.word(), u64::from(self.group.to_bits()) << 1 | self.side as u64]
+        StreamKey::words_of(self.side, self.group.to_bits(), self.tsi.word())
+    }
+
+    #[inline(always)]
+    pub(super) fn words_of(side: Side, group: u32, tsi: u64) -> [u64; 2] {
+        [tsi, u64::from(group) << 1 | side as u64]
     }
 
     fn from_words([tsi, place]: [u64; 2]) -> StreamKey {

@@ -112,7 +112,7 @@ impl Streams {
     }
 
     pub(super) fn find(&self, key: StreamKey) -> Option<(u32, &Hot)> {
-        self.index().find(key)
+        self.index().find(key.words())
     }
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.
@@ -171,8 +171,7 @@ impl<'a> Index<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn find(self, key: StreamKey) -> Option<(u32, &'a Hot)> {
-        let words = key.words();
+    pub(super) fn find(self, words: [u64; 2]) -> Option<(u32, &'a Hot)> {
         let mut index = self.chain(words).load(Relaxed);
         for _ in 0..LONGEST_CHAIN {
             let hot = self.hot.get(index as usize)?;

@@ -72,7 +72,7 @@ impl Rig {
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let Rig { policy, streams, state, totals, now } = self;
         let mut inspector = Inspector { now: *now, side: Side::Ib, policy, streams, totals, state };
-        if inspector.in_order().take(GROUP, &packet) {
+        if inspector.in_order().take(GROUP.to_bits(), &packet) {
             return Ok(packet);
         }
         match inspector.inspect(GROUP, &packet) {
@@ -362,7 +362,7 @@ proptest! {
         bytes.iter_mut().skip(24).zip(options).for_each(|(byte, new)| *byte = *new);
         if let Some(packet::PlainData { tsi, sequence, trail }) = packet::PlainData::parse(&bytes) {
             let whole = Packet::parse(&bytes).unwrap();
-            prop_assert_eq!((whole.tsi, whole.body), (tsi, Body::Data { sequence, trail }));
+            prop_assert_eq!((whole.tsi.word(), whole.body), (tsi, Body::Data { sequence, trail }));
             prop_assert!(whole.options == Options::default() && !whole.is_parity());
         } else {
             prop_assert!(bytes.len() < 24 || flags & 0x81 != 0);

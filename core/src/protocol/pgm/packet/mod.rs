@@ -130,7 +130,12 @@ impl Tsi {
     /// The GSI's first four bytes, where many senders put their address.
     #[inline]
     pub fn origin(self) -> Ipv4Addr {
-        (self.word() as u32).swap_bytes().into()
+        Tsi::origin_of(self.word()).into()
+    }
+
+    #[inline(always)]
+    pub(super) fn origin_of(word: u64) -> u32 {
+        (word as u32).swap_bytes()
     }
 }
 
@@ -239,10 +244,10 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
 
 /// The GSI and the source's port. What travels upstream has the two ports swapped.
 #[inline(always)]
-fn tsi(header: &[u8; HEADER], kind: Kind) -> Tsi {
+fn tsi(header: &[u8; HEADER], kind: Kind) -> u64 {
     let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
     let port = word(if kind.is_downstream() { 0 } else { 2 });
-    Tsi((word(field::GSI) & (u64::MAX >> 16) | port << 48).to_le_bytes())
+    word(field::GSI) & (u64::MAX >> 16) | port << 48
 }
 
 /// The address whose family is at `at`, and where it ends.
@@ -316,7 +321,8 @@ fn extensibility(bytes: &[u8], extent: &Range<usize>) -> u8 {
 
 /// ODATA that is no parity, and has no option but `OPT_LENGTH`.
 pub(super) struct PlainData {
-    pub(super) tsi: Tsi,
+    /// As [`Tsi::word`] has it.
+    pub(super) tsi: u64,
     pub(super) sequence: u32,
     pub(super) trail: u32,
 }
@@ -335,10 +341,11 @@ impl PlainData {
             option::PRESENT if array(bytes, start.len()) == Ok(LENGTH_ALONE) => {}
             _ => return None,
         }
+        let number = |at: usize| u32::from_be_bytes(std::array::from_fn(|byte| start[at + byte]));
         Some(PlainData {
             tsi: tsi(start.first_chunk()?, Kind::Odata),
-            sequence: number(start, field::SEQUENCE).ok()?,
-            trail: number(start, field::TRAIL).ok()?,
+            sequence: number(field::SEQUENCE),
+            trail: number(field::TRAIL),
         })
     }
 }
@@ -354,7 +361,8 @@ impl<'a> Packet<'a> {
         if header[field::FLAGS] & option::PRESENT != 0 && body != Body::Other {
             end = walk(bytes, end, |kind, extent| options.note(kind, extent, bytes))?;
         }
-        Ok(Packet { kind, tsi: tsi(header, kind), body, options, data: &bytes[end..], bytes })
+        let tsi = Tsi(tsi(header, kind).to_le_bytes());
+        Ok(Packet { kind, tsi, body, options, data: &bytes[end..], bytes })
     }
 
     pub(super) fn is_parity(&self) -> bool {
