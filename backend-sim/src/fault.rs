@@ -82,7 +82,7 @@ pub enum Fault {
     ManagerEnd(Duration),
     /// The subnet manager drops one membership, picked by number, and tells nobody.
     DroppedMembership(usize),
-    /// A fault of the first (0) or second (1) host of a [failover pair](crate::SecondBridge::Failover).
+    /// A fault of host 0 or 1 of a [failover pair](crate::SecondBridge::Failover).
     Failover(usize, FailoverFault, Duration),
 }
 

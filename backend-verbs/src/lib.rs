@@ -58,7 +58,8 @@ pub struct Rdma {
 }
 
 impl Rdma {
-    /// A backend with no open side. It needs no device, nor RDMA in the kernel, until one is opened.
+    /// A backend with no open side. It needs no device, nor RDMA in the kernel, until one is
+    /// opened.
     pub fn new() -> Result<Rdma, VerbsError> {
         Ok(Rdma { ports: PerSide::default(), events: Events::new()?, scanner: Scanner::default() })
     }

@@ -59,26 +59,45 @@ impl LiveHost {
     }
 }
 
+/// Implements each method as the same one of [`Host`], called through `$wrapper`.
+macro_rules! delegate {
+    ($wrapper:ident: $($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
+            self.$wrapper(|host| host.$name($($argument),*))
+        }
+    )*};
+}
+
 impl Verbs for LiveHost {
     type Pool = SimPool;
     type Queue = LiveQueue;
     type QueueControl = SimQueueControl;
     type Address = SimAddress;
 
-    fn inventory(&mut self) -> Result<Inventory, VerbsError> {
-        self.call(Host::inventory)
+    delegate! { call:
+        inventory() -> Result<Inventory, VerbsError>;
+        open(side: Side, port: &PortName, address: Ipv4Addr) -> Result<(), VerbsError>;
+        partition_index(side: Side) -> Result<u16, VerbsError>;
+        queue_state(queue: &SimQueueControl) -> Result<QueueState, VerbsError>;
+        resume_sends(queue: &mut SimQueueControl) -> Result<(), VerbsError>;
+        query_membership(side: Side, group: GroupId, path: &Path) -> Result<(), VerbsError>;
+        create_address(side: Side, path: &Path) -> Result<SimAddress, VerbsError>;
+        poll_event() -> Option<(Side, Event)>;
+        open_unicast(side: Side, port: Option<u16>) -> Result<(), VerbsError>;
+        close_unicast(side: Side);
+        resolve(side: Side, endpoint: EndpointId, address: SocketAddrV4) -> Result<(), VerbsError>;
+        forget(side: Side, endpoint: EndpointId);
+        send_datagram(side: Side, endpoint: EndpointId, payload: &[u8]) -> Result<(), VerbsError>;
+        receive_datagram(side: Side, payload: &mut Vec<u8>) -> Result<bool, VerbsError>;
     }
 
-    fn open(&mut self, side: Side, port: &PortName, address: Ipv4Addr) -> Result<(), VerbsError> {
-        self.call(|host| host.open(side, port, address))
-    }
-
-    fn close(&mut self, side: Side) {
-        self.call_and_refresh(|host| host.close(side));
-    }
-
-    fn partition_index(&mut self, side: Side) -> Result<u16, VerbsError> {
-        self.call(|host| host.partition_index(side))
+    delegate! { call_and_refresh:
+        close(side: Side);
+        attach(queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError>;
+        detach(queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError>;
+        join(side: Side, group: GroupId, target: JoinTarget, membership: Membership)
+            -> Result<(), VerbsError>;
+        leave(side: Side, group: GroupId) -> Result<(), VerbsError>;
     }
 
     fn partition_key(&mut self, side: Side) -> Option<Pkey> {
@@ -111,22 +130,6 @@ impl Verbs for LiveHost {
         Ok((LiveQueue { queue, shared: self.shared.clone(), ready }, control))
     }
 
-    fn attach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
-        self.call_and_refresh(|host| host.attach(queue, path))
-    }
-
-    fn detach(&mut self, queue: &mut SimQueueControl, path: &Path) -> Result<(), VerbsError> {
-        self.call_and_refresh(|host| host.detach(queue, path))
-    }
-
-    fn queue_state(&mut self, queue: &SimQueueControl) -> Result<QueueState, VerbsError> {
-        self.call(|host| host.queue_state(queue))
-    }
-
-    fn resume_sends(&mut self, queue: &mut SimQueueControl) -> Result<(), VerbsError> {
-        self.call(|host| host.resume_sends(queue))
-    }
-
     fn destroy_queue(
         &mut self,
         LiveQueue { queue, shared, ready }: LiveQueue,
@@ -140,72 +143,7 @@ impl Verbs for LiveHost {
         })
     }
 
-    fn join(
-        &mut self,
-        side: Side,
-        group: GroupId,
-        target: JoinTarget,
-        membership: Membership,
-    ) -> Result<(), VerbsError> {
-        self.call_and_refresh(|host| host.join(side, group, target, membership))
-    }
-
-    fn leave(&mut self, side: Side, group: GroupId) -> Result<(), VerbsError> {
-        self.call_and_refresh(|host| host.leave(side, group))
-    }
-
-    fn query_membership(
-        &mut self,
-        side: Side,
-        group: GroupId,
-        path: &Path,
-    ) -> Result<(), VerbsError> {
-        self.call(|host| host.query_membership(side, group, path))
-    }
-
-    fn create_address(&mut self, side: Side, path: &Path) -> Result<SimAddress, VerbsError> {
-        self.call(|host| host.create_address(side, path))
-    }
-
-    fn poll_event(&mut self) -> Option<(Side, Event)> {
-        self.call(Host::poll_event)
-    }
-
-    fn open_unicast(&mut self, side: Side, port: Option<u16>) -> Result<(), VerbsError> {
-        self.call(|host| host.open_unicast(side, port))
-    }
-
-    fn close_unicast(&mut self, side: Side) {
-        self.call(|host| host.close_unicast(side));
-    }
-
     fn set_unicast_priority(&mut self, side: Side, priority: u8) {
         self.host.set_unicast_priority(side, priority);
-    }
-
-    fn resolve(
-        &mut self,
-        side: Side,
-        endpoint: EndpointId,
-        address: SocketAddrV4,
-    ) -> Result<(), VerbsError> {
-        self.call(|host| host.resolve(side, endpoint, address))
-    }
-
-    fn forget(&mut self, side: Side, endpoint: EndpointId) {
-        self.call(|host| host.forget(side, endpoint));
-    }
-
-    fn send_datagram(
-        &mut self,
-        side: Side,
-        endpoint: EndpointId,
-        payload: &[u8],
-    ) -> Result<(), VerbsError> {
-        self.call(|host| host.send_datagram(side, endpoint, payload))
-    }
-
-    fn receive_datagram(&mut self, side: Side, payload: &mut Vec<u8>) -> Result<bool, VerbsError> {
-        self.call(|host| host.receive_datagram(side, payload))
     }
 }

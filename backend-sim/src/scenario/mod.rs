@@ -72,8 +72,8 @@ pub enum SecondBridge {
     /// Both are active, and only the origin check stops loops. So every group must have the format
     /// `PORT`, and every packet must be PGM with some data.
     PgmOrigin,
-    /// Both are peers on standby, and the [failover policy](ib2roce_core::failover) elects one under
-    /// a model of keepalived. The run fails if both ever hold a lease.
+    /// Both are peers on standby, and the [failover policy](ib2roce_core::failover) elects one
+    /// under a model of keepalived. The run fails if both ever hold a lease.
     Failover,
 }
 
@@ -92,8 +92,8 @@ pub enum Observation<'a> {
 /// One run. Start from the default, which is 1 ms of 4 KiB packets at line rate both ways.
 ///
 /// The bridge starts and joins. The senders send for `duration`, while the faults occur. When all
-/// faults are over and the bridge has drained, the [`Outcome`] is taken. The healed fabric must then
-/// forward on every group within [`HEALING`](Self::HEALING), and the bridge must stop cleanly.
+/// faults are over and the bridge has drained, the [`Outcome`] is taken. The healed fabric must
+/// then forward on every group within [`HEALING`](Self::HEALING), and the bridge must stop cleanly.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Scenario {
@@ -111,7 +111,7 @@ pub struct Scenario {
     pub loads: PerSide<Option<Load>>,
     /// How long the senders send.
     pub duration: Duration,
-    /// Faults, each with its time after the senders' start. Those of a host apply to the first bridge.
+    /// Faults, each with its time after the senders' start. A host's apply to the first bridge.
     pub faults: Vec<(Duration, Fault)>,
     /// Reloads: at each time after the senders' start, every bridge is given these groups instead.
     ///

@@ -36,7 +36,7 @@ impl Node {
             let host = self.process.host;
             (world.hosts[host].costs.wake_up, world.silent_groups(host, since))
         };
-        // With a `max_age` that its CPU or its moderation cannot meet, it is right to drop them all.
+        // If its CPU or its CQ moderation cannot meet `max_age`, it is right to drop every packet.
         let config = self.control().config();
         let moderation = config.moderation.map_or(0, |moderation| moderation.micros);
         let delay = Span::from(self.process.longest_step * 2)

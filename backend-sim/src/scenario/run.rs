@@ -249,7 +249,7 @@ impl Run<'_> {
         let began = self.now();
         let targets = self.max_targets();
         let hazards = self.fabric.world().journal.hazards;
-        let refused_long = |(at, fault): &(Duration, Fault)| matches!(fault, Fault::RefusedJoins(_, span) if *at + *span > Duration::from_secs(5));
+        let refused_long = |&(at, fault): &(Duration, Fault)| matches!(fault, Fault::RefusedJoins(_, span) if at + span > Duration::from_secs(5));
         let slow = hazards.count(Hazard::LappedCq) > 1
             || hazards.count(Hazard::DroppedMembership) > 0
             || self.scenario.faults.iter().any(refused_long);

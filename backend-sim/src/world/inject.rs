@@ -229,7 +229,7 @@ impl World {
         let Some(qp) = qps.get(pick % qps.len().max(1)) else { return };
         let queue = QueueId { adapter: id, number: qp.number };
         match overrun {
-            // An overrun of a send CQ could not be told from a paused link. Only its size prevents that.
+            // A send CQ's overrun would look like a paused link. Only its size prevents that.
             Some(Cq::Send) if qp.spec.features.has(Feature::IgnoreOverrun) => {}
             Some(cq) => self.overrun(queue, cq),
             None => {

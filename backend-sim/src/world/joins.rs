@@ -187,7 +187,12 @@ impl World {
         adapter.void(group);
         let opening = adapter.opening.as_mut().ok_or(VerbsError::Misuse("the side is not open"))?;
         opening.members.remove(&group).ok_or(VerbsError::Misuse("the group is not joined"))?;
-        opening.events.retain(|event| !matches!(*event, Event::Joined(about, _) | Event::JoinFailed(about, _) | Event::MemberRecord(about, _) if about == group));
+        opening.events.retain(|event| match *event {
+            Event::Joined(about, _)
+            | Event::JoinFailed(about, _)
+            | Event::MemberRecord(about, _) => about != group,
+            _ => true,
+        });
         if adapter.removed.is_some() { Err(os("rdma_leave_multicast", Errno::IO)) } else { Ok(()) }
     }
 
@@ -210,7 +215,7 @@ impl World {
         Some(gid)
     }
 
-    /// Invalidates every membership of an InfiniBand port. RoCE's are local, and survive everything.
+    /// Invalidates every membership of an InfiniBand port. RoCE's are local, and stay valid.
     pub(super) fn forget_all(&mut self, id: AdapterId) {
         if self.is_infiniband(id) {
             self.adapters[id]

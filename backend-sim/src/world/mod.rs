@@ -5,6 +5,7 @@
 
 mod adapter;
 mod audit;
+mod checks;
 mod clock;
 mod cq;
 mod device;
@@ -289,7 +290,7 @@ impl World {
         }
     }
 
-    /// Does what is due by `until`. Returns `false` if it was `stop_on_wake`, and ended early for that.
+    /// Runs all events due by `until`. Returns `false` if it ended early for `stop_on_wake`.
     fn catch_up(&mut self, until: Instant, stop_on_wake: bool) -> bool {
         loop {
             let (at, source) = self.next_due();

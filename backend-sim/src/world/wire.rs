@@ -43,7 +43,7 @@ impl World {
         };
         let link_layer = self.networks[side].link_layer;
         if let Some(pick) = damage {
-            // Anywhere after the BTH's byte of congestion bits, which on RoCE only the FCS would cover.
+            // After the BTH's congestion bits, which on RoCE only the FCS covers.
             let first = if link_layer == LinkLayer::InfiniBand { 0 } else { 42 + Bth::LEN - 7 };
             let bit = 8 * first + pick as usize % (8 * (bytes.len() - first));
             bytes[bit / 8] ^= 1 << (bit % 8);
@@ -55,7 +55,8 @@ impl World {
         }
         if self.wire.as_ref().is_some_and(|wire| wire.capturing) {
             self.journal.frames.push((self.now.time(), side, bytes));
-            // Not for each: an extra pass of the scheduler can wake a thread earlier than in fast mode.
+            // Not for each frame: an extra scheduler pass could wake a thread before fast mode
+            // does.
             self.journal.wake_pending |= self.journal.frames.len() >= MAX_UNREAD_FRAMES;
         }
         decoded

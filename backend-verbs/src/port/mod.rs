@@ -129,7 +129,8 @@ impl Port {
         let join =
             self.joins.remove(&group).ok_or(VerbsError::Misuse("the group is not joined"))?;
         with_sockaddr(group, join.target, |address| {
-            // SAFETY: the id is live. Events are acknowledged as they are read, so this cannot wait.
+            // SAFETY: the id is live. Events are acknowledged as they are read, so this cannot
+            // wait.
             let code = unsafe { rdma_leave_multicast(self.domain.id(), address) };
             check_errno("rdma_leave_multicast", code)
         })

@@ -129,7 +129,8 @@ pub(crate) enum Poller {
     Extended { stamped: bool },
     /// A start and an end for each entry. Soft-RoCE's `ibv_next_poll` ends the poll itself when it
     /// finds nothing, and the `ibv_end_poll` that the manual requires then skips an entry that is
-    /// not there, which corrupts the ring. Without any next, it is right whether or not that is fixed.
+    /// not there, which corrupts the ring. Without any next, it is right whether or not that is
+    /// fixed.
     Stepwise { stamped: bool },
 }
 

@@ -36,8 +36,8 @@ struct Id {
     _channel: Arc<Channel>,
 }
 
-// SAFETY: an id belongs to no thread. Besides its owner, only the thread of `resolve_route` uses it.
-// That call reads the addresses before it asks for the route, and the owner's calls write them
+// SAFETY: an id belongs to no thread. Besides its owner, only the thread of `resolve_route` uses
+// it. That call reads the addresses before it asks for the route, and the owner's calls write them
 // only when the answer has come.
 unsafe impl Send for Id {}
 // SAFETY: as for `Send`.
