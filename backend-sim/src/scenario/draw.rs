@@ -175,11 +175,15 @@ impl Generator<'_> {
         scenario.reconfigurations.iter_mut().for_each(|(at, _)| *at *= stretch);
         let kinds =
             [KeepalivedStopped, KeepalivedKilled, FollowerStopped, FollowerKilled, CommandsDelayed];
-        for _ in 0..self.spread(1..=16) {
-            let at = Duration::from_millis(self.0.random_range(0..5000));
-            let span = Duration::from_millis(self.0.random_range(1..1500));
-            let fault = Fault::Failover(self.pick(&[0, 1]), self.pick(&kinds), span);
-            scenario.faults.push((at, if self.one_in(6) { Fault::Stall(span) } else { fault }));
+        // Each follows the last closely, to fall into the election that the last has caused.
+        let mut at = Duration::from_millis(500);
+        for _ in 0..self.0.random_range(1..=20) {
+            at += Duration::from_millis(self.0.random_range(0..500));
+            let span = Duration::from_millis(self.0.random_range(1..1000));
+            let fault = Fault::Failover(self.pick(&[0, 0, 1]), self.pick(&kinds), span);
+            let flap = Fault::PortFlap(self.pick(&Side::BOTH), span);
+            let menu = [fault, fault, fault, fault, flap, flap, Fault::Stall(span)];
+            scenario.faults.push((at, self.pick(&menu)));
         }
     }
 
