@@ -93,17 +93,23 @@ impl Null {
     /// Starts a bridge, and steps it until every group is in service.
     pub fn bridge(self, config: &Config) -> Bridge<Null> {
         let mut bridge = ib2roce_core::start(self, config, Time::ZERO).expect("the bridge starts");
-        while {
-            let due = bridge.control.step(Time::ZERO);
-            let mut worked = false;
-            for worker in &mut bridge.workers {
-                while worker.step(Time::ZERO) == Next::Work {
-                    worked = true;
-                }
-            }
-            worked || due == Some(Time::ZERO) || !bridge.control.is_ready()
-        } {}
+        settle(&mut bridge);
         bridge
+    }
+}
+
+/// Steps a bridge until every group is in service.
+pub fn settle(bridge: &mut Bridge<Null>) {
+    loop {
+        let mut busy = bridge.control.step(Time::ZERO) == Some(Time::ZERO);
+        for worker in &mut bridge.workers {
+            while worker.step(Time::ZERO) == Next::Work {
+                busy = true;
+            }
+        }
+        if !busy && bridge.control.is_ready() {
+            return;
+        }
     }
 }
 

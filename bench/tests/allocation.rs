@@ -1,12 +1,12 @@
-//! Forwarding allocates nothing, as a counting allocator shows.
+//! What the two planes allocate, as a counting allocator shows.
 
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ib2roce_bench::{Null, groups};
+use ib2roce_bench::{Null, groups, settle};
 use ib2roce_core::stats::DropReason::{TestDrop, TooOld, UnknownGroup};
-use ib2roce_core::{Config, Next, Side, Time};
+use ib2roce_core::{Config, Group, Next, Side, Time};
 
 #[test]
 fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
@@ -41,4 +41,23 @@ fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
         1,
         "the allocator counts"
     );
+}
+
+/// Whatever goes through all groups lists or copies them, so the bytes stand for the work.
+#[test]
+fn replacing_ten_times_the_groups_takes_under_twenty_times_the_memory() {
+    let [small, large] = [1638, 16_380].map(|count| {
+        let mut config = Config::default();
+        config.groups = groups(count);
+        config.buffers = Some(128);
+        let mut bridge = Null::new(&config.groups, 64).0.bridge(&config);
+        let moved = |group: &Group| Group::new((group.address().to_bits() ^ 1 << 20).into());
+        config.groups = config.groups.iter().flat_map(moved).collect();
+        let counted = allocation_counter::measure(|| {
+            assert_eq!(bridge.control.reconfigure(&config).unwrap().added.len(), count.into());
+            settle(&mut bridge);
+        });
+        counted.bytes_total
+    });
+    assert!(large < 20 * small, "{small} and {large} bytes");
 }

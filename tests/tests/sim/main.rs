@@ -5,6 +5,7 @@
 mod adapters;
 mod console;
 mod contract;
+mod control;
 mod election;
 mod failover;
 mod forwarding;
