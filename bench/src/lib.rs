@@ -83,7 +83,8 @@ impl Null {
                 .map(|it| it.gid(LinkLayer::InfiniBand))
                 .collect()
         };
-        let (traffic, flowing) = ((0..lanes).map(gids).collect(), Arc::default());
+        let traffic = (0..lanes).map(gids).collect();
+        let flowing = Arc::default();
         (
             Null { traffic, streams, size, flowing: Arc::clone(&flowing), events: VecDeque::new() },
             flowing,
@@ -215,13 +216,17 @@ impl Verbs for Null {
             ("ib0", LinkLayer::InfiniBand, GidKind::InfiniBand, "192.0.2.1/24"),
             ("eth0", LinkLayer::Ethernet, GidKind::RoceV2, "198.51.100.1/24"),
         ] {
-            let (mut port, mut interface) = (PortInfo::default(), Interface::default());
-            (interface.name, interface.addresses) =
-                (name.to_owned(), vec![net.parse().expect("a prefix")]);
-            (port.name.device, port.link_layer, port.active, port.mtu) =
-                (name.to_owned(), link_layer, true, 4096);
-            (port.limits.work_requests, port.limits.completions, port.limits.groups) =
-                (u32::MAX, u32::MAX, u32::MAX);
+            let mut port = PortInfo::default();
+            let mut interface = Interface::default();
+            interface.name = name.to_owned();
+            interface.addresses = vec![net.parse().expect("a prefix")];
+            port.name.device = name.to_owned();
+            port.link_layer = link_layer;
+            port.active = true;
+            port.mtu = 4096;
+            port.limits.work_requests = u32::MAX;
+            port.limits.completions = u32::MAX;
+            port.limits.groups = u32::MAX;
             port.gids.push(GidEntry {
                 index: 0,
                 gid: interface.addresses[0].addr().into(),
@@ -272,11 +277,10 @@ impl Verbs for Null {
         pool: &NullPool,
         spec: &QueueSpec,
     ) -> Result<(NullQueue, ()), VerbsError> {
-        let (receives, sends) = (ReceiveLedger::new(pool.id, spec), SendLedger::new(pool.id, spec));
-        let (length, flowing) = (
-            PREFIX_LEN as u32 + u32::from(self.size),
-            (side == Side::Ib).then(|| self.flowing.clone()),
-        );
+        let receives = ReceiveLedger::new(pool.id, spec);
+        let sends = SendLedger::new(pool.id, spec);
+        let length = PREFIX_LEN as u32 + u32::from(self.size);
+        let flowing = (side == Side::Ib).then(|| self.flowing.clone());
         Ok((
             NullQueue {
                 receives,

@@ -153,7 +153,8 @@ impl Translator {
 
     /// The frame that the bridge sends for `frame`, or why it sends none.
     pub fn translate<'a>(&mut self, frame: &Frame<'a>) -> Result<Frame<'a>, Outcome> {
-        let (to, from) = (self.options.to, self.options.to.other());
+        let to = self.options.to;
+        let from = self.options.to.other();
         let prefix = receive(frame, from.usual_link_layer())?;
         if self.finds_groups {
             self.find_group(&prefix);
@@ -200,7 +201,8 @@ impl Translator {
         let link_layer = self.options.to.other().usual_link_layer();
         let found = Prefix::parse(link_layer, prefix).ok().and_then(|prefix| {
             let mut group = Group::new(prefix.group).ok()?;
-            (group.format, group.traffic_class) = (self.options.format, self.options.traffic_class);
+            group.format = self.options.format;
+            group.traffic_class = self.options.traffic_class;
             if link_layer == LinkLayer::InfiniBand {
                 (group.format, group.port) =
                     MgidFormat::recognise(prefix.destination, prefix.group)?;

@@ -116,7 +116,7 @@ pub struct Config {
     pub buffers: Option<u32>,
     /// Entries in each receive CQ. By default, and at least, one for each buffer of the ring.
     pub cq_entries: Option<u32>,
-    /// Holds back the interrupts of receive CQs, where the adapter can.
+    /// CQ moderation of the receive CQs, where the adapter can.
     pub moderation: Option<Moderation>,
     /// Asks for CQs that stay usable after an overrun.
     pub ignore_overrun: bool,
@@ -149,7 +149,7 @@ pub struct Config {
     pub bridging: bool,
     /// Drops one of this many packets on purpose, to exercise the receivers' repair.
     pub drop_one_in: Option<NonZeroU32>,
-    /// Seeds the jitter of back-offs, which keeps hosts from retrying in step.
+    /// Random seed of the back-offs, which keeps hosts from retrying in step.
     pub seed: u64,
     /// What is done with the groups. All but a bridge have one side and one lane.
     pub role: Role,
@@ -161,7 +161,7 @@ pub struct Config {
     pub meter: bool,
     /// The shortest stall that the meter counts.
     pub stall_threshold: Duration,
-    /// Whether the workers give an account of every millisecond, which must then be fetched with
+    /// Whether the workers report every millisecond in the timeline, which must then be fetched with
     /// [`poll_timeline`](crate::Control::poll_timeline) ten times a second or more.
     pub timeline: bool,
     /// The bridge sends nothing until it is [activated](crate::Control::activate).
@@ -228,7 +228,7 @@ pub enum ConfigError {
     #[error("group {0} is given twice: the address alone identifies a group, so keep one")]
     Duplicate(Ipv4Addr),
     /// A worker would have no lane.
-    #[error("{workers} threads cannot share {lanes} lanes: give each thread at least one")]
+    #[error("{workers} workers cannot share {lanes} lanes: give each worker at least one")]
     IdleWorkers {
         /// The workers.
         workers: usize,
@@ -261,7 +261,7 @@ pub enum ConfigError {
         /// The device's `max_cqe`.
         limit: u32,
     },
-    /// The age limit is below what a thread can keep to.
+    /// The age limit is below what a worker can keep to.
     #[error("a maximum age of {0:?} would shed healthy traffic: give at least 100 µs")]
     MaxAge(Duration),
     /// CQ moderation holds packets back until they are shed.
@@ -292,7 +292,7 @@ impl Config {
     /// The most lanes, and so the most workers.
     pub const MAX_LANES: usize = 256;
 
-    /// The most PGM streams that a lane can be given room for.
+    /// The largest [`PgmConfig::streams`].
     pub const MAX_STREAMS: usize = 1 << 20;
 
     /// Checks what can be checked without a device.
@@ -302,10 +302,10 @@ impl Config {
         let priority =
             self.groups.iter().map(|it| it.priority).fold(self.pgm.nak_priority, u8::max);
         for (setting, value, allowed) in [
-            ("the room for groups", self.max_groups, 1..=Self::MAX_GROUPS),
+            ("--max-groups", self.max_groups, 1..=Self::MAX_GROUPS),
             ("the number of groups", self.groups.len(), 0..=self.max_groups),
-            ("the room for PGM streams", self.pgm.streams, 1..=Self::MAX_STREAMS),
-            ("the number of threads", self.workers, 1..=Self::MAX_LANES),
+            ("--streams", self.pgm.streams, 1..=Self::MAX_STREAMS),
+            ("the number of workers", self.workers, 1..=Self::MAX_LANES),
             ("the number of lanes", self.lanes, 1..=most_lanes),
             ("a group's lane", pinned.unwrap_or(0).into(), 0..=self.lanes.saturating_sub(1)),
             ("the budget", self.budget, 1..=65_536),

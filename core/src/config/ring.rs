@@ -66,14 +66,16 @@ impl Ring {
     /// So a CQ never holds more completions than its queue has credits, and one entry a credit is
     /// enough. A send queue takes at most a quarter of a ring, whose buffers it borrows.
     pub(crate) fn queue(self, config: &Config, limits: &Limits) -> Result<QueueSpec, ConfigError> {
-        let (receives, sends) = (self.0, self.0.div_ceil(4).min(Self::MOST_SENDS));
+        let receives = self.0;
+        let sends = self.0.div_ceil(4).min(Self::MOST_SENDS);
         let sends = sends.min(limits.work_requests);
         let mut spec = QueueSpec::new(receives, sends, config.max_groups as u16);
         spec.receive_entries = config.cq_entries.unwrap_or(receives);
         spec.send_entries = sends;
         spec.features = config.features();
         spec.moderation = config.moderation.unwrap_or_default();
-        let (entries, limit) = (spec.receive_entries, limits.completions);
+        let entries = spec.receive_entries;
+        let limit = limits.completions;
         if (receives..=limit).contains(&entries) {
             Ok(spec)
         } else {

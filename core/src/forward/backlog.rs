@@ -29,7 +29,8 @@ impl Backlog {
 
     /// Begins with a new, empty ring. Nothing else has been waiting since `empty_at`, if that is given.
     pub(super) fn restart(&mut self, empty_at: Option<Time>, timestamps: bool) {
-        (self.since, self.measured) = (empty_at.unwrap_or(self.since), timestamps);
+        self.since = empty_at.unwrap_or(self.since);
+        self.measured = timestamps;
     }
 
     /// Takes the age of the packets just polled from the adapter, if a sample is due and it has one.
@@ -38,7 +39,8 @@ impl Backlog {
         let due = now >= self.since.max(self.sampled_at) + SAMPLE_PERIOD;
         if due {
             let age = age();
-            (self.sampled_at, self.measured) = (now, age.is_some());
+            self.sampled_at = now;
+            self.measured = age.is_some();
             if let Some(age) = age {
                 let arrival = now.as_nanos().saturating_sub(age.as_nanos() as u64);
                 self.since = self.since.max(Time::from_nanos(arrival));
@@ -73,7 +75,8 @@ impl Backlog {
         if let Some((began, left)) = &mut self.shedding {
             *left = left.saturating_sub(count);
             if *left == 0 {
-                (self.since, self.shedding) = (*began, None);
+                self.since = *began;
+                self.shedding = None;
             }
         }
     }
@@ -82,7 +85,8 @@ impl Backlog {
     #[inline]
     pub(super) fn settle(&mut self, now: Time, caught_up: bool, stats: &DirectionStats) {
         if caught_up {
-            (self.since, self.shedding) = (now, None);
+            self.since = now;
+            self.shedding = None;
         }
         stats.set_backlog((!caught_up).then_some(self.since), self.measured);
     }

@@ -117,7 +117,8 @@ impl<Q: Queue> LaneQp<Q> {
         if self.sending != Sending::Open || self.fault.is_some() {
             return false;
         }
-        let (before, count) = (pending.len(), pending.len().min(self.credits - self.in_flight));
+        let before = pending.len();
+        let count = pending.len().min(self.credits - self.in_flight);
         let Some(last) = pending[..count].last_mut() else {
             return self.check_tail();
         };
@@ -126,7 +127,10 @@ impl<Q: Queue> LaneQp<Q> {
         let posted = before - pending.len();
         self.in_flight += posted;
         match result {
-            Ok(()) => (self.unsignaled, self.refused_sends) = (0, 0),
+            Ok(()) => {
+                self.unsignaled = 0;
+                self.refused_sends = 0;
+            }
             Err(error) => self.send_refused(error, posted, &mut pending[..count - posted]),
         }
         true

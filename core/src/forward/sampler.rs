@@ -1,4 +1,4 @@
-//! A worker's account of itself: its stalls, and once a millisecond what each direction did.
+//! A worker's entries of the timeline: its stalls, and once a millisecond what each direction did.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -125,8 +125,8 @@ impl Sampler {
     #[cold]
     fn follow_stall(&mut self) {
         let Some((_, ended)) = self.open else { return };
-        let (at, lanes) =
-            (self.meter.last(), self.marks.iter().map(|(lane, _)| &self.stats.lanes[*lane]));
+        let at = self.meter.last();
+        let lanes = self.marks.iter().map(|(lane, _)| &self.stats.lanes[*lane]);
         if lanes.flat_map(|lane| &lane.directions.0).all(|it| it.backlog_age(at).is_none()) {
             self.close_stall(Some(at.since(ended)));
         } else if at >= ended + LONGEST_DRAIN {
@@ -163,12 +163,14 @@ impl Sampler {
     #[cold]
     pub(super) fn tick(&mut self, now: Time, busy_at: Time, metering: bool) {
         let began = Time::from_nanos(self.next_tick.as_nanos() - TICK.as_nanos() as u64);
-        (self.next_tick, self.metering) = (now + TICK, metering);
+        self.next_tick = now + TICK;
+        self.metering = metering;
         self.meter.publish();
         let active = self.limits.lease.term(began).is_some();
         for (at, side) in (0..self.marks.len()).flat_map(|at| Side::BOTH.map(|side| (at, side))) {
             let (lane, marks) = &mut self.marks[at];
-            let (direction, mark) = (&self.stats.lanes[*lane].directions[side], &mut marks[side]);
+            let direction = &self.stats.lanes[*lane].directions[side];
+            let mark = &mut marks[side];
             let caught_up = direction.backlog_age(now).is_none();
             if let Some(rate) =
                 mark.pace.look(self.meter.last(), busy_at, direction.received(), caught_up)
@@ -217,8 +219,9 @@ impl Mark {
         now: Time,
         active: bool,
     ) -> Option<Sample> {
-        let (received, outcomes, skipped) =
-            (direction.received(), direction.outcomes(), direction.pgm().counts().skipped);
+        let received = direction.received();
+        let outcomes = direction.outcomes();
+        let skipped = direction.pgm().counts().skipped;
         let new = outcomes.since(&std::mem::replace(&mut self.outcomes, outcomes));
         // On standby, an unlisted sender's packets would not have crossed anyway.
         let is_loss = |reason: DropReason| {

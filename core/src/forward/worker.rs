@@ -1,4 +1,4 @@
-//! A thread's share of the data plane, and when it may sleep.
+//! A worker: the lanes of one thread, and when it may sleep.
 
 use std::time::Duration;
 

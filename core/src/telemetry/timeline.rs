@@ -1,4 +1,4 @@
-//! What happened when: the workers' own account, for a flight recorder.
+//! The timeline: what the workers report of each millisecond, for a flight recorder.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ pub use crate::pgm::inspector::Gap;
 use crate::stats::DropReason;
 use crate::{Side, Time};
 
-/// One entry of the account. Those of one worker come in about the order of their times.
+/// One entry of the timeline. Those of one worker come in about the order of their times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TimelineEvent {

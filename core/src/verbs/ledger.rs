@@ -33,7 +33,8 @@ impl<T> Fifo<T> {
 
     #[inline]
     fn push(&mut self, requests: impl Iterator<Item = T>) {
-        let (places, mut id) = (&mut *self.places, self.next_id);
+        let places = &mut *self.places;
+        let mut id = self.next_id;
         let Some(mask) = places.len().checked_sub(1) else { return };
         for request in requests {
             places[id as usize & mask] = Some(request);
@@ -45,7 +46,8 @@ impl<T> Fifo<T> {
     /// Moves the oldest `count` requests to `out`.
     #[inline]
     fn pop_into(&mut self, count: usize, out: &mut Vec<T>) {
-        let (places, first) = (&mut *self.places, self.oldest_id as usize);
+        let places = &mut *self.places;
+        let first = self.oldest_id as usize;
         let Some(mask) = places.len().checked_sub(1) else { return };
         let take = |at: usize| places[first.wrapping_add(at) & mask].take().expect("it is posted");
         out.extend((0..count).map(take));
@@ -106,7 +108,8 @@ impl ReceiveLedger {
         buffers: &[Buffer],
         mut each: impl FnMut(usize, u64, &Buffer),
     ) -> (usize, Result<(), QueueError>) {
-        let (next_id, mut count) = (self.posted.next_id, 0);
+        let next_id = self.posted.next_id;
+        let mut count = 0;
         for buffer in buffers.iter().take(self.posted.room()) {
             if buffer.pool() != self.pool {
                 break;
@@ -186,7 +189,9 @@ impl<A> SendLedger<A> {
         sends: &[Outgoing],
         mut each: impl FnMut(usize, u64, &Outgoing, &A),
     ) -> (usize, Result<(), QueueError>) {
-        let (next_id, slots, mut count) = (self.posted.next_id, &*self.slots, 0);
+        let next_id = self.posted.next_id;
+        let slots = &*self.slots;
+        let mut count = 0;
         for send in sends.iter().take(self.posted.room()) {
             let Some(AddressSlot { address: Some(address), .. }) = slots.get(send.group.index())
             else {
@@ -251,8 +256,9 @@ impl<A> SendLedger<A> {
     pub fn withdraw(&mut self, group: GroupId) -> Withdrawal<A> {
         let Some(slot) = self.slots.get_mut(group.index()) else { return Withdrawal::Absent };
         // Looking now is cheaper than noting each send's address as it is posted.
-        let (oldest_id, next_id, count) =
-            (self.posted.oldest_id, self.posted.next_id, self.posted.len());
+        let oldest_id = self.posted.oldest_id;
+        let next_id = self.posted.next_id;
+        let count = self.posted.len();
         if slot.busy_below <= oldest_id
             && let Some(after) =
                 self.posted.oldest(count).rev().position(|sent| sent.group == group)

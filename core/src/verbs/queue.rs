@@ -317,7 +317,8 @@ pub struct QueueSpec {
 impl QueueSpec {
     /// A queue without features, whose CQs have an entry for every work request.
     pub fn new(receives: u32, sends: u32, groups: u16) -> QueueSpec {
-        let (receive_entries, send_entries) = (receives, sends);
+        let receive_entries = receives;
+        let send_entries = sends;
         QueueSpec { receives, sends, receive_entries, send_entries, groups, ..QueueSpec::default() }
     }
 }

@@ -7,7 +7,8 @@ const ICRC_LEN: usize = 4;
 impl<'a> Frame<'a> {
     /// Appends the frame to `out`: through the VCRC on InfiniBand, and without the FCS on Ethernet.
     pub fn emit(&self, out: &mut Vec<u8>) {
-        let (start, envelope) = (out.len(), self.sized_envelope());
+        let start = out.len();
+        let envelope = self.sized_envelope();
         match envelope {
             Envelope::InfiniBand { lrh, grh } => {
                 out.extend_from_slice(&lrh.0);

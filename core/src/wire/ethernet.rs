@@ -43,7 +43,8 @@ impl<'a> Ethernet<'a> {
     /// Takes the header off the front of `bytes`, and returns it with the EtherType.
     pub(super) fn take(bytes: &mut &'a [u8]) -> Result<(Ethernet<'a>, u16), FrameError> {
         const LABEL: &str = "Ethernet header";
-        let (destination, source) = (take(bytes, LABEL)?, take(bytes, LABEL)?);
+        let destination = take(bytes, LABEL)?;
+        let source = take(bytes, LABEL)?;
         let (words, _) = bytes.as_chunks::<4>();
         let count = words
             .iter()

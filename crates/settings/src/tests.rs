@@ -111,7 +111,7 @@ fn a_mistake_is_refused_with_its_cause() {
         ("-l", "PORT  ff15:a01b::1267:ef01:203"),
         ("-t 256", "--tos: '256' is not a number from 0 to 255"),
         ("-k many", "--cores: 'many' is not a number"),
-        ("-k 2 --lanes 1", "2 threads cannot share 1 lanes"),
+        ("-k 2 --lanes 1", "2 workers cannot share 1 lanes"),
         ("-k 2 --cpus 1", "give one CPU for each"),
         ("-d - -r -", "both sides are switched off"),
         ("-e pgn", "there is no feature 'pgn'. Did you mean 'pgm'?"),

@@ -34,7 +34,8 @@ impl StreamKey {
     }
 
     fn from_words([tsi, place]: [u64; 2]) -> StreamKey {
-        let (side, group) = (Side::BOTH[place as usize & 1], Ipv4Addr::from((place >> 1) as u32));
+        let side = Side::BOTH[place as usize & 1];
+        let group = Ipv4Addr::from((place >> 1) as u32);
         StreamKey { side, group, tsi: Tsi(tsi.to_le_bytes()) }
     }
 }

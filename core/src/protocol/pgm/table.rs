@@ -135,7 +135,8 @@ impl Streams {
 
     /// An entry that is in no chain. A flood of one-packet streams mostly displaces its own kind.
     fn vacate(&self, now: Time) -> u32 {
-        let (begun, room) = (self.begun.get(), self.room() as u64);
+        let begun = self.begun.get();
+        let room = self.room() as u64;
         if begun < room {
             return begun as u32;
         }

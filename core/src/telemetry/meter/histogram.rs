@@ -38,7 +38,8 @@ impl Histogram {
 
     /// The time within which this `share` of the turns ended, rounded up by at most a sixteenth.
     pub fn quantile(&self, share: f64) -> Duration {
-        let (wanted, mut seen) = ((self.count() as f64 * share).ceil() as u64, 0);
+        let wanted = (self.count() as f64 * share).ceil() as u64;
+        let mut seen = 0;
         let reached = self.buckets().find(|(_, count)| {
             seen += count;
             seen >= wanted

@@ -122,12 +122,14 @@ impl Meter {
         let nanos = now.as_nanos().saturating_sub(began.as_nanos());
         self.stats.turns[Histogram::bucket(nanos)].add(1);
         self.elapsed += nanos;
-        (self.shortest, self.longest) = (self.shortest.min(nanos), self.longest.max(nanos));
+        self.shortest = self.shortest.min(nanos);
+        self.longest = self.longest.max(nanos);
         if nanos > self.harmless {
             return self.long_turn(began, nanos, moved.into());
         }
         if moved > 0 {
-            (self.working, self.moved) = (self.working + nanos, self.moved + u64::from(moved));
+            self.working = self.working + nanos;
+            self.moved = self.moved + u64::from(moved);
         }
         None
     }
@@ -143,7 +145,8 @@ impl Meter {
             (u128::from(self.cost.0) * u128::from(moved) / u128::from(self.cost.1)) as u64;
         let excess = nanos.saturating_sub(expected);
         if excess <= self.threshold.max(expected) {
-            (self.working, self.moved) = (if moved > 0 { nanos } else { 0 }, moved);
+            self.working = if moved > 0 { nanos } else { 0 };
+            self.moved = moved;
             return None;
         }
         if moved == 0 && nanos <= SLOWEST_LOOP {
@@ -182,7 +185,8 @@ impl Meter {
 
     /// Brings the totals in its [`stats`](Self::stats) up to date. The histogram always is.
     pub fn publish(&mut self) {
-        let (working, moved) = (std::mem::take(&mut self.working), std::mem::take(&mut self.moved));
+        let working = std::mem::take(&mut self.working);
+        let moved = std::mem::take(&mut self.moved);
         self.stats.elapsed.add(std::mem::take(&mut self.elapsed));
         self.stats.working.add(working);
         self.stats.longest_turn.store(self.longest, Relaxed);
@@ -197,7 +201,8 @@ impl Meter {
 
     /// Forgets the shortest and the longest. Counts go on.
     pub(crate) fn forget_peaks(&mut self) {
-        (self.shortest, self.longest) = (u64::MAX, 0);
+        self.shortest = u64::MAX;
+        self.longest = 0;
         self.stats.worst_stall.store(0, Relaxed);
         self.publish();
     }

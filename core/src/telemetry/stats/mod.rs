@@ -180,7 +180,8 @@ pub struct Stats {
 
 impl Stats {
     pub(crate) fn new(config: &Config) -> Stats {
-        let (lanes, groups) = (config.lanes, config.max_groups);
+        let lanes = config.lanes;
+        let groups = config.max_groups;
         let direction = |_| DirectionStats {
             groups: (0..groups).map(|_| Forwarded::default()).collect(),
             ..DirectionStats::default()

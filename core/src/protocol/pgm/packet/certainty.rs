@@ -11,7 +11,8 @@ impl Packet<'_> {
     /// Whether this downstream packet is PGM beyond reasonable doubt. Other protocols parse as PGM
     /// by chance, so it takes the reserved bits, the lengths and the checksum too.
     pub(in crate::protocol::pgm) fn is_certain(&self) -> bool {
-        let (bytes, flags) = (self.bytes, self.bytes[field::FLAGS]);
+        let bytes = self.bytes;
+        let flags = self.bytes[field::FLAGS];
         let has_options = flags & option::PRESENT != 0;
         let headers = match self.kind {
             Kind::Poll => address(bytes, field::POLL_FAMILY).and_then(|(_, end)| {

@@ -263,7 +263,8 @@ fn address(bytes: &[u8], at: usize) -> Result<(Option<Ipv4Addr>, usize), Malform
 /// The body of a packet of `kind`, and where its options would start.
 #[inline(always)]
 fn body(kind: Kind, bytes: &[u8]) -> Result<(Body, usize), Malformed> {
-    let (sequence, trail) = (number(bytes, field::SEQUENCE), number(bytes, field::TRAIL));
+    let sequence = number(bytes, field::SEQUENCE);
+    let trail = number(bytes, field::TRAIL);
     Ok(match kind {
         Kind::Odata | Kind::Rdata => {
             (Body::Data { sequence: sequence?, trail: trail? }, SHORTEST_DOWNSTREAM)
@@ -292,7 +293,8 @@ fn walk(
     let [mut kind, length, total @ ..] = array::<4>(bytes, start).or(Err(Malformed::Options))?;
     let end = start + usize::from(u16::from_be_bytes(total));
     let bytes = bytes.get(..end).filter(|_| kind & !option::END == option::LENGTH && length == 4);
-    let (bytes, mut at) = (bytes.ok_or(Malformed::Options)?, start + 4);
+    let bytes = bytes.ok_or(Malformed::Options)?;
+    let mut at = start + 4;
     for _ in 0..MOST_OPTIONS {
         if kind & option::END != 0 {
             break;
@@ -304,7 +306,8 @@ fn walk(
         if extent.end > end {
             return Err(Malformed::Options);
         }
-        (kind, at) = (next, extent.end);
+        kind = next;
+        at = extent.end;
         visit(kind & !option::END, extent);
     }
     if at == end && kind & option::END != 0 { Ok(end) } else { Err(Malformed::Options) }
