@@ -7,9 +7,9 @@ use ib2roce_core::pgm::{Kind, Tsi, option, set_checksum};
 use crate::payload::Payload;
 
 /// The sequence numbers of one NAK or NCF: one in its body, and the rest in `OPT_NAK_LIST`.
-pub(crate) const MOST_SEQUENCES: usize = 63;
+pub(crate) const MAX_SEQUENCES: usize = 63;
 /// The longest packet without padding, which is a full NAK. A port's MTU is at least 1024.
-pub(crate) const LONGEST: usize = 44 + 4 * (MOST_SEQUENCES - 1);
+pub(crate) const MAX_UNPADDED: usize = 44 + 4 * (MAX_SEQUENCES - 1);
 pub(crate) const LABEL: &[u8] = b"mcsender";
 
 const FLAGS: usize = 5;
@@ -46,7 +46,7 @@ pub(crate) struct Spm {
     pub(crate) fin: bool,
 }
 
-/// Each of these writes a packet into at least [`LONGEST`] `bytes`, and returns its length.
+/// Each of these writes a packet into at least [`MAX_UNPADDED`] `bytes`, and returns its length.
 impl Channel {
     #[inline]
     pub(crate) fn data(&self, bytes: &mut [u8], data: &Data<'_>) -> usize {
@@ -74,12 +74,12 @@ impl Channel {
         packet.finish()
     }
 
-    /// A NAK or an NCF, for one to [`MOST_SEQUENCES`] `sequences`.
+    /// A NAK or an NCF, for one to [`MAX_SEQUENCES`] `sequences`.
     pub(crate) fn nak(&self, bytes: &mut [u8], kind: Kind, sequences: &[u32]) -> usize {
         let mut packet = self.header(bytes, kind);
         packet.put(&sequences[0].to_be_bytes());
         packet.put(&IPV4).put(&self.source.octets()).put(&IPV4).put(&self.group.octets());
-        let mut list = [[0; 4]; MOST_SEQUENCES];
+        let mut list = [[0; 4]; MAX_SEQUENCES];
         list.iter_mut().zip(sequences).for_each(|(to, from)| *to = from.to_be_bytes());
         if sequences.len() > 1 {
             packet.options(&[(option::NAK_LIST, list[1..sequences.len()].as_flattened())]);

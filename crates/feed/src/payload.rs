@@ -32,8 +32,10 @@ impl<'a> Payload<'a> {
         let (magic, rest) = data.split_first_chunk()?;
         let (session, rest) = rest.split_first_chunk()?;
         let (stamp, rest) = rest.split_first_chunk()?;
-        let (session, stamp) = (u32::from_ne_bytes(*session), u64::from_ne_bytes(*stamp));
-        let (magic, host) = (u32::from_ne_bytes(*magic), rest.first_chunk()?);
+        let session = u32::from_ne_bytes(*session);
+        let stamp = u64::from_ne_bytes(*stamp);
+        let magic = u32::from_ne_bytes(*magic);
+        let host = rest.first_chunk()?;
         if magic == MAGIC {
             return Some(Payload { session, stamp, host });
         }

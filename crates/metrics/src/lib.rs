@@ -1,16 +1,16 @@
 //! Serves a bridge's counters to Prometheus, and its health to whoever asks.
 //!
-//! The control thread calls [`Exporter::step`], which posts what only it knows once a second. One
+//! The control thread calls [`Exporter::step`], which publishes its state once a second. One
 //! other thread answers all clients from that and from the counters, which any thread may read. So
 //! a scrape waits for neither the control thread nor a worker, and neither waits for it.
 
 #![forbid(unsafe_code)]
 
-mod board;
 mod http;
 mod page;
 mod series;
 mod silence;
+mod state;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -20,11 +20,11 @@ use std::time::{Duration, Instant, SystemTime};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Time};
 
-use board::{Board, Survey};
 use http::Response;
 use silence::Silence;
+use state::{Published, Snapshot};
 
-/// The time between surveys.
+/// The time between snapshots.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// Scrapes this close together share one page, so that many cost no more than a few.
@@ -33,9 +33,9 @@ const PAGE_CACHE_TIME: Duration = Duration::from_millis(100);
 /// The control thread's end of the metrics. Dropping it closes the port.
 #[derive(Debug)]
 pub struct Exporter {
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<Published>>,
     silence: Silence,
-    next_survey: Time,
+    next_snapshot: Time,
     _server: http::Server,
 }
 
@@ -50,24 +50,24 @@ impl Exporter {
         now: Time,
     ) -> io::Result<Exporter> {
         let mut silence = Silence::default();
-        let survey = Arc::new(Survey::take(control, groups, &mut silence, now));
-        let board = Arc::new(Mutex::new(Board::new(control, survey, now)));
+        let snapshot = Arc::new(Snapshot::take(control, groups, &mut silence, now));
+        let state = Arc::new(Mutex::new(Published::new(control, snapshot, now)));
         let started_at = SystemTime::now() - now.since(Time::ZERO);
-        let mut handler = Handler { board: board.clone(), started_at, page: None };
+        let mut handler = Handler { state: state.clone(), started_at, page: None };
         let server = http::Server::start(listener, move |path| handler.answer(path))?;
-        Ok(Exporter { board, silence, next_survey: now + PERIOD, _server: server })
+        Ok(Exporter { state, silence, next_snapshot: now + PERIOD, _server: server })
     }
 
     /// Call it after each step of `control`, and before [`Control::poll_wake`]. Returns when it
     /// must be called again.
     pub fn step<V: Verbs>(&mut self, control: &mut Control<V>, groups: usize, now: Time) -> Time {
-        let survey = (now >= self.next_survey).then(|| {
-            self.next_survey = now + PERIOD;
-            Arc::new(Survey::take(control, groups, &mut self.silence, now))
+        let snapshot = (now >= self.next_snapshot).then(|| {
+            self.next_snapshot = now + PERIOD;
+            Arc::new(Snapshot::take(control, groups, &mut self.silence, now))
         });
-        let mut board = self.board.lock().unwrap_or_else(PoisonError::into_inner);
-        *board = Board::new(control, survey.unwrap_or_else(|| board.survey.clone()), now);
-        self.next_survey
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        *state = Published::new(control, snapshot.unwrap_or_else(|| state.snapshot.clone()), now);
+        self.next_snapshot
     }
 }
 
@@ -86,7 +86,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// The serving thread's end.
 struct Handler {
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<Published>>,
     started_at: SystemTime,
     /// The last page, and until when it is good.
     page: Option<(Instant, Response)>,
@@ -94,11 +94,11 @@ struct Handler {
 
 impl Handler {
     fn answer(&mut self, path: &str) -> Response {
-        let board = self.board.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner).clone();
         match path {
-            "/metrics" => self.metrics(&board),
+            "/metrics" => self.metrics(&state),
             "/healthz" => {
-                let (healthy, text) = board.health(board.now());
+                let (healthy, text) = state.health(state.now());
                 Response::text(if healthy { "200 OK" } else { "503 Service Unavailable" }, text)
             }
             "/" => Response::text("200 OK", "ib2roce serves /metrics and /healthz\n"),
@@ -106,12 +106,12 @@ impl Handler {
         }
     }
 
-    fn metrics(&mut self, board: &Board) -> Response {
+    fn metrics(&mut self, state: &Published) -> Response {
         let began = Instant::now();
         if let Some((_, page)) = self.page.as_ref().filter(|(until, _)| began < *until) {
             return page.clone();
         }
-        let text = series::write(board, self.started_at, board.now());
+        let text = series::write(state, self.started_at, state.now());
         let page = Response::new("200 OK", "text/plain; version=0.0.4; charset=utf-8", text);
         // However large the page, making it takes a fifth of this thread's time at most.
         self.page = Some((Instant::now() + PAGE_CACHE_TIME.max(4 * began.elapsed()), page.clone()));

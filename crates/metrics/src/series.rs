@@ -7,15 +7,15 @@ use ib2roce_core::pgm::Counts;
 use ib2roce_core::stats::{BacklogAge, Counter, DropReason, Outcomes, Polling, PortStats};
 use ib2roce_core::{JoinState, LeaseState, Side, Time};
 
-use crate::board::{Board, Port};
 use crate::page::{Labels, Page, alone};
+use crate::state::{Port, Published};
 
 /// A family's name, its help, and how its value is read from a `T`.
 type Family<T, Value = u64> = (&'static str, &'static str, fn(&T) -> Value);
 
-/// Each is there from the start, so that an alert sees it rise from 0. Alerts take all but
+/// Each has a series from the start, so an alert sees it rise from 0. Alerts take all but
 /// `not_joined` for critical, so `limited_member` and `pkey_violations` are not among them.
-const AILMENTS: [&str; 7] = [
+const HEALTH_ISSUES: [&str; 7] = [
     "adapter_refuses",
     "port_down",
     "worker_hung",
@@ -26,7 +26,7 @@ const AILMENTS: [&str; 7] = [
 ];
 
 #[rustfmt::skip]
-const FATES: [Family<Outcomes>; 2] = [
+const FORWARDED: [Family<Outcomes>; 2] = [
     ("forwarded_packets", "Packets from this side that were sent on the other.", Outcomes::forwarded),
     ("forwarded_bytes", "The payload of the forwarded packets.", Outcomes::forwarded_bytes),
 ];
@@ -90,18 +90,19 @@ const TIMES: [Family<Reading, Duration>; 2] = [
 ];
 
 /// The text of `/metrics`.
-pub(crate) fn write(board: &Board, started_at: SystemTime, now: Time) -> String {
-    let (scrape, mut page) = (Scrape { board, now }, Page::default());
+pub(crate) fn write(state: &Published, started_at: SystemTime, now: Time) -> String {
+    let scrape = Scrape { state, now };
+    let mut page = Page::default();
     let build = Labels::default().and("version", env!("CARGO_PKG_VERSION"));
     page.gauge("build_info", "Always 1. The label has the version.", [(build, true)]);
     let started_at = started_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     page.gauge("start_time_seconds", "When the bridge started, in Unix time.", alone(started_at));
-    scrape.standing(&mut page);
+    scrape.health(&mut page);
     scrape.traffic(&mut page);
     scrape.membership(&mut page);
     scrape.pgm(&mut page);
     scrape.lanes(&mut page);
-    if board.survey.metered {
+    if state.snapshot.metered {
         scrape.stalls(&mut page);
     }
     scrape.groups(&mut page);
@@ -109,14 +110,14 @@ pub(crate) fn write(board: &Board, started_at: SystemTime, now: Time) -> String 
 }
 
 struct Scrape<'a> {
-    board: &'a Board,
+    state: &'a Published,
     now: Time,
 }
 
 impl Scrape<'_> {
     /// What `read` gives for each port.
     fn ports<T>(&self, read: impl Fn(&Port) -> T) -> impl Iterator<Item = (Labels, T)> {
-        self.board.survey.ports.iter().map(move |port| {
+        self.state.snapshot.ports.iter().map(move |port| {
             let side = if port.side == Side::Ib { "ib" } else { "roce" };
             let labels = Labels::default().and("side", side).and("device", &port.name.device);
             (labels.and("port", port.name.number), read(port))
@@ -139,41 +140,41 @@ impl Scrape<'_> {
         &self,
         read: impl Fn(usize, Side) -> Option<T> + Copy,
     ) -> impl Iterator<Item = (Labels, T)> {
-        let lanes = self.board.stats.lanes().len();
+        let lanes = self.state.stats.lanes().len();
         self.ports_by("lane", move |side| {
             (0..lanes).filter_map(move |lane| Some((lane, read(lane, side)?)))
         })
     }
 
-    fn standing(&self, page: &mut Page) {
-        let (board, now) = (self.board, self.now);
-        let help = "1 unless an ailment lies with this host, as for /healthz.";
-        page.gauge("healthy", help, alone(board.is_healthy(now)));
-        let count = |name| board.survey.ailments.iter().filter(|it| it.name() == name).count();
-        let hung = ("control_hung", board.hung_for(now).is_some().into());
-        let ailments = AILMENTS.map(|name| (name, count(name))).into_iter().chain([hung]);
-        let ailments =
-            ailments.map(|(name, count)| (Labels::default().and("ailment", name), count));
-        page.gauge("ailments", "What keeps the bridge from forwarding.", ailments);
-        page.gauge("ready", "1 if every group is joined on every side.", alone(board.survey.ready));
-        let duty = board.lease_state(now);
+    fn health(&self, page: &mut Page) {
+        let Scrape { state, now } = *self;
+        let help = "1 unless this host has a health issue, as for /healthz.";
+        page.gauge("healthy", help, alone(state.is_healthy(now)));
+        let count = |name| state.snapshot.issues.iter().filter(|it| it.name() == name).count();
+        let hung = ("control_hung", state.hung_for(now).is_some().into());
+        let issues = HEALTH_ISSUES.map(|name| (name, count(name))).into_iter().chain([hung]);
+        let issues = issues.map(|(name, count)| (Labels::default().and("ailment", name), count));
+        page.gauge("ailments", "What keeps the bridge from forwarding.", issues);
         page.gauge(
-            "active",
-            "1 if the bridge sends, 0 on standby.",
-            alone(duty != LeaseState::Standby),
+            "ready",
+            "1 if every group is joined on every side.",
+            alone(state.snapshot.ready),
         );
-        if let LeaseState::Leased(until) = duty {
+        let lease = state.lease_state(now);
+        let active = lease != LeaseState::Standby;
+        page.gauge("active", "1 if the bridge sends, 0 on standby.", alone(active));
+        if let LeaseState::Leased(until) = lease {
             page.gauge("lease_seconds", "What is left of the lease.", alone(until.since(now)));
         }
-        page.counter("activations", "Changes from standby to active.", alone(board.activations));
+        page.counter("activations", "Changes from standby to active.", alone(state.activations));
     }
 
     fn traffic(&self, page: &mut Page) {
-        let stats = &self.board.stats;
+        let stats = &self.state.stats;
         let lanes = |side: Side| stats.lanes().iter().map(move |lane| &lane.directions[side]);
         let received = self.ports(|it| lanes(it.side).map(|it| it.received()).sum::<u64>());
         page.counter("received_packets", "Packets taken from this side's adapter.", received);
-        for (name, help, read) in FATES {
+        for (name, help, read) in FORWARDED {
             page.counter(name, help, self.ports(|port| read(&stats.direction(port.side))));
         }
         let drops = self.ports_by("reason", |side| {
@@ -197,7 +198,7 @@ impl Scrape<'_> {
     }
 
     fn membership(&self, page: &mut Page) {
-        let stats = &self.board.stats;
+        let stats = &self.state.stats;
         page.gauge("port_up", "1 if the port is usable.", self.ports(|port| port.up));
         page.gauge("joined_groups", "Groups in service on this side.", self.ports(|it| it.joined));
         for (name, help, read) in PORTS {
@@ -208,7 +209,7 @@ impl Scrape<'_> {
     }
 
     fn pgm(&self, page: &mut Page) {
-        let stats = &self.board.stats;
+        let stats = &self.state.stats;
         let types = self.ports_by("type", |side| {
             let Counts { odata, rdata, spm, ncf, ack, .. } = stats.pgm(side);
             let lanes = || stats.lanes().iter().map(|lane| lane.directions[side].pgm());
@@ -227,7 +228,7 @@ impl Scrape<'_> {
     }
 
     fn lanes(&self, page: &mut Page) {
-        let lanes = self.board.stats.lanes();
+        let lanes = self.state.stats.lanes();
         let ages = self.directions(|lane, side| {
             let age = lanes[lane].directions[side].backlog_age(self.now);
             Some(age.map_or(Duration::ZERO, BacklogAge::span))
@@ -241,7 +242,7 @@ impl Scrape<'_> {
     }
 
     fn stalls(&self, page: &mut Page) {
-        let stats = &self.board.stats;
+        let stats = &self.state.stats;
         for (name, help, read) in HEADROOM {
             page.gauge(name, help, self.directions(|lane, side| read(&stats.headroom(lane, side))));
         }
@@ -258,13 +259,17 @@ impl Scrape<'_> {
     }
 
     fn groups(&self, page: &mut Page) {
-        let survey = &self.board.survey;
-        page.gauge("groups", "The groups to bridge.", alone(survey.groups.len() + survey.omitted));
+        let snapshot = &self.state.snapshot;
+        page.gauge(
+            "groups",
+            "The groups to bridge.",
+            alone(snapshot.groups.len() + snapshot.omitted),
+        );
         let help = "Groups beyond --metrics-groups, which have no series of their own.";
-        page.gauge("omitted_groups", help, alone(survey.omitted));
+        page.gauge("omitted_groups", help, alone(snapshot.omitted));
         let help = "The longest for which one of the omitted groups has been joined but silent.";
-        page.gauge("omitted_group_silence_seconds", help, alone(survey.omitted_silence));
-        let groups = || survey.groups.iter().map(|it| (it.group.address(), it));
+        page.gauge("omitted_group_silence_seconds", help, alone(snapshot.omitted_silence));
+        let groups = || snapshot.groups.iter().map(|it| (it.group.address(), it));
         let joined = self.ports_by("group", |side| {
             groups().map(move |(name, it)| (name, it.joins[side] == Some(JoinState::Joined)))
         });

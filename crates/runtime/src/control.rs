@@ -174,7 +174,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let due = self.control.step_with_clock(|| self.clock.now());
         let watchdog = self.systemd.step(&mut self.control, now);
         let groups = self.console.settings().metrics_groups;
-        let survey = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));
+        let metrics = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));
         if let Some(rates) = self.console.sample(&self.control, now) {
             info!("{rates}");
         }
@@ -191,7 +191,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let settings = self.console.settings();
         let recording = self.recorder.as_mut().map(|it| it.step(&mut self.control, settings));
         let others =
-            [outcome.due, recording, watchdog, survey, serving, Some(self.console.deadline())];
+            [outcome.due, recording, watchdog, metrics, serving, Some(self.console.deadline())];
         Some(others.into_iter().flatten().fold(due?, Time::min))
     }
 

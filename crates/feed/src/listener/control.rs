@@ -10,15 +10,16 @@ use ib2roce_core::{Control, Time};
 use super::record::Record;
 use super::repair::Repair;
 use super::{Listener, ListenerConfig, ListenerReport, Nak, Shared};
-use crate::drive::{Joining, side};
+use crate::drive::{JoinWait, side};
 
-/// How often it reads the records, with NAKs to send and without. The worker never wakes it.
-const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(20));
+/// How often the records are read, since the worker never wakes the control thread.
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+const POLL_PERIOD_WITH_NAKS: Duration = Duration::from_millis(2);
 const LINGER: Duration = Duration::from_secs(10);
-/// What a packet that is only out of order is given at the end.
-const STRAGGLERS: Duration = Duration::from_millis(200);
+/// How long the end of a run waits for reordered packets.
+const REORDER_GRACE: Duration = Duration::from_millis(200);
 /// The longest linger after [`ListenerControl::stop`].
-const SHORT_LINGER: Duration = Duration::from_secs(1);
+const LINGER_AFTER_STOP: Duration = Duration::from_secs(1);
 
 /// The half of a listener for the control thread. Made by [`listener`](super::listener).
 ///
@@ -27,7 +28,7 @@ pub struct ListenerControl {
     config: ListenerConfig,
     shared: Arc<Shared>,
     repair: Repair,
-    joining: Joining,
+    join_wait: JoinWait,
     started: Option<Time>,
     stopped: Option<Time>,
     ending: Option<Time>,
@@ -39,7 +40,7 @@ impl ListenerControl {
             config: config.clone(),
             shared,
             repair: Repair::default(),
-            joining: Joining::default(),
+            join_wait: JoinWait::default(),
             started: None,
             stopped: None,
             ending: None,
@@ -48,14 +49,14 @@ impl ListenerControl {
 
     /// Starts once `control` has joined, [steps](Self::step), and has `control` send the NAKs.
     pub fn drive<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Option<Time> {
-        if let Some(since) = self.joining.ended(control, now) {
+        if let Some(since) = self.join_wait.ended(control, now) {
             self.start(since);
         }
         let due = self.step(now);
         while let Some(nak) = self.poll_nak() {
             side(control).inspect(|&side| control.send_unicast(side, nak.to, &nak.bytes));
         }
-        // Nobody has cause to write to a listener.
+        // A listener expects no unicast, so any is discarded.
         while control.poll_unicast().is_some() {}
         due
     }
@@ -78,7 +79,7 @@ impl ListenerControl {
         if config.naks {
             self.repair.step(now, records, &config.groups);
         }
-        let again = Some(now + if config.naks { LOOK.0 } else { LOOK.1 });
+        let again = Some(now + if config.naks { POLL_PERIOD_WITH_NAKS } else { POLL_PERIOD });
         let Some(ending) = self.ending else {
             let closed = || !records.is_empty() && records.iter().all(Record::is_closed);
             if complete
@@ -92,11 +93,11 @@ impl ListenerControl {
             }
             return again;
         };
-        let linger = config.linger.unwrap_or(if config.naks { LINGER } else { STRAGGLERS });
+        let linger = config.linger.unwrap_or(if config.naks { LINGER } else { REORDER_GRACE });
         let over = records.iter().all(|record| record.missing() == 0)
             || now >= ending + linger
-            || self.stopped.is_some_and(|at| now >= at + SHORT_LINGER)
-            || config.naks && self.repair.is_idle() && now >= ending + STRAGGLERS;
+            || self.stopped.is_some_and(|at| now >= at + LINGER_AFTER_STOP)
+            || config.naks && self.repair.is_idle() && now >= ending + REORDER_GRACE;
         again.filter(|_| !over)
     }
 
@@ -105,7 +106,7 @@ impl ListenerControl {
         self.repair.outbox.pop_front()
     }
 
-    /// What it and its other half have seen.
+    /// The results of the run, from both halves.
     pub fn report(&self, listener: &Listener) -> ListenerReport {
         ListenerReport::new(&self.config, listener, self.repair.naks)
     }

@@ -57,10 +57,11 @@ impl ListenerConfig {
     }
 }
 
-/// What the two halves tell each other.
+/// State shared by the worker and the control thread.
+#[derive(Default)]
 struct Shared {
     records: Box<[Record]>,
-    /// The records that have ever been used, which are the first.
+    /// How many records, from the start of the slice, have ever been used.
     used: AtomicUsize,
     /// The groups that have reached [`ListenerConfig::count`].
     complete: AtomicUsize,
@@ -74,9 +75,7 @@ pub fn listener(config: &ListenerConfig) -> Result<(Listener, ListenerControl), 
     check("the number of streams", config.streams(), 1..=ListenerConfig::MAX_STREAMS)?;
     let shared = Arc::new(Shared {
         records: (0..config.streams()).map(|_| Record::new(config.horizon())).collect(),
-        used: AtomicUsize::new(0),
-        complete: AtomicUsize::new(0),
-        ending: AtomicBool::new(false),
+        ..Shared::default()
     });
     Ok((Listener::new(config, shared.clone()), ListenerControl::new(config, shared)))
 }

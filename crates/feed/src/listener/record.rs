@@ -14,7 +14,7 @@ use ib2roce_core::pgm::Tsi;
 /// Where a sequence number falls. A position counts packets from the first, and does not wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
-    /// Beyond all that is known to exist.
+    /// Beyond the highest known sequence number.
     Ahead(u64),
     Missing(u64),
     Arrived,
@@ -22,7 +22,7 @@ pub(super) enum Place {
     Forgotten,
 }
 
-/// What a record is about.
+/// Identifies a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Key {
     pub(super) tsi: Tsi,
@@ -104,7 +104,7 @@ impl Record {
         self.expected.load(Acquire)
     }
 
-    /// Never too few, in whatever order the two threads run.
+    /// Loads `received` first, so that a race with the worker can only overcount.
     pub(super) fn missing(&self) -> u64 {
         let received = self.received.load(Acquire);
         self.expected().saturating_sub(received)
@@ -122,7 +122,7 @@ impl Record {
         expected.checked_add_signed((sequence.wrapping_sub(self.sequence(expected)) as i32).into())
     }
 
-    /// The positions whose bits mean something.
+    /// The positions that the bitmap still covers.
     #[inline]
     fn remembered(&self) -> Range<u64> {
         let expected = self.expected();
@@ -171,7 +171,7 @@ impl Record {
         }
     }
 
-    /// Learns that there are `expected` positions, which is more than before.
+    /// Raises the number of known positions to `expected`, and marks the new ones missing.
     #[inline]
     pub(super) fn extend(&self, expected: u64) {
         let fresh = self.expected().div_ceil(64)..expected.div_ceil(64);

@@ -1,4 +1,4 @@
-//! Asking for what is missing, and asking again.
+//! NAK scheduling: finds gaps in the records, and retries with exponential backoff.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
@@ -9,16 +9,18 @@ use ib2roce_core::pgm::Kind;
 use ib2roce_core::{Group, Time};
 
 use super::record::Record;
-use crate::emit::{Channel, LONGEST, MOST_SEQUENCES};
+use crate::emit::{Channel, MAX_SEQUENCES, MAX_UNPADDED};
 
-/// A packet that is only out of order arrives within this.
-const FIRST_DELAY: Duration = Duration::from_millis(1);
-/// The wait for a repair doubles from the first to the second, which is well below a linger.
-const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
-const MOST_TRIES: u32 = 30;
-/// Packets being asked for, in all and of one stream. Others wait their turn in the records.
-const MOST_WANTED: (usize, usize) = (65_536, 4096);
-/// About the most NAKs of one step, which leaves room in the queues on their way.
+/// The wait before the first NAK, in which a reordered packet can still arrive.
+const NAK_DELAY: Duration = Duration::from_millis(1);
+/// The wait for a repair doubles with each try, up to a limit that is well below the linger.
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const MAX_RETRY: Duration = Duration::from_millis(500);
+const MAX_TRIES: u32 = 30;
+/// Limits on pending repairs. Further gaps stay in the records until there is room.
+const MAX_PENDING: usize = 65_536;
+const MAX_PENDING_PER_STREAM: usize = 4096;
+/// A soft limit, so that one step does not overflow the unicast queues.
 const NAKS_PER_STEP: usize = 16;
 
 /// A NAK to send by unicast.
@@ -32,7 +34,7 @@ pub struct Nak {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Wanted {
+struct PendingRepair {
     due: Time,
     record: usize,
     position: u64,
@@ -45,14 +47,14 @@ struct Wanted {
 struct Search {
     generation: u32,
     next: u64,
-    wanted: usize,
+    pending: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Repair {
     searches: Vec<Search>,
-    wanted: BinaryHeap<Reverse<Wanted>>,
-    /// Some gap has not been taken up yet, for want of room or of an SPM.
+    pending: BinaryHeap<Reverse<PendingRepair>>,
+    /// A gap is not pending yet: a limit is reached, or no SPM has given the NAK address.
     waiting: bool,
     pub(super) outbox: VecDeque<Nak>,
     pub(super) naks: u64,
@@ -61,7 +63,7 @@ pub(super) struct Repair {
 impl Repair {
     /// Whether there is nothing more that it can ask for.
     pub(super) fn is_idle(&self) -> bool {
-        self.wanted.is_empty() && !self.waiting
+        self.pending.is_empty() && !self.waiting
     }
 
     pub(super) fn step(&mut self, now: Time, records: &[Record], groups: &[Group]) {
@@ -69,12 +71,14 @@ impl Repair {
         self.waiting = false;
         records.iter().enumerate().for_each(|(at, record)| self.search(now, at, record));
         for (at, sequences) in self.take_due(now, records) {
-            let (record, key) = (&records[at], records[at].key());
+            let record = &records[at];
+            let key = records[at].key();
             let Some(to) = record.path() else { continue };
-            let (source, group) = (key.tsi.origin(), groups[usize::from(key.group)].address());
+            let source = key.tsi.origin();
+            let group = groups[usize::from(key.group)].address();
             let channel = Channel { tsi: key.tsi, source, group, port: record.port() };
-            for sequences in sequences.chunks(MOST_SEQUENCES) {
-                let mut bytes = vec![0; LONGEST];
+            for sequences in sequences.chunks(MAX_SEQUENCES) {
+                let mut bytes = vec![0; MAX_UNPADDED];
                 let length = channel.nak(&mut bytes, Kind::Nak, sequences);
                 bytes.truncate(length);
                 self.outbox.push_back(Nak { to, bytes });
@@ -84,44 +88,57 @@ impl Repair {
     }
 
     fn search(&mut self, now: Time, at: usize, record: &Record) {
-        let (search, generation) = (&mut self.searches[at], record.generation());
+        let search = &mut self.searches[at];
+        let generation = record.generation();
         if search.generation != generation {
-            (search.generation, search.next) = (generation, 0);
+            search.generation = generation;
+            search.next = 0;
         }
         let repairable = record.repairable();
         search.next = search.next.max(repairable.start);
         while let Some(position) = record.next_missing(search.next..repairable.end) {
-            let full = self.wanted.len() >= MOST_WANTED.0 || search.wanted >= MOST_WANTED.1;
+            let full =
+                self.pending.len() >= MAX_PENDING || search.pending >= MAX_PENDING_PER_STREAM;
             if full || record.path().is_none() {
-                (search.next, self.waiting) = (position, true);
+                search.next = position;
+                self.waiting = true;
                 return;
             }
-            let due = now + FIRST_DELAY;
-            self.wanted.push(Reverse(Wanted { due, record: at, position, generation, tries: 0 }));
-            (search.next, search.wanted) = (position + 1, search.wanted + 1);
+            let due = now + NAK_DELAY;
+            self.pending.push(Reverse(PendingRepair {
+                due,
+                record: at,
+                position,
+                generation,
+                tries: 0,
+            }));
+            search.next = position + 1;
+            search.pending += 1;
         }
         search.next = search.next.max(repairable.end);
     }
 
     /// The sequence numbers to ask for now, by record.
     fn take_due(&mut self, now: Time, records: &[Record]) -> BTreeMap<usize, Vec<u32>> {
-        let (mut due, mut naks) = (BTreeMap::<_, Vec<_>>::new(), self.outbox.len());
-        while naks < NAKS_PER_STEP && self.wanted.peek().is_some_and(|it| it.0.due <= now) {
-            let Some(Reverse(wanted)) = self.wanted.pop() else { break };
-            let (record, Wanted { position, tries, .. }) = (&records[wanted.record], wanted);
-            if record.generation() != wanted.generation
+        let mut due = BTreeMap::<_, Vec<_>>::new();
+        let mut naks = self.outbox.len();
+        while naks < NAKS_PER_STEP && self.pending.peek().is_some_and(|it| it.0.due <= now) {
+            let Some(Reverse(pending)) = self.pending.pop() else { break };
+            let record = &records[pending.record];
+            let PendingRepair { position, tries, .. } = pending;
+            if record.generation() != pending.generation
                 || !record.repairable().contains(&position)
                 || record.has(position)
-                || tries == MOST_TRIES
+                || tries == MAX_TRIES
             {
-                self.searches[wanted.record].wanted -= 1;
+                self.searches[pending.record].pending -= 1;
                 continue;
             }
-            let sequences = due.entry(wanted.record).or_default();
-            naks += usize::from(sequences.len() % MOST_SEQUENCES == 0);
+            let sequences = due.entry(pending.record).or_default();
+            naks += usize::from(sequences.len() % MAX_SEQUENCES == 0);
             sequences.push(record.sequence(position));
-            let again = now + RETRY.0.saturating_mul(1 << tries).min(RETRY.1);
-            self.wanted.push(Reverse(Wanted { due: again, tries: tries + 1, ..wanted }));
+            let again = now + FIRST_RETRY.saturating_mul(1 << tries).min(MAX_RETRY);
+            self.pending.push(Reverse(PendingRepair { due: again, tries: tries + 1, ..pending }));
         }
         due
     }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Listener, ListenerConfig};
 
 /// Longer delays count as this: an hour, in nanoseconds.
-const LONGEST_DELAY: u64 = 3_600_000_000_000;
+const MAX_DELAY_NS: u64 = 3_600_000_000_000;
 
 /// The packets of one stream, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -72,13 +72,15 @@ pub(super) struct Delays {
     negative: u64,
 }
 
-impl Delays {
-    pub(super) fn new() -> Delays {
+impl Default for Delays {
+    fn default() -> Delays {
         // With bounds it never grows.
-        let histogram = Histogram::new_with_max(LONGEST_DELAY, 3).expect("the bounds are valid");
+        let histogram = Histogram::new_with_max(MAX_DELAY_NS, 3).expect("the bounds are valid");
         Delays { histogram, negative: 0 }
     }
+}
 
+impl Delays {
     #[inline]
     pub(super) fn record(&mut self, sent: u64, arrived: u64) {
         self.negative += u64::from(arrived < sent);
@@ -151,11 +153,11 @@ pub struct ListenerReport {
 
 impl ListenerReport {
     pub(super) fn new(config: &ListenerConfig, listener: &Listener, naks: u64) -> ListenerReport {
-        let Listener { shared, books } = listener;
+        let Listener { shared, state } = listener;
         let text = |name: &[u8]| {
             name.split(|&byte| byte == 0).next().unwrap_or_default().escape_ascii().to_string()
         };
-        let streams = books.streams.iter().zip(&shared.records).map(|(stream, record)| {
+        let streams = state.streams.iter().zip(&shared.records).map(|(stream, record)| {
             let key = record.key();
             StreamReport {
                 tsi: key.tsi.to_string(),
@@ -169,35 +171,42 @@ impl ListenerReport {
         });
         let mut report = ListenerReport {
             failures: Vec::new(),
-            total: books.retired.1,
+            total: state.retired_counts,
             naks,
-            not_pgm: books.not_pgm,
-            damaged: books.damaged,
-            untracked: books.untracked,
-            latency: books.latency.summary(),
-            repair_latency: books.repair_latency.summary(),
-            retired_streams: books.retired.0,
+            not_pgm: state.not_pgm,
+            damaged: state.damaged,
+            untracked: state.untracked,
+            latency: state.latency.summary(),
+            repair_latency: state.repair_latency.summary(),
+            retired_streams: state.retired_streams,
             streams: streams.collect(),
         };
         report.streams.sort_by_key(|stream| stream.group);
         report.streams.iter().for_each(|stream| report.total.add(&stream.counts));
-        report.failures = report.judge(config, books.groups.iter().map(|group| group.received));
+        report.failures =
+            report.find_failures(config, state.groups.iter().map(|group| group.received));
         report
     }
 
-    fn judge(&self, config: &ListenerConfig, received: impl Iterator<Item = u64>) -> Vec<String> {
-        let (mut failures, Counts { missing, .. }) = (Vec::new(), self.total);
+    fn find_failures(
+        &self,
+        config: &ListenerConfig,
+        received: impl Iterator<Item = u64>,
+    ) -> Vec<String> {
+        let mut failures = Vec::new();
+        let missing = self.total.missing;
         if missing > 0 {
             failures
                 .push(format!("missing {missing} of {} packets", self.total.received + missing));
         }
         if self.untracked > 0 {
-            let (packets, streams) = (self.untracked, config.streams());
+            let packets = self.untracked;
+            let streams = config.streams();
             failures.push(format!("{packets} packets went unchecked: more than {streams} streams"));
         }
         let expects = config.duration.is_some() || config.until_closed;
         let least = config.count.unwrap_or(expects.into());
-        // A group that is short by what is missing has been reported.
+        // A shortfall that missing packets explain is already reported above.
         let short = |&(_, received): &(_, u64)| received < least && (received == 0 || missing == 0);
         let mut short = config.groups.iter().zip(received).filter(short);
         if let Some((group, received)) = short.next() {

@@ -15,12 +15,12 @@ use super::{Counts, ListenerConfig, Shared};
 use crate::emit::TSDU_LENGTH;
 use crate::payload::{HostName, Payload};
 
-/// When all records are in use, a stream that has been silent for this long gives up its own.
-const IDLE: Duration = Duration::from_secs(60);
+/// When all records are in use, a stream that has been silent for this long is retired.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same for one that has closed.
-const IDLE_WHEN_CLOSED: Duration = Duration::from_secs(5);
+const CLOSED_IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The records that one packet looks through for such a stream.
-const SEARCH: usize = 64;
+const MAX_RETIRE_PROBES: usize = 64;
 
 /// What only the worker knows of a stream. Its record has the same index.
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub(super) struct Stream {
 
 /// What a group's streams add up to.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
+pub(super) struct GroupCounts {
     expected: u64,
     pub(super) received: u64,
 }
@@ -45,19 +45,21 @@ pub(super) struct Tally {
 /// It compares its times with the senders' stamps, so count them from 1970. They may step back.
 pub struct Listener {
     pub(super) shared: Arc<Shared>,
-    pub(super) books: Books,
+    pub(super) state: State,
 }
 
-/// Apart from [`Shared`], so that a record can be borrowed while these change.
-pub(super) struct Books {
+/// The worker's own state. Separate from [`Shared`], so that a record can stay borrowed.
+#[derive(Default)]
+pub(super) struct State {
     count: u64,
     index: FxHashMap<Key, usize>,
     /// Where the search for an idle stream goes on.
-    hand: usize,
+    retire_cursor: usize,
     pub(super) streams: Vec<Stream>,
-    pub(super) groups: Vec<Tally>,
-    /// How many streams have given up their records, and their sum.
-    pub(super) retired: (u64, Counts),
+    pub(super) groups: Vec<GroupCounts>,
+    /// The streams whose records were reused, and the sum of their counts.
+    pub(super) retired_streams: u64,
+    pub(super) retired_counts: Counts,
     pub(super) not_pgm: u64,
     pub(super) damaged: u64,
     pub(super) untracked: u64,
@@ -67,44 +69,40 @@ pub(super) struct Books {
 
 impl Listener {
     pub(super) fn new(config: &ListenerConfig, shared: Arc<Shared>) -> Listener {
-        let books = Books {
+        let state = State {
             count: config.count.unwrap_or(u64::MAX),
             // A table that is at most half full cleans up after removals in place.
             index: FxHashMap::with_capacity_and_hasher(2 * config.streams() + 2, FxBuildHasher),
-            hand: 0,
+
             streams: Vec::with_capacity(config.streams()),
-            groups: vec![Tally::default(); config.groups.len()],
-            retired: Default::default(),
-            not_pgm: 0,
-            damaged: 0,
-            untracked: 0,
-            latency: Delays::new(),
-            repair_latency: Delays::new(),
+            groups: vec![GroupCounts::default(); config.groups.len()],
+            ..State::default()
         };
-        Listener { shared, books }
+        Listener { shared, state }
     }
 }
 
 impl Application for Listener {
     #[inline]
     fn receive(&mut self, now: Time, group: GroupId, bytes: &[u8]) {
-        let Listener { shared, books } = self;
-        let Ok(packet) = Packet::parse(bytes) else { return books.not_pgm += 1 };
+        let Listener { shared, state } = self;
+        let Ok(packet) = Packet::parse(bytes) else { return state.not_pgm += 1 };
         if !checksum_is_right(bytes) {
-            return books.damaged += 1;
+            return state.damaged += 1;
         }
-        if group.index() >= books.groups.len() {
-            return books.untracked += 1;
+        if group.index() >= state.groups.len() {
+            return state.untracked += 1;
         }
-        let (key, port) = (Key { tsi: packet.tsi, group: group.0 }, [bytes[2], bytes[3]]);
-        let arrival = Arrival { now, key, port: u16::from_be_bytes(port), packet: &packet, shared };
+        let key = Key { tsi: packet.tsi, group: group.0 };
+        let port = u16::from_be_bytes([bytes[2], bytes[3]]);
+        let arrival = Arrival { now, key, port, packet: &packet, shared };
         match packet.body {
-            Body::Data { sequence, trail } => books.data(&arrival, sequence, trail),
+            Body::Data { sequence, trail } => state.data(&arrival, sequence, trail),
             Body::Spm { trail, lead, .. } => {
                 // The C sender gives the number that it will use next. Its SPMs are told by their
                 // TSDU length, which ought to be zero.
                 let from_c = trail == lead && bytes[TSDU_LENGTH..][..2] != [0, 0];
-                books.spm(&arrival, trail, lead.wrapping_add(u32::from(!from_c)));
+                state.spm(&arrival, trail, lead.wrapping_add(u32::from(!from_c)));
             }
             _ => {}
         }
@@ -119,14 +117,15 @@ struct Arrival<'a> {
     shared: &'a Shared,
 }
 
-impl Books {
+impl State {
     #[inline]
     fn data(&mut self, arrival: &Arrival<'_>, sequence: u32, trail: u32) {
         let Arrival { now, key, packet, shared, .. } = *arrival;
-        let (original, payload) = (packet.kind == Kind::Odata, Payload::read(packet.data));
+        let original = packet.kind == Kind::Odata;
+        let payload = Payload::read(packet.data);
         let known = self.index.get(&key).copied();
         let mut found = known.map(|at| (at, shared.records[at].place(sequence)));
-        // A repair for somebody else is no place to start.
+        // Only ODATA starts a stream: RDATA may answer another listener's NAK.
         if original && found.is_none_or(|(at, place)| self.restarts(arrival, at, place, payload)) {
             known.inspect(|&at| shared.records[at].set_closed(true));
             found = self.begin(arrival, sequence).map(|at| (at, Place::Ahead(0)));
@@ -169,7 +168,8 @@ impl Books {
     /// Whether original data starts a new stream under an old TSI, as the C sender's does.
     #[inline]
     fn restarts(&self, new: &Arrival<'_>, at: usize, place: Place, data: Option<Payload>) -> bool {
-        let (stream, old) = (&self.streams[at], matches!(place, Place::Arrived | Place::Forgotten));
+        let stream = &self.streams[at];
+        let old = matches!(place, Place::Arrived | Place::Forgotten);
         match (data, &stream.sender) {
             // A true duplicate is no newer than what has been seen.
             (Some(payload), Some((session, _))) => {
@@ -183,13 +183,15 @@ impl Books {
     fn spm(&mut self, arrival: &Arrival<'_>, trail: u32, next: u32) {
         let Arrival { now, key, packet, shared, .. } = *arrival;
         let closing = packet.options.fin || packet.options.rst;
-        // A stream that was over before we came is not ours to wait for.
+        // A closing SPM of an unknown stream is ignored: it ended before this run began.
         let known = self.index.get(&key).copied();
         let Some(at) = known.or_else(|| (!closing).then(|| self.begin(arrival, next))?) else {
             return;
         };
-        let (record, stream) = (&shared.records[at], &mut self.streams[at]);
-        (stream.heard, stream.counts.spms) = (now, stream.counts.spms + 1);
+        let record = &shared.records[at];
+        let stream = &mut self.streams[at];
+        stream.heard = now;
+        stream.counts.spms += 1;
         if let Body::Spm { path: Some(path), .. } = packet.body {
             record.set_path(path);
         }
@@ -202,25 +204,26 @@ impl Books {
         }
     }
 
-    /// Learns that a stream has `expected` packets. Returns whether all of them count.
+    /// Extends a stream to `expected` packets. Returns `false` if the run ends before that.
     #[inline]
     fn extend(&mut self, arrival: &Arrival<'_>, record: &Record, expected: u64) -> bool {
-        let (room, before) = (self.room(arrival), record.expected());
-        let more = (expected - before).min(room);
+        let remaining = self.remaining(arrival);
+        let before = record.expected();
+        let more = (expected - before).min(remaining);
         if more > 0 {
             record.set_closed(false);
             record.extend(before + more);
             self.groups[usize::from(arrival.key.group)].expected += more;
-            if more == room {
+            if more == remaining {
                 arrival.shared.complete.fetch_add(1, Release);
             }
         }
         before + more == expected
     }
 
-    /// How many more packets of the group count.
+    /// How many more of the group's packets belong to the run.
     #[inline]
-    fn room(&self, arrival: &Arrival<'_>) -> u64 {
+    fn remaining(&self, arrival: &Arrival<'_>) -> u64 {
         let expected = self.groups[usize::from(arrival.key.group)].expected;
         if arrival.shared.ending.load(Relaxed) { 0 } else { self.count - expected }
     }
@@ -229,7 +232,7 @@ impl Books {
     fn begin(&mut self, arrival: &Arrival<'_>, first: u32) -> Option<usize> {
         let Arrival { now, key, port, shared, .. } = *arrival;
         self.index.remove(&key);
-        if self.room(arrival) == 0 {
+        if self.remaining(arrival) == 0 {
             return None;
         }
         let at = if self.streams.len() < shared.records.len() {
@@ -249,18 +252,24 @@ impl Books {
 
     /// Frees the record of an idle stream, whose counts stay in the totals.
     fn retire(&mut self, now: Time, records: &[Record]) -> Option<usize> {
-        let at = (0..SEARCH).find_map(|_| {
-            self.hand = (self.hand + 1) % records.len();
-            let idle = if records[self.hand].is_closed() { IDLE_WHEN_CLOSED } else { IDLE };
-            (now.since(self.streams[self.hand].heard) >= idle).then_some(self.hand)
+        let at = (0..MAX_RETIRE_PROBES).find_map(|_| {
+            self.retire_cursor = (self.retire_cursor + 1) % records.len();
+            let idle = if records[self.retire_cursor].is_closed() {
+                CLOSED_IDLE_TIMEOUT
+            } else {
+                IDLE_TIMEOUT
+            };
+            (now.since(self.streams[self.retire_cursor].heard) >= idle)
+                .then_some(self.retire_cursor)
         })?;
-        let (key, counts) = (records[at].key(), std::mem::take(&mut self.streams[at]).counts);
-        // After a restart, the key is its successor's.
+        let key = records[at].key();
+        let counts = std::mem::take(&mut self.streams[at]).counts;
+        // After a sender's restart, the key points to the new stream's record.
         if self.index.get(&key) == Some(&at) {
             self.index.remove(&key);
         }
-        self.retired.0 += 1;
-        self.retired.1.add(&Counts { missing: records[at].missing(), ..counts });
+        self.retired_streams += 1;
+        self.retired_counts.add(&Counts { missing: records[at].missing(), ..counts });
         Some(at)
     }
 }

@@ -12,17 +12,17 @@ use ib2roce_core::{Control, Time};
 
 use super::worker::OPENING;
 use super::{Request, Sender, SenderConfig, SenderReport, Shared};
-use crate::drive::{Joining, address};
-use crate::emit::MOST_SEQUENCES;
+use crate::drive::{JoinWait, address};
+use crate::emit::MAX_SEQUENCES;
 
-/// How often it looks whether the worker has closed.
-const LOOK: Duration = Duration::from_millis(20);
-/// How long it waits for a worker that cannot send, as while the port is down.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How often the control thread checks whether the worker has closed the streams.
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+/// The longest wait for the closing SPMs, which cannot be sent while the port is down.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The longest linger after [`SenderControl::stop`].
-const SHORT_LINGER: Duration = Duration::from_secs(1);
-/// NAKs cannot keep it for more than this many lingers.
-const MOST_LINGERS: u32 = 30;
+const LINGER_AFTER_STOP: Duration = Duration::from_secs(1);
+/// Each NAK extends the linger, up to this multiple of it.
+const MAX_LINGERS: u32 = 30;
 
 /// The half of a sender for the control thread. Made by [`sender`](super::sender).
 ///
@@ -32,7 +32,7 @@ pub struct SenderControl {
     shared: Arc<Shared>,
     requests: rtrb::Producer<Request>,
     groups: HashMap<Ipv4Addr, usize>,
-    joining: Joining,
+    join_wait: JoinWait,
     wake: bool,
     stopped: Option<Time>,
     closed: Option<Time>,
@@ -52,7 +52,7 @@ impl SenderControl {
             shared,
             requests,
             groups: groups.collect(),
-            joining: Joining::default(),
+            join_wait: JoinWait::default(),
             wake: false,
             stopped: None,
             closed: None,
@@ -65,7 +65,7 @@ impl SenderControl {
 
     /// Starts once `control` has joined, takes its unicast, and [steps](Self::step).
     pub fn drive<V: Verbs>(&mut self, control: &mut Control<V>, now: Time) -> Option<Time> {
-        if let (None, Some(since)) = (self.tsi(), self.joining.ended(control, now)) {
+        if let (None, Some(since)) = (self.tsi(), self.join_wait.ended(control, now)) {
             if let Some(address) = address(control) {
                 self.start(now, address);
             } else if self.config.duration.is_some_and(|duration| now >= since + duration) {
@@ -75,8 +75,8 @@ impl SenderControl {
         while let Some(bytes) = control.poll_unicast() {
             self.handle_unicast(now, &bytes);
         }
-        // Nothing tells the caller of a NAK that `control` reads after this.
-        self.step(now).map(|due| due.min(now + LOOK))
+        // A NAK that `control` reads later wakes nobody, so it has to be polled for.
+        self.step(now).map(|due| due.min(now + POLL_PERIOD))
     }
 
     /// Starts the streams, from the interface that has the address `source`. Only once.
@@ -100,7 +100,7 @@ impl SenderControl {
         self.shared.length.store(length.into(), Relaxed);
     }
 
-    /// Takes what has come by unicast.
+    /// Queues a NAK for the worker. Any other datagram is only counted.
     pub fn handle_unicast(&mut self, now: Time, bytes: &[u8]) {
         let Some(request) = self.request(bytes) else {
             self.counts.naks_foreign += 1;
@@ -108,7 +108,8 @@ impl SenderControl {
         };
         self.counts.naks += 1;
         self.counts.naks_dropped += u64::from(self.requests.push(request).is_err());
-        (self.wake, self.last_nak) = (true, now);
+        self.wake = true;
+        self.last_nak = now;
     }
 
     fn request(&self, bytes: &[u8]) -> Option<Request> {
@@ -118,9 +119,10 @@ impl SenderControl {
             return None;
         }
         let group = *self.groups.get(&group?)?;
-        let mut request = Request { group, count: 1, sequences: [sequence; MOST_SEQUENCES] };
+        let mut request = Request { group, count: 1, sequences: [sequence; MAX_SEQUENCES] };
         for (slot, listed) in request.sequences[1..].iter_mut().zip(packet.listed()) {
-            (*slot, request.count) = (listed, request.count + 1);
+            *slot = listed;
+            request.count += 1;
         }
         Some(request)
     }
@@ -138,20 +140,21 @@ impl SenderControl {
     /// Returns when to call it again at the latest, or `None` once the run is over.
     pub fn step(&mut self, now: Time) -> Option<Time> {
         let Some(&(started, _)) = self.shared.start.get() else {
-            return self.stopped.is_none().then_some(now + LOOK);
+            return self.stopped.is_none().then_some(now + POLL_PERIOD);
         };
         let planned = self.config.duration.map(|duration| started + OPENING + duration);
-        let overdue = [planned, self.stopped].into_iter().flatten().any(|at| now >= at + PATIENCE);
+        let overdue =
+            [planned, self.stopped].into_iter().flatten().any(|at| now >= at + CLOSE_TIMEOUT);
         if overdue || self.shared.closed.load(Relaxed) {
             self.close();
             self.closed.get_or_insert(now);
         }
-        let Some(closed) = self.closed else { return Some(now + LOOK) };
+        let Some(closed) = self.closed else { return Some(now + POLL_PERIOD) };
         let linger = self.config.linger;
         let limits = [
             Some(closed.max(self.last_nak) + linger),
-            Some(closed + linger.saturating_mul(MOST_LINGERS)),
-            self.stopped.map(|at| at + SHORT_LINGER),
+            Some(closed + linger.saturating_mul(MAX_LINGERS)),
+            self.stopped.map(|at| at + LINGER_AFTER_STOP),
         ];
         limits.into_iter().flatten().min().filter(|&end| now < end)
     }
@@ -161,7 +164,7 @@ impl SenderControl {
         std::mem::take(&mut self.wake)
     }
 
-    /// What it and its other half have done.
+    /// The results of the run, from both halves.
     pub fn report(&self, sender: &Sender) -> SenderReport {
         let SenderReport { naks, naks_dropped, naks_foreign, .. } = self.counts;
         let tsi = self.tsi().map(|tsi| tsi.to_string());

@@ -17,11 +17,11 @@ use serde::Serialize;
 pub use control::SenderControl;
 pub use worker::Sender;
 
-use crate::emit::MOST_SEQUENCES;
+use crate::emit::MAX_SEQUENCES;
 use crate::{OutOfRange, check};
 
 /// NAKs that wait for the worker.
-const WAITING_NAKS: usize = 1024;
+const MAX_QUEUED_NAKS: usize = 1024;
 
 /// What a sender is asked to do. Start from the default and change fields.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -121,7 +121,7 @@ pub struct SenderReport {
     pub unrepairable: u64,
 }
 
-/// What the two halves tell each other, besides NAKs.
+/// State shared by the worker and the control thread.
 #[derive(Default)]
 struct Shared {
     start: OnceLock<(Time, Ipv4Addr)>,
@@ -138,7 +138,7 @@ struct Shared {
 struct Request {
     group: usize,
     count: usize,
-    sequences: [u32; MOST_SEQUENCES],
+    sequences: [u32; MAX_SEQUENCES],
 }
 
 /// Makes the two halves of a sender. It is silent until it is [started](SenderControl::start).
@@ -147,7 +147,7 @@ pub fn sender(config: &SenderConfig) -> Result<(Sender, SenderControl), OutOfRan
     check("the number of groups", groups, 1..=Config::MAX_GROUPS)?;
     check("the window", config.window(), 1..=SenderConfig::MAX_WINDOWS / groups)?;
     let shared = Arc::new(Shared::default());
-    let (requests, inbox) = rtrb::RingBuffer::new(WAITING_NAKS);
+    let (requests, inbox) = rtrb::RingBuffer::new(MAX_QUEUED_NAKS);
     let control = SenderControl::new(config, shared.clone(), requests);
     Ok((Sender::new(config, shared, inbox), control))
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use ib2roce_core::Time;
 
-/// The most that is made up for after a stall, which bounds the burst.
-const MOST_LAG: Duration = Duration::from_millis(20);
+/// After a stall the sender catches up by at most this, which bounds the burst.
+const MAX_LAG: Duration = Duration::from_millis(20);
 const SECOND: u64 = 1_000_000_000;
 
 /// Spreads packets evenly. The fraction of a nanosecond is carried, so the rate does not drift.
@@ -40,7 +40,7 @@ impl Pace {
         let fraction = self.due.1 + self.interval.1;
         let carry = u64::from(fraction >= self.per_second);
         let due = self.due.0.as_nanos().saturating_add(self.interval.0 + carry);
-        let lost = now.as_nanos().saturating_sub(due).saturating_sub(MOST_LAG.as_nanos() as u64);
+        let lost = now.as_nanos().saturating_sub(due).saturating_sub(MAX_LAG.as_nanos() as u64);
         self.due = (Time::from_nanos(due + lost), fraction - carry * self.per_second);
         lost
     }

@@ -74,7 +74,8 @@ impl Stream {
     }
 
     pub(super) fn spm(&mut self, bytes: &mut [u8], fin: bool) -> usize {
-        (self.spms, self.owes_spm) = (self.spms.wrapping_add(1), false);
+        self.spms = self.spms.wrapping_add(1);
+        self.owes_spm = false;
         // An empty window has its trail one after its lead (RFC 3208, section 3.3).
         let [trail, lead] = [self.held(), 1].map(|back| self.coming().wrapping_sub(back));
         self.channel.spm(bytes, &Spm { sequence: self.spms, trail, lead, fin })

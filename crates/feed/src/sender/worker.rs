@@ -12,16 +12,16 @@ use ib2roce_core::{Application, Offer, Time};
 use super::pace::Pace;
 use super::stream::Stream;
 use super::{Request, SenderConfig, SenderReport, Shared};
-use crate::emit::{Channel, LONGEST};
+use crate::emit::{Channel, MAX_UNPADDED};
 use crate::payload::{HostName, Payload, host_name};
 
 /// From the first SPM to the first data. Four SPMs go out in it, so that one gets through.
 pub(super) const OPENING: Duration = Duration::from_millis(100);
 /// After the opening and the closing, the time between SPMs doubles from this.
-const HEARTBEAT: Duration = Duration::from_millis(10);
-const AMBIENT: Duration = Duration::from_secs(1);
-const WHILE_LINGERING: Duration = Duration::from_millis(250);
-/// These go out however short the linger.
+const FIRST_SPM_INTERVAL: Duration = Duration::from_millis(10);
+const AMBIENT_SPM_INTERVAL: Duration = Duration::from_secs(1);
+const LINGER_SPM_INTERVAL: Duration = Duration::from_millis(250);
+/// The rounds of closing SPMs that are sent even with no linger.
 const CLOSING_SPMS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,9 +81,11 @@ impl Sender {
         shared: Arc<Shared>,
         inbox: rtrb::Consumer<Request>,
     ) -> Sender {
-        let (source, groups) = (Ipv4Addr::UNSPECIFIED, config.groups.len());
+        let source = Ipv4Addr::UNSPECIFIED;
+        let groups = config.groups.len();
         let streams = config.groups.iter().map(|group| {
-            let (tsi, port) = (config.tsi(source), group.port);
+            let tsi = config.tsi(source);
+            let port = group.port;
             let channel = Channel { tsi, source, group: group.address(), port };
             Stream::new(channel, config.first, config.window())
         });
@@ -103,7 +105,7 @@ impl Sender {
             spm_turn: groups,
             spm_first: 0,
             spm_due: Time::ZERO,
-            spm_interval: HEARTBEAT,
+            spm_interval: FIRST_SPM_INTERVAL,
             request: None,
             repaired_last: false,
             counts: SenderReport { groups, window: config.window(), ..SenderReport::default() },
@@ -126,15 +128,18 @@ impl Sender {
     #[cold]
     fn open(&mut self, now: Time, source: Ipv4Addr) {
         for stream in &mut self.streams {
-            (stream.channel.tsi, stream.channel.source) = (self.config.tsi(source), source);
+            stream.channel.tsi = self.config.tsi(source);
+            stream.channel.source = source;
         }
-        (self.phase, self.spm_due, self.data_starts) = (Phase::Open, now, now + OPENING);
+        self.phase = Phase::Open;
+        self.spm_due = now;
+        self.data_starts = now + OPENING;
         self.data_ends = self.config.duration.map(|duration| self.data_starts + duration);
     }
 
-    /// Follows the control half, and closes when the time has come.
+    /// Applies the control thread's rate, and closes on request or at the count or duration.
     #[inline]
-    fn follow(&mut self, now: Time) {
+    fn update_rate_and_phase(&mut self, now: Time) {
         let per_second = u64::from(self.shared.rate.load(Relaxed)) * self.streams.len() as u64;
         if per_second != self.pace.per_second() {
             self.pace = Pace::new(per_second, now.max(self.data_starts));
@@ -145,8 +150,10 @@ impl Sender {
             || self.config.count.is_some_and(|count| self.rounds >= count)
             || self.data_ends.is_some_and(over)
         {
-            (self.phase, self.spm_turn) = (Phase::Closed(0), self.streams.len());
-            (self.spm_due, self.spm_interval) = (now, HEARTBEAT);
+            self.phase = Phase::Closed(0);
+            self.spm_turn = self.streams.len();
+            self.spm_due = now;
+            self.spm_interval = FIRST_SPM_INTERVAL;
         }
     }
 
@@ -164,9 +171,10 @@ impl Sender {
 
     /// The wait counts from here, so that slow rounds leave room for data and repairs.
     fn end_spm_round(&mut self, now: Time) {
-        let mut longest = AMBIENT;
+        let mut longest = AMBIENT_SPM_INTERVAL;
         if let Phase::Closed(rounds) = &mut self.phase {
-            (*rounds, longest) = (CLOSING_SPMS.min(*rounds + 1), WHILE_LINGERING);
+            *rounds = CLOSING_SPMS.min(*rounds + 1);
+            longest = LINGER_SPM_INTERVAL;
             self.shared.closed.store(*rounds == CLOSING_SPMS, Relaxed);
         }
         self.spm_due = now + self.spm_interval;
@@ -203,7 +211,7 @@ impl Sender {
             self.open(now, source);
         }
         if self.phase == Phase::Open {
-            self.follow(now);
+            self.update_rate_and_phase(now);
         }
         if let Some(group) = self.spm(now) {
             return Ok((Job::Spm, group));
@@ -231,9 +239,11 @@ impl Sender {
             Job::OwedSpm => {}
             Job::Data => {
                 self.behind += self.pace.advance(now);
-                (self.turn, self.repaired_last) = (self.turn + 1, false);
+                self.turn += 1;
+                self.repaired_last = false;
                 if self.turn == self.streams.len() {
-                    (self.turn, self.rounds) = (0, self.rounds + 1);
+                    self.turn = 0;
+                    self.rounds += 1;
                 }
             }
             Job::Confirmation | Job::Repair(_) => {
@@ -258,12 +268,13 @@ impl Application for Sender {
 
     #[inline]
     fn write(&mut self, now: Time, bytes: &mut [u8]) -> usize {
-        let Some((job, group)) = self.offered.take().filter(|_| bytes.len() >= LONGEST) else {
+        let Some((job, group)) = self.offered.take().filter(|_| bytes.len() >= MAX_UNPADDED) else {
             return 0;
         };
         let stamp = self.shared.epoch.load(Relaxed).wrapping_add(now.as_nanos());
         let payload = Payload { session: self.config.session, stamp, host: &self.host };
-        let (stream, counts) = (&mut self.streams[group], &mut self.counts);
+        let stream = &mut self.streams[group];
+        let counts = &mut self.counts;
         let length = match job {
             Job::Data => {
                 let length = (self.shared.length.load(Relaxed) as usize).min(bytes.len());

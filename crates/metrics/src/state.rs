@@ -1,4 +1,4 @@
-//! What the control thread posts for the serving thread.
+//! The control plane's state, as the control thread publishes it to the HTTP thread.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,30 +18,30 @@ pub(crate) struct Port {
     pub(crate) joined: usize,
 }
 
-/// What costs something to find out, and so is found out once a second.
+/// The state that is costly to read, and so is read once a second.
 #[derive(Debug)]
-pub(crate) struct Survey {
+pub(crate) struct Snapshot {
     at: Time,
     pub(crate) ports: Vec<Port>,
-    pub(crate) ailments: Vec<HealthIssue>,
+    pub(crate) issues: Vec<HealthIssue>,
     pub(crate) ready: bool,
     /// Whether the stall meter is on.
     pub(crate) metered: bool,
-    /// Those that have series of their own.
+    /// The groups that have series of their own.
     pub(crate) groups: Vec<GroupView>,
     pub(crate) omitted: usize,
     /// The longest silence among the omitted groups.
     pub(crate) omitted_silence: Duration,
 }
 
-impl Survey {
+impl Snapshot {
     pub(crate) fn take<V: Verbs>(
         control: &mut Control<V>,
         cap: usize,
         silence: &mut Silence,
         now: Time,
-    ) -> Survey {
-        let ailments = control.health_issues(now);
+    ) -> Snapshot {
+        let issues = control.health_issues(now);
         let ports = Side::BOTH.into_iter().filter_map(|side| {
             let port = control.port(side)?;
             let up = port.address.is_some();
@@ -51,10 +51,10 @@ impl Survey {
         let omitted = control.groups().skip(cap).filter(is_joined).map(|it| {
             (it.group.address(), it.fates.0.iter().map(|outcomes| outcomes.total()).sum::<u64>())
         });
-        Survey {
+        Snapshot {
             at: now,
             ports: ports.collect(),
-            ailments,
+            issues,
             ready: control.is_ready(),
             metered: control.config().meter,
             groups: control.groups().take(cap).collect(),
@@ -69,31 +69,35 @@ fn is_joined(group: &GroupView) -> bool {
     group.joins.0.iter().flatten().all(|state| *state == ib2roce_core::JoinState::Joined)
 }
 
-/// Posted at every step, because a lease may be shorter than the time between surveys.
+/// Published at every step, because a lease may be shorter than the time between snapshots.
 #[derive(Clone, Debug)]
-pub(crate) struct Board {
+pub(crate) struct Published {
     pub(crate) stats: Arc<Stats>,
-    pub(crate) survey: Arc<Survey>,
+    pub(crate) snapshot: Arc<Snapshot>,
     lease: LeaseState,
     pub(crate) activations: u64,
-    /// When it was posted, on both clocks.
-    posted: (Time, Instant),
+    /// When it was published, on both clocks.
+    published_at: (Time, Instant),
 }
 
-impl Board {
-    pub(crate) fn new<V: Verbs>(control: &Control<V>, survey: Arc<Survey>, now: Time) -> Board {
-        Board {
+impl Published {
+    pub(crate) fn new<V: Verbs>(
+        control: &Control<V>,
+        snapshot: Arc<Snapshot>,
+        now: Time,
+    ) -> Published {
+        Published {
             stats: control.stats().clone(),
-            survey,
+            snapshot,
             lease: control.lease_state(now),
             activations: control.activations(),
-            posted: (now, Instant::now()),
+            published_at: (now, Instant::now()),
         }
     }
 
     /// The bridge's time.
     pub(crate) fn now(&self) -> Time {
-        self.posted.0 + self.posted.1.elapsed()
+        self.published_at.0 + self.published_at.1.elapsed()
     }
 
     /// A lease ends on time, whether or not the control thread says so.
@@ -104,13 +108,13 @@ impl Board {
         }
     }
 
-    /// For how long the control thread has been away, if that is too long.
+    /// The age of the snapshot, if it is so old that the control thread counts as hung.
     pub(crate) fn hung_for(&self, now: Time) -> Option<Duration> {
-        Some(now.since(self.survey.at)).filter(|&age| age >= crate::PERIOD + HUNG_AFTER)
+        Some(now.since(self.snapshot.at)).filter(|&age| age >= crate::PERIOD + HUNG_AFTER)
     }
 
     pub(crate) fn is_healthy(&self, now: Time) -> bool {
-        self.hung_for(now).is_none() && !self.survey.ailments.iter().any(|it| it.is_local())
+        self.hung_for(now).is_none() && !self.snapshot.issues.iter().any(|it| it.is_local())
     }
 
     /// Whether the bridge is healthy, and the text of `/healthz`.
@@ -126,7 +130,7 @@ impl Board {
                 format!(" control_hung: the control thread has not run for {span:.1?}\n")
             }),
         );
-        text.extend(self.survey.ailments.iter().map(|it| format!(" {}: {it}\n", it.name())));
+        text.extend(self.snapshot.issues.iter().map(|it| format!(" {}: {it}\n", it.name())));
         (healthy, text)
     }
 }
@@ -147,13 +151,13 @@ mod tests {
         let host = live.start(Default::default(), || {}).unwrap();
         let mut control = ib2roce_core::start(host, &config, at(0)).unwrap().control;
         control.activate(at(0), Duration::from_secs(2));
-        let survey = Survey::take(&mut control, 4, &mut Silence::default(), at(0));
-        let board = Board::new(&control, Arc::new(survey), at(0));
-        assert_eq!(board.health(at(1)), (true, "Healthy. Active\n".to_owned()));
+        let snapshot = Snapshot::take(&mut control, 4, &mut Silence::default(), at(0));
+        let state = Published::new(&control, Arc::new(snapshot), at(0));
+        assert_eq!(state.health(at(1)), (true, "Healthy. Active\n".to_owned()));
 
         let text = "Unhealthy. Standby\n control_hung: the control thread has not run for 4.0s\n";
-        assert_eq!(board.health(at(4)), (false, text.to_owned()));
-        let page = crate::series::write(&board, std::time::UNIX_EPOCH, at(4));
+        assert_eq!(state.health(at(4)), (false, text.to_owned()));
+        let page = crate::series::write(&state, std::time::UNIX_EPOCH, at(4));
         for line in ["_healthy 0\n", "_active 0\n", "_ailments{ailment=\"control_hung\"} 1\n"] {
             assert!(page.contains(line), "{line}: {page}");
         }
