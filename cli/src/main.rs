@@ -23,6 +23,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, Command};
+#[cfg(feature = "verbs")]
+use ib2roce_backend_verbs::Rdma;
 use ib2roce_settings::{self as options, Settings, units};
 
 /// A subcommand's definition, and what runs it.
@@ -82,7 +84,7 @@ fn main() -> ExitCode {
         .find_map(|(command, run)| Some((run, matches.subcommand_matches(command().get_name())?)));
     let outcome = match chosen {
         Some((run, matches)) => run(matches),
-        None => Settings::from_matches(&matches).and_then(bridge),
+        None => Settings::from_matches(&matches).and_then(|settings| bridge(settings, ())),
     };
     match outcome {
         Ok(code) => code,
@@ -100,13 +102,14 @@ fn main() -> ExitCode {
     }
 }
 
+/// Runs the daemon on real adapters.
 #[cfg(feature = "verbs")]
-fn bridge(settings: Settings) -> Result<ExitCode> {
-    ib2roce_runtime::run(settings, ib2roce_backend_verbs::Rdma::new, ())
+fn bridge(settings: Settings, tool: impl ib2roce_runtime::Extension<Rdma>) -> Result<ExitCode> {
+    ib2roce_runtime::run(settings, Rdma::new, tool)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn bridge(_: Settings) -> Result<ExitCode> {
+fn bridge<T>(_: Settings, _: T) -> Result<ExitCode> {
     Err(no_verbs())
 }
 

@@ -3,14 +3,14 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use ib2roce_core::verbs::{GroupId, Verbs};
 use ib2roce_core::{Application, Control, Role, Time};
 use ib2roce_feed::{Latency, Listener, ListenerConfig, ListenerControl, ListenerReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{HEADING, Handover, OnWorker, conclude, line, since_1970};
+use super::{HEADING, conclude, line, since_1970};
 use ib2roce_runtime::{Extension, Step};
 
 /// The most streams in the text. JSON has all.
@@ -68,7 +68,7 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     config.linger = options.linger;
     config.streams = options.max_streams;
     let (listener, control) = ib2roce_feed::listener(&config)?;
-    super::run(settings, Tool { options, handover: Handover::new(Timestamping(listener)), control })
+    crate::bridge(settings, Tool { options, listener: Some(Timestamping(listener)), control })
 }
 
 /// Reads the clock for each packet. The worker's reading is from before its poll, and would
@@ -84,15 +84,20 @@ impl Application for Timestamping {
 
 struct Tool {
     options: Options,
-    handover: Handover<Timestamping>,
+    /// `None` while the worker has it.
+    listener: Option<Timestamping>,
     control: ListenerControl,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
-    type Application = OnWorker<Timestamping>;
+    type Application = Timestamping;
 
-    fn application(&mut self) -> OnWorker<Timestamping> {
-        self.handover.hand_over()
+    fn application(&mut self) -> Timestamping {
+        self.listener.take().expect("a tool has one worker")
+    }
+
+    fn take_back(&mut self, listener: Timestamping) {
+        self.listener = Some(listener);
     }
 
     fn step(&mut self, core: &mut Control<V>, _: &Settings, now: Time, stop: bool) -> Step {
@@ -113,7 +118,8 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn finish(self) -> Result<ExitCode> {
-        let report = self.control.report(&self.handover.collect()?.0);
+        let listener = self.listener.context("the worker has not ended, so there is no report")?;
+        let report = self.control.report(&listener.0);
         conclude(self.options.json, &report, || text(&report), &report.failures)
     }
 }

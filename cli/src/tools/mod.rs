@@ -7,13 +7,11 @@ mod sender;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Command;
-use ib2roce_core::verbs::GroupId;
-use ib2roce_core::{Application, Offer, Role, Time};
+use ib2roce_core::Role;
 use ib2roce_settings::{Settings, tool_arguments, units};
 use serde::Serialize;
 
@@ -33,77 +31,8 @@ fn settings(matches: &clap::ArgMatches, role: Role) -> Result<Settings> {
     Ok(settings)
 }
 
-#[cfg(feature = "verbs")]
-fn run(
-    settings: Settings,
-    tool: impl ib2roce_runtime::Extension<ib2roce_backend_verbs::Rdma>,
-) -> Result<ExitCode> {
-    ib2roce_runtime::run(settings, ib2roce_backend_verbs::Rdma::new, tool)
-}
-
-#[cfg(not(feature = "verbs"))]
-fn run<T>(_: Settings, _: T) -> Result<ExitCode> {
-    Err(crate::no_verbs())
-}
-
 fn count(text: &str) -> Result<u64> {
     units::number(text, 1..=u64::MAX)
-}
-
-/// An application on the worker's thread. Dropping it sends it back, for the report.
-struct OnWorker<A> {
-    application: Option<A>,
-    back: mpsc::Sender<A>,
-}
-
-/// The control thread's side.
-struct Handover<A> {
-    on_worker: Option<OnWorker<A>>,
-    returned: mpsc::Receiver<A>,
-}
-
-impl<A> Handover<A> {
-    fn new(application: A) -> Handover<A> {
-        let (back, returned) = mpsc::channel();
-        Handover { on_worker: Some(OnWorker { application: Some(application), back }), returned }
-    }
-
-    fn hand_over(&mut self) -> OnWorker<A> {
-        self.on_worker.take().expect("a tool has one worker")
-    }
-
-    fn collect(self) -> Result<A> {
-        drop(self.on_worker);
-        self.returned.try_recv().context("the worker has not ended, so there is no report")
-    }
-}
-
-impl<A> Drop for OnWorker<A> {
-    fn drop(&mut self) {
-        // The receiver is gone only if the run has failed.
-        _ = self.application.take().map(|application| self.back.send(application));
-    }
-}
-
-impl<A: Application> Application for OnWorker<A> {
-    #[inline]
-    fn receive(&mut self, now: Time, group: GroupId, payload: &[u8]) {
-        self.application.iter_mut().for_each(|it| it.receive(now, group, payload));
-    }
-
-    #[inline]
-    fn offer(&mut self, now: Time) -> Offer {
-        self.application.as_mut().map_or(Offer::Wait(None), |it| it.offer(now))
-    }
-
-    #[inline]
-    fn write(&mut self, now: Time, payload: &mut [u8]) -> usize {
-        self.application.as_mut().map_or(0, |it| it.write(now, payload))
-    }
-
-    fn unreachable(&mut self, now: Time) -> bool {
-        self.application.as_mut().is_some_and(|it| it.unreachable(now))
-    }
 }
 
 /// Prints the report, as JSON or as `text`, and gives the verdict.

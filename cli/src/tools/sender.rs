@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Role, Time};
 use ib2roce_feed::{Sender, SenderConfig, SenderControl, SenderReport};
 use ib2roce_settings::{Settings, units};
 
-use super::{HEADING, Handover, OnWorker, conclude, line, since_1970};
+use super::{HEADING, conclude, line, since_1970};
 use ib2roce_runtime::{Extension, Step};
 
 const AFTER_HELP: &str = "\
@@ -63,25 +63,27 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     config.session = RandomState::new().hash_one(()) as u32;
     config.host = nix::unistd::gethostname().unwrap_or_default().into_vec();
     let (sender, control) = ib2roce_feed::sender(&config)?;
-    super::run(
-        settings,
-        Tool { options, handover: Handover::new(sender), control, epoch: Duration::MAX },
-    )
+    crate::bridge(settings, Tool { options, sender: Some(sender), control, epoch: Duration::MAX })
 }
 
 struct Tool {
     options: Options,
-    handover: Handover<Sender>,
+    /// `None` while the worker has it.
+    sender: Option<Sender>,
     control: SenderControl,
     /// The wall clock's reading at [`Time::ZERO`].
     epoch: Duration,
 }
 
 impl<V: Verbs> Extension<V> for Tool {
-    type Application = OnWorker<Sender>;
+    type Application = Sender;
 
-    fn application(&mut self) -> OnWorker<Sender> {
-        self.handover.hand_over()
+    fn application(&mut self) -> Sender {
+        self.sender.take().expect("a tool has one worker")
+    }
+
+    fn take_back(&mut self, sender: Sender) {
+        self.sender = Some(sender);
     }
 
     fn step(&mut self, core: &mut Control<V>, settings: &Settings, now: Time, stop: bool) -> Step {
@@ -107,7 +109,8 @@ impl<V: Verbs> Extension<V> for Tool {
     }
 
     fn finish(self) -> Result<ExitCode> {
-        let report = self.control.report(&self.handover.collect()?);
+        let sender = self.sender.context("the worker has not ended, so there is no report")?;
+        let report = self.control.report(&sender);
         conclude(self.options.json, &report, || text(&report), &report.failures)
     }
 }

@@ -19,7 +19,7 @@ use super::recorder::Recorder;
 use super::reporter::{Reporter, Requester, reply};
 use super::systemd::Systemd;
 use super::wait::{Wakeup, readable, wait};
-use super::{Backend, Extension, Step, worker};
+use super::{Backend, Extension, Step};
 
 /// After this, the kernel is left to clean up behind a worker or a device that does not respond.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) metrics: Option<Exporter>,
     pub(super) recorder: Option<Recorder>,
     pub(super) log: &'a Log,
-    pub(super) threads: &'a [worker::Thread],
+    pub(super) worker_wakeups: Vec<Arc<Wakeup>>,
 }
 
 struct Commands<'a, V, E>(&'a mut E, PhantomData<V>);
@@ -179,9 +179,9 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             info!("{rates}");
         }
         std::iter::from_fn(|| self.control.poll_wake())
-            .for_each(|at| self.threads[at].wakeup.wake());
+            .for_each(|at| self.worker_wakeups[at].wake());
         if outcome.wake_workers {
-            self.threads.iter().for_each(|thread| thread.wakeup.wake());
+            self.worker_wakeups.iter().for_each(|wakeup| wakeup.wake());
         }
         while let Some(notice) = self.control.poll_notice() {
             self.announce(notice.severity, &notice.to_string());

@@ -26,6 +26,9 @@ pub trait Extension<V: Verbs>: Sized {
     /// Called once for each worker, before its thread starts.
     fn application(&mut self) -> Self::Application;
 
+    /// Returns each worker's application once its thread has ended, before [`Self::finish`].
+    fn take_back(&mut self, _: Self::Application) {}
+
     /// Runs on every round of the control thread, until it has finished. `stopping`: a signal,
     /// `quit` or the end of the input has come.
     fn step(&mut self, _: &mut Control<V>, _: &Settings, _now: Time, stopping: bool) -> Step {

@@ -18,6 +18,7 @@ mod worker_memory;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;
+use std::thread::JoinHandle;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -116,6 +117,7 @@ fn serve<V: Backend>(
     let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
     let wakeup = Wakeup::new()?;
     let mut threads = Vec::new();
+    let mut worker_wakeups = Vec::new();
     let mut placements = Vec::new();
     let workers: Vec<_> = workers.into_iter().map(|it| (it, extension.application())).collect();
     let mut locks = vec![mappings.lock_growth()];
@@ -124,9 +126,10 @@ fn serve<V: Backend>(
     for (index, (worker, application)) in workers.into_iter().enumerate() {
         let cpu = cpus.get(index).copied();
         let priority = settings.realtime;
-        let (thread, prepared) =
+        let (thread, worker_wakeup, prepared) =
             worker::spawn(index, worker, application, cpu, priority, clock, wakeup.clone())?;
         threads.push(thread);
+        worker_wakeups.push(worker_wakeup);
         locks.push(prepared.stack_lock);
         watched.push((prepared.id, cpu));
         placements.push(Placement { cpu, node: cpu.and_then(|cpu| System::real().node_of(cpu)) });
@@ -164,10 +167,11 @@ fn serve<V: Backend>(
         metrics,
         recorder,
         log,
-        threads: &threads,
+        worker_wakeups,
     }
     .run()?;
-    threads.into_iter().for_each(worker::Thread::join);
+    // A worker that panics ends the process, so no join fails.
+    threads.into_iter().flat_map(JoinHandle::join).for_each(|it| extension.take_back(it));
     if role == Role::Bridge {
         log_totals(&stats);
     }
@@ -198,15 +202,14 @@ fn log_totals(stats: &Stats) {
             outcomes.forwarded()
         );
     }
-    let count = |counter| stats.polling(counter);
-    let counters: [(_, fn(&ib2roce_core::stats::Polling) -> &_); 7] = [
-        ("polls", |it| &it.polls),
-        ("empty polls", |it| &it.empty_polls),
-        ("arms", |it| &it.arms),
-        ("events", |it| &it.events),
-        ("empty events", |it| &it.empty_events),
-        ("spent budgets", |it| &it.spent_budgets),
-        ("found after arming", |it| &it.found_after_arming),
+    let counters = [
+        ("polls", stats.polling(|it| &it.polls)),
+        ("empty polls", stats.polling(|it| &it.empty_polls)),
+        ("arms", stats.polling(|it| &it.arms)),
+        ("events", stats.polling(|it| &it.events)),
+        ("empty events", stats.polling(|it| &it.empty_events)),
+        ("spent budgets", stats.polling(|it| &it.spent_budgets)),
+        ("found after arming", stats.polling(|it| &it.found_after_arming)),
     ];
-    info!("{}", counters.map(|(name, counter)| format!("{name} {}", count(counter))).join(", "));
+    info!("{}", counters.map(|(name, count)| format!("{name} {count}")).join(", "));
 }

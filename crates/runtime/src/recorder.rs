@@ -1,13 +1,13 @@
 //! The flight recorder's thread, and the control thread's handle to it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::time::{Duration, SystemTime};
 
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Role, Time};
 use ib2roce_host::Clock;
-use ib2roce_recorder::{Batch, Capacity, Collector, Error, PortCounters, Utc, Writer, usual_path};
+use ib2roce_recorder::{Batch, Capacity, Collector, PortCounters, Writer, usual_path};
 use ib2roce_settings::{self as options, Settings};
 use nix::sys::signal::SigSet;
 use tracing::{debug, warn};
@@ -54,7 +54,12 @@ impl Recorder {
             _ = SigSet::all().thread_block();
             let counters =
                 if simulated { PortCounters::default() } else { PortCounters::of_host() };
-            if let Err(error) = record(&path, lanes, counters, started, inbox) {
+            let writer = Writer::create(&path, Capacity::for_lanes(lanes), counters, started);
+            let recorded = writer.and_then(|mut writer| {
+                debug!("the flight recorder writes to {}", path.display());
+                inbox.into_iter().try_for_each(|batch| writer.write(batch))
+            });
+            if let Err(error) = recorded {
                 warn!(
                     "the flight recorder is off: cannot write {}: {error}. \
                      Name another file with --recorder, or give --recorder off",
@@ -92,18 +97,6 @@ impl Recorder {
         drop(self.batches);
         _ = self.ended.recv_timeout(FLUSH_TIMEOUT);
     }
-}
-
-fn record(
-    path: &Path,
-    lanes: usize,
-    counters: PortCounters,
-    started: Utc,
-    inbox: Receiver<Batch>,
-) -> Result<(), Error> {
-    let mut writer = Writer::create(path, Capacity::for_lanes(lanes), counters, started)?;
-    debug!("the flight recorder writes to {}", path.display());
-    inbox.into_iter().try_for_each(|batch| writer.write(batch))
 }
 
 #[cfg(test)]

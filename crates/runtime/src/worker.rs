@@ -18,29 +18,17 @@ use super::wait::{Wakeup, readable, wait};
 /// Two queues for each lane, and the wakeup eventfd.
 const MAX_FDS: usize = 2 * Config::MAX_LANES + 1;
 
-pub(super) struct Thread {
-    pub(super) wakeup: Arc<Wakeup>,
-    handle: JoinHandle<()>,
-}
-
-impl Thread {
-    pub(super) fn join(self) {
-        // The thread ends the process rather than unwind.
-        _ = self.handle.join();
-    }
-}
-
 /// Starts `worker`, pinned to `cpu` and at a real-time `priority` if there are any. It wakes
-/// `control` when it has reported.
-pub(super) fn spawn<Q, P>(
+/// `control` when it has reported, and its thread returns the `application`.
+pub(super) fn spawn<Q, P, A: Application + Send + 'static>(
     index: usize,
     mut worker: Worker<Q, P>,
-    mut application: impl Application + Send + 'static,
+    mut application: A,
     cpu: Option<usize>,
     priority: Option<u8>,
     clock: Clock,
     control: Arc<Wakeup>,
-) -> Result<(Thread, Prepared)>
+) -> Result<(JoinHandle<A>, Arc<Wakeup>, Prepared)>
 where
     Q: Queue<Address: Send> + AsFd + Send + 'static,
     P: Pool + Send + 'static,
@@ -60,13 +48,14 @@ where
             thread::sleep(std::time::Duration::from_millis(100));
             std::process::exit(1);
         }
+        application
     });
     let handle = handle.context("cannot start a thread")?;
     let prepared = ready.recv()??;
     if let Some(cpu) = cpu {
         info!("worker {index} runs on CPU {cpu}");
     }
-    Ok((Thread { wakeup, handle }, prepared))
+    Ok((handle, wakeup, prepared))
 }
 
 fn run<Q: Queue + AsFd, P: Pool>(
