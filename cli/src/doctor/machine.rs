@@ -127,21 +127,18 @@ impl Host<'_> {
     }
 
     fn huge_pages(&self, plan: &Plan) -> Finding {
+        let check = Check("huge_pages");
         let config = &self.settings.config;
         if config.huge_pages {
             let lane = u64::from(plan.ring.buffers())
                 * config.ports.0.iter().flatten().count() as u64
                 * Buffer::STRIDE as u64;
             let need = lane.div_ceil(2 * MIB) * config.lanes as u64;
-            let free = self
-                .system
-                .field("proc/meminfo", "HugePages_Free:")
-                .and_then(|it| it.parse::<u64>().ok());
-            let check = Check("huge_pages");
             if self.system.read("proc/meminfo").is_none() {
                 return check.unknown("proc/meminfo is missing");
             }
-            let free = free.unwrap_or(0);
+            let free = self.system.field("proc/meminfo", "HugePages_Free:");
+            let free = free.and_then(|it| it.parse().ok()).unwrap_or(0);
             return match need.saturating_sub(free) {
                 0 => check.ok(format!("{free} reserved huge pages are free, of {need} needed")),
                 more => check.warning(
@@ -150,7 +147,6 @@ impl Host<'_> {
                 ),
             };
         }
-        let check = Check("huge_pages");
         let path = "sys/kernel/mm/transparent_hugepage/enabled";
         let summary = "the buffers get small pages, which cost TLB misses";
         match self.system.selected(path).as_deref() {

@@ -37,13 +37,9 @@ impl Host<'_> {
             Some(_) => check.ok(format!("{name} is a full member of partition {partition}")),
         }
     }
-
-    pub(super) fn violations(&self, port: &PortInfo) -> Finding {
-        violations(port, self.discovery.ports_from_verbs)
-    }
 }
 
-fn violations(port: &PortInfo, is_counted: bool) -> Finding {
+pub(super) fn violations(port: &PortInfo, is_counted: bool) -> Finding {
     let check = Check("pkey_violations");
     let name = &port.name;
     let count = match port.pkey_violations {

@@ -36,7 +36,7 @@ impl Host<'_> {
                 LinkLayer::InfiniBand => findings.extend([
                     self.ipoib(port, &choice, chosen),
                     self.partition(port, interface),
-                    self.violations(port),
+                    super::partition::violations(port, self.discovery.ports_from_verbs),
                 ]),
                 LinkLayer::Ethernet => findings.push(roce_version(port, &choice, chosen)),
             }

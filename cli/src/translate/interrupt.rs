@@ -17,21 +17,14 @@ pub(super) struct Interruptible {
 }
 
 impl Interruptible {
-    /// Until [`catch`](Self::catch), the signals end the process as usual.
+    /// Until the caller blocks the [`stop_signals`], they end the process as usual.
     pub(super) fn new(file: File) -> io::Result<Interruptible> {
-        Ok(Interruptible {
-            file,
-            signals: SignalFd::new(&stop_signals())?,
-            interrupted: Cell::new(false),
-        })
-    }
-
-    pub(super) fn catch(&self) -> io::Result<()> {
-        Ok(stop_signals().thread_block()?)
+        let signals = SignalFd::new(&stop_signals())?;
+        Ok(Interruptible { file, signals, interrupted: Cell::new(false) })
     }
 }
 
-fn stop_signals() -> SigSet {
+pub(super) fn stop_signals() -> SigSet {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM])
 }
 

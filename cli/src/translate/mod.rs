@@ -94,7 +94,7 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     let output = create(&arguments.output, &input.file).context(writing.clone())?;
     let mut report = Report::beside(&output)?;
     let mut writer = Writer::new(output, to.usual_link_layer()).context(writing.clone())?;
-    input.catch()?;
+    interrupt::stop_signals().thread_block()?;
 
     let mut summary = Summary::default();
     let mut bytes = Vec::new();

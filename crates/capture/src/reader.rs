@@ -134,12 +134,9 @@ impl Input<'_> {
     fn read_up_to(&mut self, length: usize) -> Result<(), ReadError> {
         let missing = length.saturating_sub(self.record.len());
         let result = (&mut self.stream).take(missing as u64).read_to_end(&mut self.record);
-        result.map(drop).map_err(|error| {
-            if error.kind() == io::ErrorKind::UnexpectedEof {
-                self.cut_off()
-            } else {
-                self.broken(error)
-            }
+        result.map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => self.cut_off(),
+            _ => self.broken(error),
         })
     }
 

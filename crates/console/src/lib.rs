@@ -30,7 +30,7 @@ use command::Name;
 pub use command::{Command, parse};
 pub use job::Job;
 use rates::Rates;
-use report::{Message, Snapshot};
+use report::{Features, Message, Snapshot};
 
 /// The JSON answers that a client can read back. A key that is added needs `#[serde(default)]`,
 /// since the client may be newer than the bridge.
@@ -235,7 +235,9 @@ impl Console {
                 changed(self.change_feature(parameters, name == Name::Enable, control)?)
             }
             Name::Extra(name) => changed(extras.execute(name, parameters)?),
-            Name::Enable | Name::Disable => Job::show(report::features(&self.settings)),
+            Name::Enable | Name::Disable => {
+                Job::show(Features { features: self.settings.features() })
+            }
             Name::Help => Job::show(report::help(self.settings.config.role, extras.commands())),
             Name::Interfaces if !parameters.is_empty() => {
                 Job::show(snapshot().interface(parameters, &control.inventory()?)?)

@@ -63,17 +63,12 @@ impl Page {
         help: &str,
         series: impl IntoIterator<Item = (Labels, T)>,
     ) {
-        self.family(
-            &format!("{name}_total"),
-            help,
-            MetricType::COUNTER,
-            series,
-            |metric, value| {
-                let mut counter = proto::Counter::default();
-                counter.set_value(value.number());
-                metric.set_counter(counter);
-            },
-        );
+        let name = format!("{name}_total");
+        self.family(&name, help, MetricType::COUNTER, series, |metric, value| {
+            let mut counter = proto::Counter::default();
+            counter.set_value(value.number());
+            metric.set_counter(counter);
+        });
     }
 
     pub(crate) fn gauge<T: Value>(

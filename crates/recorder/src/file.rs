@@ -1,7 +1,8 @@
 //! The file: its name, its lock, writing to it, and the earlier runs that are kept beside it.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -105,11 +106,7 @@ fn freeing_space<T>(
 ) -> Result<T, Error> {
     loop {
         let error = match attempt() {
-            Err(Error::Io(error))
-                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
-            {
-                error
-            }
+            Err(Error::Io(error)) if matches!(error.kind(), StorageFull | QuotaExceeded) => error,
             outcome => return outcome,
         };
         let mut oldest_first = runs(path).into_iter().skip(1).rev();

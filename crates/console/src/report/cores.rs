@@ -5,13 +5,13 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use ib2roce_core::meter::{Headroom, QUANTILES, Reading, Stall};
+use ib2roce_core::meter::{QUANTILES, Reading, Stall};
 use ib2roce_host::{Breakdown, Suspects};
 use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
 
 use super::channels::Channel;
-use super::{SideName, Snapshot, brief};
+use super::{SideName, Snapshot, brief, or};
 
 /// The answer to `cores`.
 #[derive(Serialize, Deserialize)]
@@ -102,10 +102,6 @@ pub struct LaneHeadroom {
 
 fn time(nanos: u64) -> String {
     brief(Duration::from_nanos(nanos))
-}
-
-fn or(value: Option<impl ToString>, missing: &str) -> String {
-    value.map_or_else(|| missing.to_owned(), |value| value.to_string())
 }
 
 fn ratio(headroom: Option<f64>) -> String {
@@ -260,10 +256,7 @@ impl Snapshot {
             .and_then(|it| it.drained_after);
         let mut lanes = Vec::new();
         for lane in (worker..config.lanes).step_by(config.workers) {
-            lanes.extend(
-                self.ports()
-                    .map(|(side, _)| self.lane(lane, side, stats.headroom(lane, side), drain)),
-            );
+            lanes.extend(self.ports().map(|(side, _)| self.lane(lane, side, drain)));
         }
         let line = |stall: &Stall| StallLine {
             at: self.wall.utc(stall.at),
@@ -287,13 +280,8 @@ impl Snapshot {
         }
     }
 
-    fn lane(
-        &self,
-        lane: usize,
-        side: Side,
-        headroom: Headroom,
-        drain: Option<Duration>,
-    ) -> LaneHeadroom {
+    fn lane(&self, lane: usize, side: Side, drain: Option<Duration>) -> LaneHeadroom {
+        let headroom = self.stats.headroom(lane, side);
         LaneHeadroom {
             lane,
             side: SideName(side),

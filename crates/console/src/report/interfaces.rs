@@ -9,7 +9,7 @@ use ib2roce_core::verbs::{GidEntry, GidKind, Inventory};
 use serde::Serialize;
 
 use super::channels::packet_counters;
-use super::{Keyed, SideName, Snapshot, side_name};
+use super::{Keyed, SideName, Snapshot, or, side_name};
 
 #[derive(Serialize)]
 pub(crate) struct Interfaces {
@@ -59,24 +59,17 @@ struct GidLine {
     ifindex: u32,
 }
 
-fn shown(value: &Option<impl ToString>) -> String {
-    value.as_ref().map_or("none".to_owned(), ToString::to_string)
-}
-
 impl fmt::Display for Detail {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Detail { side, device, port, mtu, ifindex, hardware_address, gids, .. } = self;
         let mac: Vec<_> = hardware_address.iter().map(|byte| format!("{byte:02x}")).collect();
         writeln!(f, "Interface {side}\nRDMA device={device} Port={port} MTU={mtu}")?;
-        write!(
-            f,
-            "NET device={} IFindex={ifindex} IP={} ",
-            shown(&self.netdev),
-            shown(&self.address)
-        )?;
-        writeln!(f, "Netmask={} MacLen={} MAC={}", shown(&self.netmask), mac.len(), mac.join("-"))?;
-        let gid = shown(&self.gid);
-        let index = shown(&self.gid_index);
+        let netdev = self.netdev.as_deref().unwrap_or("none");
+        write!(f, "NET device={netdev} IFindex={ifindex} IP={} ", or(self.address, "none"))?;
+        let netmask = or(self.netmask, "none");
+        writeln!(f, "Netmask={netmask} MacLen={} MAC={}", mac.len(), mac.join("-"))?;
+        let gid = self.gid.as_deref().unwrap_or("none");
+        let index = or(self.gid_index, "none");
         writeln!(f, "GID {gid} GIDIndex={index} GIDtablesize={}", gids.len())?;
         for GidLine { gid, index, kind, ifindex } in gids {
             writeln!(

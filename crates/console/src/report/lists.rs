@@ -4,7 +4,7 @@ use std::fmt;
 
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Lookup, Role, Time};
-use ib2roce_settings::{FeatureValue, Settings};
+use ib2roce_settings::FeatureValue;
 use serde::Serialize;
 
 use super::{Keyed, SideName, Snapshot, age};
@@ -41,11 +41,7 @@ impl fmt::Display for Help {
 
 #[derive(Serialize)]
 pub(crate) struct Features {
-    features: Vec<FeatureValue>,
-}
-
-pub(crate) fn features(settings: &Settings) -> Features {
-    Features { features: settings.features() }
+    pub(crate) features: Vec<FeatureValue>,
 }
 
 impl fmt::Display for Features {

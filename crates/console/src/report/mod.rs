@@ -19,7 +19,7 @@ use ib2roce_core::Side;
 use ib2roce_core::stats::Outcomes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub(crate) use lists::{features, help};
+pub(crate) use lists::{Features, help};
 pub(crate) use snapshot::Snapshot;
 
 /// As the C tool spells it.
@@ -109,6 +109,11 @@ impl fmt::Display for Message {
 /// Such as `1.5ms`: in ASCII, and without the space that would split a `key=value`.
 fn brief(span: Duration) -> String {
     ib2roce_settings::units::span(span).replace(' ', "").replace('µ', "u")
+}
+
+/// The text of `value`, or else `missing`.
+fn or(value: Option<impl ToString>, missing: &str) -> String {
+    value.map_or_else(|| missing.to_owned(), |value| value.to_string())
 }
 
 fn age(seconds: f64) -> String {

@@ -160,7 +160,7 @@ pub(super) fn millisecond(sample: &Sample) -> Span {
     Span::new(sample.at, sample.at + crate::entry::MILLISECOND)
 }
 
-/// The sum of those of `tallies` that meet `span`.
+/// The sum of those of `increases` that meet `span`.
 pub(super) fn total(increases: &Spans<u64>, span: Span) -> u64 {
     increases.meeting(span).fold(0, |sum, (_, count)| sum.saturating_add(*count))
 }

@@ -8,7 +8,6 @@ use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{
     AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, getsockopt, listen, socket, sockopt,
@@ -125,15 +124,11 @@ impl Listener {
 /// Asks with the wrong type of socket, which tells as much as a connection and makes none. One
 /// that came and went would start a socket-activated service, or upset a C daemon.
 fn is_live(path: &Path) -> io::Result<bool> {
-    match UnixDatagram::unbound()?.connect(path) {
-        Ok(()) => Ok(true),
-        Err(error) if error.raw_os_error() == Some(Errno::EPROTOTYPE as i32) => Ok(true),
-        Err(error)
-            if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound) =>
-        {
-            Ok(false)
-        }
-        Err(error) => Err(error),
+    let Err(error) = UnixDatagram::unbound()?.connect(path) else { return Ok(true) };
+    match error.raw_os_error() {
+        Some(libc::EPROTOTYPE) => Ok(true),
+        Some(libc::ECONNREFUSED | libc::ENOENT) => Ok(false),
+        _ => Err(error),
     }
 }
 
