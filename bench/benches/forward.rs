@@ -23,9 +23,20 @@ struct Case {
     streams: usize,
     ring: u32,
     threads: usize,
+    /// The most packets that a poll finds, and that a turn takes.
+    burst: usize,
+    budget: usize,
 }
 
-const CACHED: Case = Case { size: 1024, groups: 1, streams: 1, ring: 1024, threads: 1 };
+const CACHED: Case = Case {
+    size: 1024,
+    groups: 1,
+    streams: 1,
+    ring: 1024,
+    threads: 1,
+    burst: usize::MAX,
+    budget: 256,
+};
 const DEEP: Case = Case { ring: 32_768, ..CACHED };
 
 const CASES: [Case; 9] = [
@@ -54,7 +65,7 @@ fn main() {
         "| Bytes | Groups | Streams | Ring | Threads | Moving buffers | The core | Difference |"
     );
     println!("|---|---|---|---|---|---|---|---|");
-    for case @ Case { size, groups, streams, ring, threads } in CASES {
+    for case @ Case { size, groups, streams, ring, threads, .. } in CASES {
         // In turns, so that all see the same noise.
         let alone = Case { threads: 1, ..case };
         let round = |_| {
@@ -76,6 +87,11 @@ fn main() {
             println!("\n{threads} threads forward {gain:.2} times what one does.");
         }
     }
+    // A budget of 2 ends a turn after two packets, and so leaves little of the extra polls.
+    let [shared, alone] = [256, 2].map(|budget| {
+        median((0..ROUNDS).map(|_| Case { burst: 1, budget, ..CACHED }.core(PACKETS)))
+    });
+    println!("\nOne at a time: {shared:.1} ns a packet, and {alone:.1} with a budget of 2.");
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -96,6 +112,7 @@ impl Case {
         let mut config = Config::default();
         config.groups = groups(self.groups * self.threads as u16);
         (config.lanes, config.workers) = (self.threads, self.threads);
+        config.budget = self.budget;
         config.buffers = Some(2 * self.ring * self.threads as u32);
         (config.poll, config.timeline, config.pgm.track) = (PollMode::Busy, true, self.streams > 0);
         config
@@ -104,7 +121,9 @@ impl Case {
     /// The time of the slowest thread. Its clock is a count, so that instructions can be compared.
     fn core(self, packets: u64) -> f64 {
         let config = self.config();
-        let (backend, flowing) = Null::dealt(&config.groups, self.threads, self.streams, self.size);
+        let (mut backend, flowing) =
+            Null::dealt(&config.groups, self.threads, self.streams, self.size);
+        backend.burst = self.burst;
         let mut bridge = backend.bridge(&config);
         let (stats, start) = (&bridge.control.stats().clone(), &Barrier::new(self.threads));
         flowing.store(true, Relaxed);

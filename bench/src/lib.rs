@@ -26,6 +26,8 @@ pub fn groups(count: u16) -> Vec<Group> {
 
 /// The backend.
 pub struct Null {
+    /// The most packets that one poll finds.
+    pub burst: usize,
     /// By lane, the MGIDs that its slots are addressed to, in turn.
     traffic: VecDeque<Vec<Gid>>,
     /// The PGM streams of each lane, which are at least as many as its groups.
@@ -45,6 +47,7 @@ pub struct NullPool {
 
 /// A queue of the null backend.
 pub struct NullQueue {
+    burst: usize,
     receives: ReceiveLedger,
     sends: SendLedger<()>,
     /// The receives posted, and those polled.
@@ -86,7 +89,14 @@ impl Null {
         let traffic = (0..lanes).map(gids).collect();
         let flowing = Arc::default();
         (
-            Null { traffic, streams, size, flowing: Arc::clone(&flowing), events: VecDeque::new() },
+            Null {
+                traffic,
+                streams,
+                size,
+                flowing: Arc::clone(&flowing),
+                burst: usize::MAX,
+                events: VecDeque::new(),
+            },
             flowing,
         )
     }
@@ -155,7 +165,11 @@ impl Queue for NullQueue {
     #[inline]
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
         let flowing = self.flowing.as_ref().is_some_and(|flag| flag.load(Relaxed));
-        for _ in 0..(self.posted - self.polled).min(if flowing { limit as u64 } else { 0 }) {
+        for _ in 0..(self.posted - self.polled).min(if flowing {
+            limit.min(self.burst) as u64
+        } else {
+            0
+        }) {
             let buffer = self.receives.complete(self.polled)?;
             let sequence = &mut self.sequences[usize::from(self.stream_of[buffer.index()])];
             *sequence = sequence.wrapping_add(1);
@@ -289,6 +303,7 @@ impl Verbs for Null {
                 polled: 0,
                 signaled: None,
                 length,
+                burst: self.burst,
                 flowing,
                 pool: pool.clone(),
                 stream_of: (0..pool.streams as u16)

@@ -10,6 +10,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::Severity;
 use super::context::Context;
 use super::join_errors::{Failure, Retry};
 use super::joins::Joins;
@@ -53,6 +54,7 @@ impl Rotation {
 }
 
 /// One side's queries and their answers, from which it gives the lanes each group's MTU.
+/// On RoCE there is nobody to ask, and every group has the port's.
 #[derive(Debug, Default)]
 pub(super) struct Administrator {
     side: Side,
@@ -174,7 +176,7 @@ impl Administrator {
             self.due.insert(id);
             let busy = matches!(error, VerbsError::Os { errno: Errno::AGAIN, .. });
             if !busy {
-                self.do_without(cx, &error);
+                self.fall_back_to_ib_mtu(cx, &error);
             }
             self.paused_until = cx.now + if busy { ROUND } else { ACCESS_RETRY };
             break;
@@ -182,7 +184,7 @@ impl Administrator {
     }
 
     /// Falls back on `--ib-mtu`, and says so once.
-    fn do_without<V: Verbs>(&mut self, cx: &mut Context<V>, cause: &dyn Display) {
+    fn fall_back_to_ib_mtu<V: Verbs>(&mut self, cx: &mut Context<V>, cause: &dyn Display) {
         if std::mem::replace(&mut self.unavailable, true) {
             return;
         }
@@ -192,11 +194,8 @@ impl Administrator {
              be {} (--ib-mtu), and a membership that it drops goes unnoticed",
             self.assumed_mtu(&cx.config).unwrap_or_default()
         );
-        if cx.config.ib_mtu.is_some() {
-            cx.log.info("administrator", self.side, text);
-        } else {
-            cx.log.warn("administrator", self.side, text);
-        }
+        let severity = if cx.config.ib_mtu.is_some() { Severity::Info } else { Severity::Warning };
+        cx.log.at(severity, "administrator", self.side, text);
     }
 
     /// Takes the answer about a group that was joined with `path`. It is an error if the group has
@@ -209,7 +208,7 @@ impl Administrator {
         record: MemberRecord,
         other_mtu: Option<u16>,
     ) -> Result<(), Failure> {
-        if !self.pending.remove(&id) || !self.is_credible(cx, id, record) {
+        if !self.pending.remove(&id) || !self.record_answer(cx, id, record) {
             return Ok(());
         }
         let silent = record == MemberRecord::NoAnswer;
@@ -261,7 +260,7 @@ impl Administrator {
     }
 
     /// Counts an answer, and returns whether to act on it. See [`UNCONFIRMED_ANSWERS`].
-    fn is_credible<V: Verbs>(
+    fn record_answer<V: Verbs>(
         &mut self,
         cx: &mut Context<V>,
         id: GroupId,
@@ -278,7 +277,7 @@ impl Administrator {
         let count = if failed { &mut self.failures } else { &mut self.denials };
         *count = count.saturating_add(1);
         if *count > UNCONFIRMED_ANSWERS {
-            self.do_without(cx, &"it has confirmed no membership so far");
+            self.fall_back_to_ib_mtu(cx, &"it has confirmed no membership so far");
             return false;
         }
         !failed

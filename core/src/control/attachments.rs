@@ -25,7 +25,7 @@ struct Attachment {
     ah: Ah,
     /// Whether the lane has all that it needs of this group.
     in_service: bool,
-    /// Whether it is in [`Attachments::to_serve`].
+    /// Whether it is in [`Attachments::to_attach`].
     listed: bool,
     retry_at: Option<Time>,
     /// How often in a row the adapter has refused.
@@ -36,7 +36,7 @@ pub(super) struct Attachments<V: Verbs> {
     side: Side,
     groups: PerGroup<Attachment>,
     /// Groups whose lane may now be able to use them.
-    to_serve: VecDeque<GroupId>,
+    to_attach: VecDeque<GroupId>,
     retries: BTreeSet<(Time, GroupId)>,
     /// AHs that no send uses any more.
     to_destroy: Vec<(GroupId, V::Address)>,
@@ -50,7 +50,7 @@ impl<V: Verbs> Attachments<V> {
         Attachments {
             side,
             groups: PerGroup::default(),
-            to_serve: VecDeque::new(),
+            to_attach: VecDeque::new(),
             retries: BTreeSet::new(),
             to_destroy: Vec::new(),
             in_service: 0,
@@ -86,7 +86,7 @@ impl<V: Verbs> Attachments<V> {
     /// Has the next step see whether the lane can use `group`.
     pub(super) fn revisit(&mut self, group: GroupId) {
         if !std::mem::replace(&mut self.groups.entry(group).listed, true) {
-            self.to_serve.push_back(group);
+            self.to_attach.push_back(group);
         }
     }
 
@@ -97,9 +97,9 @@ impl<V: Verbs> Attachments<V> {
         self.to_destroy.push((group, address));
     }
 
-    /// Notes that the QP of `group` is out of service, and will return the AH as it is destroyed.
+    /// Notes that the AH of `group` is on its way back, by itself or inside its QP.
     /// Returns whether the group is to be detached.
-    pub(super) fn lose_qp(&mut self, group: GroupId) -> bool {
+    pub(super) fn take_out_of_service(&mut self, group: GroupId) -> bool {
         self.set_in_service(group, false);
         let it = self.groups.entry(group);
         if it.ah == Ah::Lent {
@@ -115,11 +115,11 @@ impl<V: Verbs> Attachments<V> {
         }
         self.groups.entry(group).failures = 0;
         self.set_retry(group, None);
-        self.lose_qp(group)
+        self.take_out_of_service(group)
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
-        let waiting = !self.to_serve.is_empty() || !self.to_destroy.is_empty();
+        let waiting = !self.to_attach.is_empty() || !self.to_destroy.is_empty();
         if waiting { Some(AT_ONCE) } else { self.retries.first().map(|&(at, _)| at) }
     }
 
@@ -144,13 +144,13 @@ impl<V: Verbs> Attachments<V> {
     ) {
         for _ in budget.slice() {
             let retry = self.retries.first().filter(|it| it.0 <= cx.now).map(|it| it.1);
-            let Some(id) = self.to_serve.pop_front().or(retry) else { break };
+            let Some(id) = self.to_attach.pop_front().or(retry) else { break };
             self.groups.entry(id).listed = false;
             self.set_retry(id, None);
             let Some((path, qp)) = joins.path(id).zip(queues.live(cx.groups[id].lane)) else {
                 continue;
             };
-            if let Err(error) = self.serve(cx, id, link_layer, path, qp) {
+            if let Err(error) = self.attach_and_create_ah(cx, id, link_layer, path, qp) {
                 let wait = cx.backoff.after(&mut self.groups.entry(id).failures);
                 self.set_retry(id, Some(cx.now + wait));
                 let group = cx.groups[id].group;
@@ -162,7 +162,7 @@ impl<V: Verbs> Attachments<V> {
         }
     }
 
-    fn serve(
+    fn attach_and_create_ah(
         &mut self,
         cx: &mut Context<V>,
         id: GroupId,

@@ -51,7 +51,8 @@ impl<V: Verbs> Control<V> {
         Ok(changes)
     }
 
-    /// Has the lanes forget their peaks. Counters never fall, so whoever shows them keeps a baseline.
+    /// Has the lanes forget their peaks, and begins a new epoch for [`Counts::since`](crate::pgm::Counts::since).
+    /// Counters never fall, so whoever shows them keeps a baseline.
     pub fn zap(&mut self, now: Time) {
         self.cx.history.forget_stalls(now);
         self.cx.stats.lanes.iter().for_each(|lane| lane.streams.begin_epoch());

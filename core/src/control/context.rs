@@ -15,8 +15,9 @@ use crate::{Config, Time};
 /// The deadline of work that is waiting.
 pub(super) const AT_ONCE: Time = Time::ZERO;
 
-/// What one list of work gets of a step. Few lists are busy at once, so a step takes about 10 ms.
+/// What one list of work gets of a step. Once the step has lasted `STEP`, it gets one item.
 const SLICE: Duration = Duration::from_millis(2);
+const STEP: Duration = Duration::from_millis(8);
 const ITEMS_PER_SLICE: usize = 256;
 
 pub(super) struct Context<V: Verbs> {
@@ -35,13 +36,16 @@ pub(super) struct Context<V: Verbs> {
 /// Bounds a step by the clock, because a call can take any time: on mlx5, an attach or a detach
 /// waits for two firmware commands.
 #[derive(Clone, Copy)]
-pub(super) struct Budget<'a>(pub(super) &'a dyn Fn() -> Time);
+pub(super) struct Budget<'a> {
+    pub(super) clock: &'a dyn Fn() -> Time,
+    pub(super) step_began: Time,
+}
 
 impl Budget<'_> {
     /// Yields once for each item that a list may take up, and at least once.
     pub(super) fn slice(self) -> impl Iterator {
-        let ends = self.0() + SLICE;
-        (0..ITEMS_PER_SLICE).take_while(move |&done| done == 0 || self.0() < ends)
+        let ends = ((self.clock)() + SLICE).min(self.step_began + STEP);
+        (0..ITEMS_PER_SLICE).take_while(move |&done| done == 0 || (self.clock)() < ends)
     }
 }
 

@@ -20,7 +20,7 @@ enum Stage {
     /// Its lane has yet to confirm that it knows the group.
     Arriving,
     Present,
-    /// It is forwarded until its turn to be left has come, and routed until all such are left.
+    /// Removed from the settings. It stays in the routes until its batch has been left.
     Dismissed,
     /// Its lane has yet to let go of it.
     Leaving,
@@ -53,7 +53,7 @@ pub(super) struct Groups {
     /// keeps their packets in order.
     wanted: Vec<Group>,
     /// Whether `wanted` or `vacant` has grown since they were last matched.
-    may_admit: bool,
+    may_assign: bool,
     arriving: Vec<GroupId>,
     /// The dismissed, before and after their memberships have been ended.
     to_leave: Vec<GroupId>,
@@ -71,7 +71,7 @@ impl Index<GroupId> for Groups {
 }
 
 /// The lane for `group`, given how many groups each has. It is counted there.
-pub(super) fn deal(group: &Group, loads: &mut [usize]) -> usize {
+pub(super) fn assign_lane(group: &Group, loads: &mut [usize]) -> usize {
     let lightest = || (0..loads.len()).min_by_key(|&lane| loads[lane]).unwrap_or(0);
     let lane = group.lane.map_or_else(lightest, usize::from);
     loads[lane] += 1;
@@ -84,7 +84,7 @@ impl Groups {
         let mut all = Groups::default();
         let mut loads = vec![0; config.lanes];
         for (id, group) in (0..).map(GroupId).zip(&config.groups) {
-            all.occupy(id, *group, deal(group, &mut loads), Stage::Present, stats);
+            all.occupy(id, *group, assign_lane(group, &mut loads), Stage::Present, stats);
         }
         all
     }
@@ -160,14 +160,14 @@ impl Groups {
         self.arriving.retain(|id| self.slots[id.index()].stage == Stage::Arriving);
         self.wanted =
             groups.iter().filter(|it| missing.contains_key(&it.address())).copied().collect();
-        self.may_admit = true;
+        self.may_assign = true;
     }
 
     pub(super) fn has_any_to_leave(&self) -> bool {
         !self.to_leave.is_empty()
     }
 
-    /// A group whose memberships the caller is to end. librdmacm finds the latest join first.
+    /// A group whose memberships the caller is to end, the newest first as on a closing port.
     pub(super) fn next_to_leave(&mut self) -> Option<GroupId> {
         let id = self.to_leave.pop()?;
         self.left.push(id);
@@ -182,8 +182,8 @@ impl Groups {
         lanes: &mut Lanes<Q>,
         ah_returned: impl Fn(GroupId) -> bool,
     ) -> Vec<GroupId> {
-        // All at once, because new routes cost as much as the lane has groups.
-        if self.to_leave.is_empty() {
+        // In few batches, because new routes cost as much as the lane has groups.
+        if self.to_leave.is_empty() || self.left.len() > self.slots.len() / 16 {
             for id in self.left.drain(..) {
                 let slot = &mut self.slots[id.index()];
                 slot.stage = Stage::Leaving;
@@ -193,19 +193,19 @@ impl Groups {
         }
         self.leaving.retain(|&id| {
             let slot = &mut self.slots[id.index()];
-            if lanes[slot.lane].has_routes() && ah_returned(id) {
+            if lanes[slot.lane].routes_confirmed() && ah_returned(id) {
                 slot.stage = Stage::Vacant;
                 self.by_address.remove(&slot.group.address());
                 self.vacant.insert(id);
-                self.may_admit = true;
+                self.may_assign = true;
             }
             slot.stage == Stage::Leaving
         });
-        let is_known = |id: &mut GroupId| lanes[self.slots[id.index()].lane].has_routes();
+        let is_known = |id: &mut GroupId| lanes[self.slots[id.index()].lane].routes_confirmed();
         let arrived: Vec<_> = self.arriving.extract_if(.., is_known).collect();
         arrived.iter().for_each(|id| self.slots[id.index()].stage = Stage::Present);
-        if std::mem::take(&mut self.may_admit) {
-            self.admit(config, stats, lanes);
+        if std::mem::take(&mut self.may_assign) {
+            self.assign_ids(config, stats, lanes);
         }
         for (lane, link) in lanes.iter_mut().enumerate() {
             link.update_routes(|| self.routes(lane));
@@ -213,7 +213,7 @@ impl Groups {
         arrived
     }
 
-    fn admit<Q: Queue>(&mut self, config: &Config, stats: &Stats, lanes: &mut Lanes<Q>) {
+    fn assign_ids<Q: Queue>(&mut self, config: &Config, stats: &Stats, lanes: &mut Lanes<Q>) {
         let mut loads = vec![0; config.lanes];
         self.iter().for_each(|(_, slot)| loads[slot.lane] += 1);
         for group in std::mem::take(&mut self.wanted) {
@@ -221,7 +221,7 @@ impl Groups {
             if self.find(group.address()).is_none()
                 && let Some(id) = self.vacant.pop_first().or(unused.map(|it| GroupId(it as u16)))
             {
-                let lane = deal(&group, &mut loads);
+                let lane = assign_lane(&group, &mut loads);
                 self.occupy(id, group, lane, Stage::Arriving, stats);
                 self.arriving.push(id);
                 lanes[lane].outdate_routes(false);

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::HealthIssue;
 use super::context::Context;
-use super::select::Binding;
 use crate::telemetry::stats::Stats;
 use crate::verbs::Verbs;
 use crate::{PollMode, Side, Time};
@@ -54,8 +53,8 @@ impl WorkerHealth {
         silences.max_by_key(|&(_, silence)| silence)
     }
 
-    /// Gives the first to ask an earlier look to go by. An idle worker that sleeps is left to it,
-    /// and one that has had packets is woken once, to hand in its last millisecond.
+    /// Samples the turn counters, so that a health query has a baseline. A worker that sleeps is
+    /// woken only if it has had packets, to report its last millisecond.
     pub(super) fn audit<V: Verbs>(&mut self, cx: &mut Context<V>) {
         let directions = || cx.stats.lanes.iter().flat_map(|lane| &lane.directions.0);
         let received = directions().map(|it| it.received()).sum();
@@ -85,7 +84,6 @@ pub(super) struct EgressHealth {
     forwarded: Vec<Progress>,
     /// What the log last said.
     blocked: bool,
-    interface_down: bool,
 }
 
 impl EgressHealth {
@@ -104,8 +102,8 @@ impl EgressHealth {
         spans.max().filter(|&span| span >= BLOCKED_AFTER)
     }
 
-    /// Logs the start and the end of a blocked egress, and of an interface that is down.
-    pub(super) fn audit<V: Verbs>(&mut self, cx: &mut Context<V>, side: Side, binding: &Binding) {
+    /// Logs the start and the end of a blocked egress.
+    pub(super) fn audit<V: Verbs>(&mut self, cx: &mut Context<V>, side: Side) {
         let blocked = self.blocked_for(&cx.stats, side, cx.now);
         if std::mem::replace(&mut self.blocked, blocked.is_some()) != blocked.is_some() {
             if let Some(span) = blocked {
@@ -114,17 +112,6 @@ impl EgressHealth {
                 cx.log.warn("egress", side, text);
             } else {
                 cx.log.info("egress", side, "sends no longer wait".to_owned());
-            }
-        }
-        let Binding { interface, interface_down: down, .. } = binding;
-        if std::mem::replace(&mut self.interface_down, *down) != *down {
-            if *down {
-                let text = format!(
-                    "{interface} is down, so no group can join or rejoin: ip link set {interface} up"
-                );
-                cx.log.warn("interface", side, text);
-            } else {
-                cx.log.info("interface", side, format!("{interface} is up"));
             }
         }
     }

@@ -85,7 +85,7 @@ impl Joins {
     }
 
     /// Starts every back-off again, since whatever refused the joins may have changed.
-    pub(super) fn hurry(&mut self, now: Time, backoff: &mut Backoff) {
+    pub(super) fn reset_backoffs(&mut self, now: Time, backoff: &mut Backoff) {
         self.quick_until = now + QUICK_RETRIES;
         let later = self.waiting.range((now, GroupId(u16::MAX))..);
         for (at, group) in later.copied().collect::<Vec<_>>() {

@@ -57,11 +57,11 @@ impl<Q: Queue> LaneLink<Q> {
     }
 
     /// Whether a command that is sent now finds the current rules in force.
-    pub(super) fn has_rules(&self) -> bool {
+    pub(super) fn rules_sent(&self) -> bool {
         !self.rules.outdated
     }
 
-    pub(super) fn has_routes(&self) -> bool {
+    pub(super) fn routes_confirmed(&self) -> bool {
         !self.routes.outdated && !self.routes.in_transit
     }
 
@@ -73,7 +73,7 @@ impl<Q: Queue> LaneLink<Q> {
     pub(super) fn update_routes(&mut self, routes: impl FnOnce() -> Routes) {
         if self.routes.take_due() {
             let shrank = std::mem::take(&mut self.routes_shrank);
-            self.send(Command::Routes(Box::new(routes()), shrank));
+            self.send(Command::Routes { routes: Box::new(routes()), shrank });
         }
     }
 

@@ -11,8 +11,8 @@
 //!
 //! Each part compares what it has with what it should have, so the order in which faults are
 //! reported does not matter. It does a bounded share of its work when it is told to advance, and
-//! its `deadline` says when it has more. No part calls another: `side` connects those of one side,
-//! `step` connects the sides, and all use the services of one `context`.
+//! its `deadline` says when it has more. A part gets the others that it needs as arguments:
+//! `side` connects those of one side, `step` connects the sides, and all use one `context`.
 
 mod administrator;
 mod attachments;

@@ -84,6 +84,11 @@ impl Log {
         self.limit(topic, Notice { severity: Severity::Warning, side: side.into(), text });
     }
 
+    pub(super) fn at(&mut self, severity: Severity, topic: &'static str, side: Side, text: String) {
+        let notice = Notice { severity, side: Some(side), text };
+        if severity == Severity::Debug { self.push(notice) } else { self.limit(topic, notice) }
+    }
+
     fn limit(&mut self, topic: &'static str, notice: Notice) {
         let fresh = Window { ends: self.now + WINDOW, lines: 0, held: None, outdated: false };
         let window = self.windows.entry((topic, notice.side)).or_insert(fresh);

@@ -1,11 +1,11 @@
 //! What a bridge would do, worked out without starting one.
 
-use super::groups::deal;
+use super::groups::assign_lane;
 use super::{ChoiceError, select};
 use crate::forward::Verdict;
-use crate::pgm::Streams;
-use crate::stats::{Dropped, Forwarded, LaneStats};
-use crate::timeline::TimelineEvent;
+use crate::protocol::pgm::Streams;
+use crate::telemetry::stats::{Dropped, Forwarded, LaneStats};
+use crate::telemetry::timeline::TimelineEvent;
 use crate::verbs::{
     Buffer, GroupId, Inventory, Limits, Outgoing, PortInfo, PortName, QueueSpec, Received, Sent,
     VerbsError,
@@ -73,7 +73,7 @@ impl Plan {
         let shared = config.max_groups * of_room + config.groups.len() * GROUP_BYTES;
         let table_bytes = of_all_lanes(&tables) + shared as u64;
         let mut loads = vec![0; config.lanes];
-        let lanes = config.groups.iter().map(|group| deal(group, &mut loads)).collect();
+        let lanes = config.groups.iter().map(|group| assign_lane(group, &mut loads)).collect();
         Ok(Plan {
             ring,
             locked_bytes: (LockedMemory { buffers, sides }.bytes() + spare_entries)

@@ -48,7 +48,7 @@ pub(super) enum OpenError {
 
 /// How an open port compares with what the host has now.
 pub(super) enum Check {
-    Usable,
+    Unchanged,
     /// Its MTU or its subnets have changed.
     NewFilters,
     /// It must be closed, for this reason.
@@ -96,6 +96,10 @@ impl Port {
 
     pub(super) fn binding(&self) -> Option<&Binding> {
         if let State::Open { binding, .. } = &self.state { Some(binding) } else { None }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed(_))
     }
 
     pub(super) fn is_closing(&self) -> bool {
@@ -201,6 +205,9 @@ impl Port {
         let buffers = self.ring.buffers();
         let text = format!("using {name} ({link_layer}), {binding}, {buffers} buffers a lane");
         cx.log.info("port", side, text);
+        if binding.interface_down {
+            log_interface_state(cx, side, &binding);
+        }
         self.logged_cause.clear();
         self.set_open(binding, index);
         self.partition = Partition::default();
@@ -210,14 +217,14 @@ impl Port {
 
     pub(super) fn check<V: Verbs>(&mut self, cx: &mut Context<V>, inventory: &Inventory) -> Check {
         let went_down = std::mem::take(&mut self.went_down);
-        let State::Open { binding, partition } = &self.state else { return Check::Usable };
+        let State::Open { binding, partition } = &self.state else { return Check::Unchanged };
         let current = match self.bind(inventory, None) {
             Ok(current) => current,
             Err(error) => return Check::Unusable(error.to_string()),
         };
         let Binding { interface, port, .. } = &current;
         // A VLAN can be down on a port that is active.
-        Check::Unusable(if current.interface_down && self.info.link_layer == LinkLayer::Ethernet {
+        let cause = if current.interface_down && self.info.link_layer == LinkLayer::Ethernet {
             OpenError::InterfaceDown(current.interface).to_string()
         } else if went_down && *interface != binding.interface {
             format!("its interface went down, and is now called {interface}")
@@ -229,7 +236,8 @@ impl Port {
             "its partition has moved in the P_Key table, or left it".to_owned()
         } else {
             return self.update(cx, inventory, current);
-        })
+        };
+        Check::Unusable(cause)
     }
 
     /// Takes over what has changed about a port that stays open.
@@ -239,10 +247,13 @@ impl Port {
         inventory: &Inventory,
         current: Binding,
     ) -> Check {
-        let State::Open { binding, partition } = &self.state else { return Check::Usable };
+        let State::Open { binding, partition } = &self.state else { return Check::Unchanged };
         if binding.interface != current.interface {
             let text = format!("{} is now called {}", binding.interface, current.interface);
             cx.log.info("port", self.side, text);
+        }
+        if binding.interface_down != current.interface_down {
+            log_interface_state(cx, self.side, &current);
         }
         let new_filters = current.mtu != binding.mtu || current.subnets != binding.subnets;
         if new_filters {
@@ -253,6 +264,16 @@ impl Port {
         }
         self.failures = 0;
         self.set_open(current, *partition);
-        if new_filters { Check::NewFilters } else { Check::Usable }
+        if new_filters { Check::NewFilters } else { Check::Unchanged }
+    }
+}
+
+fn log_interface_state<V: Verbs>(cx: &mut Context<V>, side: Side, binding: &Binding) {
+    let name = &binding.interface;
+    if binding.interface_down {
+        let text = format!("{name} is down, so no group can join or rejoin: ip link set {name} up");
+        cx.log.warn("interface", side, text);
+    } else {
+        cx.log.info("interface", side, format!("{name} is up"));
     }
 }

@@ -97,10 +97,11 @@ impl<V: Verbs> Queues<V> {
         down.map(|lane| self.slots[lane].failures).max().unwrap_or(0)
     }
 
-    /// When the QP of `lane` is to be created. Its echoes are known only under its port's rules.
+    /// When the QP of `lane` is to be created: not before the lane has the port's GID, which the
+    /// echo filter needs.
     fn create_at(&self, cx: &Context<V>, lane: usize) -> Option<Time> {
         let State::Absent(at) = self.slots[lane].state else { return None };
-        cx.lanes[lane].has_rules().then_some(at)
+        cx.lanes[lane].rules_sent().then_some(at)
     }
 
     fn destroy_at(&self, lane: usize) -> Option<Time> {
@@ -156,11 +157,7 @@ impl<V: Verbs> Queues<V> {
                     spec.features = spec.features.without(feature);
                     let (severity, outcome) = fallback(feature);
                     let text = format!("{port} does not support {feature}: {outcome}");
-                    match severity {
-                        Severity::Debug => cx.log.debug(*side, text),
-                        Severity::Info => cx.log.info("feature", *side, text),
-                        Severity::Warning => cx.log.warn("feature", *side, text),
-                    }
+                    cx.log.at(severity, "feature", *side, text);
                 }
                 result => break result?,
             }

@@ -21,7 +21,7 @@ pub struct Changes {
 }
 
 /// Gives a listener or a sender its one side, and its groups the flow that it needs there.
-pub(super) fn confine(config: &mut Config, side: Side) {
+pub(super) fn restrict_to_side(config: &mut Config, side: Side) {
     config.ports[side.other()] = None;
     for group in &mut config.groups {
         group.flow = match (config.role, group.flow) {
@@ -37,7 +37,10 @@ pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), Con
     new.validate()?;
     let mut new = Config { role: old.role, ..new.clone() };
     if old.role != Role::Bridge {
-        confine(&mut new, if old.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce });
+        restrict_to_side(
+            &mut new,
+            if old.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce },
+        );
     }
     let mut changes = Changes::of_groups(&old.groups, &new.groups);
     macro_rules! take {

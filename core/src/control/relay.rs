@@ -128,7 +128,7 @@ impl Unicast {
         }
         let id = endpoint.lookup_id();
         if let Err(error) = cx.verbs.resolve(self.side, id, endpoint.address) {
-            self.give_up(cx, id, &error, false);
+            self.fail_lookup(cx, id, &error, false);
         }
     }
 
@@ -157,11 +157,11 @@ impl Unicast {
         errno: Errno,
     ) {
         cx.verbs.forget(self.side, id);
-        self.give_up(cx, id, &errno, errno == Errno::REFUSED);
+        self.fail_lookup(cx, id, &errno, errno == Errno::REFUSED);
     }
 
     /// `refused`: the host itself said that nobody listens, which voids an earlier answer.
-    fn give_up<V: Verbs>(
+    fn fail_lookup<V: Verbs>(
         &mut self,
         cx: &mut Context<V>,
         id: EndpointId,
@@ -186,8 +186,9 @@ impl Unicast {
         cx.log.warn("endpoint", side, text);
     }
 
-    pub(super) fn deadline(&self) -> Option<Time> {
-        self.endpoints().map(Endpoint::deadline).chain(self.due).min()
+    pub(super) fn deadline(&self, role: Role) -> Option<Time> {
+        let relay = (role == Role::Bridge && !self.unread.is_empty()).then_some(AT_ONCE);
+        self.endpoints().map(Endpoint::deadline).chain(self.due).chain(relay).min()
     }
 
     /// Opens or closes the QP, reads it and ends what has expired. An open `port` has an address.
@@ -209,7 +210,7 @@ impl Unicast {
             let text = format!("NAKs are not served on port {}: {error}", pgm.nak_port);
             cx.log.warn("unicast", self.side, text);
         }
-        self.expire_endpoints(cx);
+        self.expire_endpoints(cx, budget);
     }
 
     /// SPMs name the port only while it listens: else receivers keep the path that they had.
@@ -260,15 +261,15 @@ impl Unicast {
         Ok(())
     }
 
-    fn expire_endpoints<V: Verbs>(&mut self, cx: &mut Context<V>) {
-        for at in 0..self.endpoints.len() {
-            let slot = &mut self.endpoints[at];
-            let Some(due) = slot.as_ref().filter(|it| it.deadline() <= cx.now) else { continue };
-            if due.asked_at.is_some() {
-                let id = due.lookup_id();
-                self.lookup_failed(cx, id, Errno::TIMED_OUT);
-            } else if let Some(expired) = slot.take() {
+    fn expire_endpoints<V: Verbs>(&mut self, cx: &mut Context<V>, budget: Budget<'_>) {
+        for _ in budget.slice() {
+            let is_due =
+                |it: &&mut Option<Endpoint>| it.as_ref().is_some_and(|it| it.deadline() <= cx.now);
+            let Some(slot) = self.endpoints.iter_mut().find(is_due) else { break };
+            if let Some(expired) = slot.take_if(|it| it.asked_at.is_none()) {
                 expired.release(&mut cx.verbs, self.side);
+            } else if let Some(id) = slot.as_ref().map(Endpoint::lookup_id) {
+                self.lookup_failed(cx, id, Errno::TIMED_OUT);
             }
         }
     }

@@ -33,7 +33,7 @@ pub(super) struct SideControl<V: Verbs> {
     egress: EgressHealth,
     /// The groups that a closing port has yet to leave.
     to_leave: Vec<GroupId>,
-    /// The port whose refusals the features of the QPs reflect.
+    /// The port for which the QPs' features were negotiated.
     features_of: PortName,
     /// Whether the port stays closed.
     stopping: bool,
@@ -69,7 +69,7 @@ impl<V: Verbs> SideControl<V> {
         other: Option<&Self>,
     ) {
         for _ in budget.slice() {
-            // librdmacm finds the latest join first.
+            // Newest first, as librdmacm searches its list of joins.
             let Some(id) = self.to_leave.pop() else { break };
             self.leave(cx, id);
         }
@@ -107,7 +107,7 @@ impl<V: Verbs> SideControl<V> {
         [
             (self.to_leave.last().map(|_| AT_ONCE), "leave more groups"),
             (self.port.deadline().filter(|_| !self.stopping), "open the port"),
-            (self.unicast.deadline(), "serve the NAK endpoints"),
+            (self.unicast.deadline(cx.config.role), "serve the NAK endpoints"),
             (self.administrator.deadline(cx.now).filter(|_| open), "ask the subnet administrator"),
             (self.queues.deadline(cx, open), "replace a QP"),
             (self.joins.deadline().filter(|_| open), "start or time out a join"),
@@ -143,7 +143,7 @@ impl<V: Verbs> SideControl<V> {
                 // Memberships that it voided have events of their own. The rest shows in an audit.
                 cx.log.info("port event", self.side, change.to_string());
                 self.port.went_down |= change == PortChange::Down;
-                self.joins.hurry(cx.now, &mut cx.backoff);
+                self.joins.reset_backoffs(cx.now, &mut cx.backoff);
             }
             Event::Resolved(endpoint, number) => self.unicast.resolved(cx, endpoint, number),
             Event::Unreachable(endpoint, errno) => self.unicast.lookup_failed(cx, endpoint, errno),
@@ -213,7 +213,8 @@ impl<V: Verbs> SideControl<V> {
         queue: Box<V::Queue>,
         fault: Fault,
     ) {
-        let attached = cx.groups.members_of(lane).filter(|&id| self.attachments.lose_qp(id));
+        let attached =
+            cx.groups.members_of(lane).filter(|&id| self.attachments.take_out_of_service(id));
         let attached = attached.filter_map(|id| self.joins.path(id)).collect();
         self.queues.take_back(cx, lane, queue, fault, attached);
     }
@@ -225,7 +226,7 @@ impl<V: Verbs> SideControl<V> {
             self.queues.spec.features = cx.config.features();
         }
         self.audit.restart(cx);
-        self.joins.hurry(cx.now, &mut cx.backoff);
+        self.joins.reset_backoffs(cx.now, &mut cx.backoff);
         cx.groups.present().for_each(|id| self.joins.begin(id, cx.now));
         self.publish_binding(cx, other);
     }
@@ -289,6 +290,9 @@ impl<V: Verbs> SideControl<V> {
             }
         }
         self.audit.log_packets(cx);
+        if open {
+            self.egress.audit(cx, self.side);
+        }
         if open && self.link_layer() == LinkLayer::Ethernet && cx.config.role == Role::Bridge {
             self.audit.log_roce_silence(cx);
         }
@@ -301,12 +305,9 @@ impl<V: Verbs> SideControl<V> {
         other: Option<&Self>,
     ) {
         match self.port.check(cx, inventory) {
-            Check::Usable => {}
+            Check::Unchanged => {}
             Check::NewFilters => self.publish_binding(cx, other),
             Check::Unusable(cause) => self.reset(cx, cause),
-        }
-        if let Some(binding) = self.port.binding() {
-            self.egress.audit(cx, self.side, binding);
         }
     }
 

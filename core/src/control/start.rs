@@ -51,7 +51,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     let mut config = config.clone();
     if config.role != Role::Bridge {
         let side = only_side(&inventory, &config);
-        reconfigure::confine(&mut config, side);
+        reconfigure::restrict_to_side(&mut config, side);
     }
     let stats = Arc::new(Stats::new(&config));
     let mut cx = Context {

@@ -66,8 +66,8 @@ impl<V: Verbs> Control<V> {
 
     /// A [`step`](Self::step) that leaves work to the next one rather than take over about 10 ms.
     pub fn step_with_clock(&mut self, clock: impl Fn() -> Time) -> Option<Time> {
-        let budget = Budget(&clock);
         let now = clock();
+        let budget = Budget { clock: &clock, step_began: now };
         self.cx.now = now;
         self.cx.log.advance(now);
         let more_events = self.read_events(budget);
@@ -82,7 +82,7 @@ impl<V: Verbs> Control<V> {
             self.advance_groups(budget);
         }
         if self.cx.config.role == Role::Bridge {
-            self.relay_naks();
+            self.relay_naks(budget);
         }
         self.advance_phase();
 
@@ -178,10 +178,11 @@ impl<V: Verbs> Control<V> {
         }
     }
 
-    fn relay_naks(&mut self) {
+    fn relay_naks(&mut self, budget: Budget<'_>) {
         for side in Side::BOTH {
             let (ingress, egress) = self.sides.split(side);
-            while let Some(nak) = ingress.as_mut().and_then(|it| it.unicast.pop()) {
+            for _ in budget.slice() {
+                let Some(nak) = ingress.as_mut().and_then(|it| it.unicast.pop()) else { break };
                 match egress {
                     Some(egress) => egress.unicast.relay(&mut self.cx, &nak),
                     None => self.cx.stats.ports[side].unicast.unknown_stream.add(1),
@@ -195,7 +196,7 @@ impl<V: Verbs> Control<V> {
         let in_service = self.sides().all(|side| {
             side.attachments.count_in_service() == groups && side.queues.are_all_live()
         });
-        let closed = self.sides().all(|side| side.port.deadline().is_some());
+        let closed = self.sides().all(|side| side.port.is_closed());
         let cx = &mut self.cx;
         match self.phase {
             Phase::Joining | Phase::Ready(_) if !in_service => {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::context::Context;
-use crate::stats::{DropReason, Outcomes};
+use crate::telemetry::stats::{DropReason, Outcomes};
 use crate::verbs::Verbs;
 use crate::wire::Gid;
 use crate::{Side, Time};

@@ -1,6 +1,6 @@
 //! Whether a CQ is armed, and what each poll of it says about the arming.
 
-use crate::stats::Polling;
+use crate::telemetry::stats::Polling;
 use crate::verbs::{Cq, Queue, QueueError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

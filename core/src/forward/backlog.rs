@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::stats::DirectionStats;
+use crate::telemetry::stats::DirectionStats;
 
 /// Reading the adapter's clock costs about a microsecond, so a backlog is sampled this seldom.
 const SAMPLE_PERIOD: Duration = Duration::from_micros(50);
@@ -114,7 +114,7 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stats::BacklogAge;
+    use crate::telemetry::stats::BacklogAge;
 
     fn at(micros: u64) -> Time {
         Time::from_nanos(1000 * micros)

@@ -3,7 +3,7 @@
 use crate::Side;
 use crate::drop_reason::DropReason;
 use crate::telemetry::stats::{DirectionStats, LaneStats, Stats};
-use crate::verbs::{GroupId, Sent, Status};
+use crate::verbs::{Buffer, GroupId, Sent, Status};
 
 #[derive(Clone, Copy)]
 pub(super) struct Counters<'a> {
@@ -29,13 +29,13 @@ impl<'a> Counters<'a> {
         }
     }
 
-    /// Counts each of `sent` as forwarded or failed. Returns the first failure.
+    /// Counts each of `sent` as forwarded or failed, and frees its buffer. Returns the first failure.
     #[inline]
-    pub(super) fn finished(self, sent: &[Sent]) -> Option<Status> {
+    pub(super) fn finish(self, sent: &mut Vec<Sent>, free: &mut Vec<Buffer>) -> Option<Status> {
         let groups = &*self.direction.groups;
         let mut bytes = 0;
         let mut failures = 0;
-        for &Sent { length, group, status, .. } in sent {
+        for &Sent { length, group, status, .. } in &*sent {
             match groups.get(group.index()) {
                 Some(counts) if status == Status::SUCCESS => {
                     counts.add(1, length.into());
@@ -45,7 +45,9 @@ impl<'a> Counters<'a> {
             }
         }
         self.direction.forwarded.add(sent.len() as u64 - failures, bytes);
-        if failures > 0 { self.failed(sent) } else { None }
+        let failure = if failures > 0 { self.failed(sent) } else { None };
+        free.extend(sent.drain(..).map(|sent| sent.buffer));
+        failure
     }
 
     #[cold]

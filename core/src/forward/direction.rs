@@ -10,13 +10,14 @@ use super::lane_qp::LaneQp;
 use super::{Classifier, EgressLimits, Fault, Route, Routes, Rules, Verdict, inspect};
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
-use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent, Status};
+use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent};
 use crate::wire::Prefix;
 use crate::{Config, Side, Time};
 
-/// While packets follow each other closely, a turn that has emptied the CQ looks again this often
-/// before it ends. They then share one reaping, one reposting and one look at the other direction.
-const SECOND_LOOKS: u8 = 31;
+/// While packets follow each other closely, a turn that has emptied the CQ polls again this often
+/// before it ends. They then share one reaping, one reposting and one poll of the other direction.
+/// The benchmark's one-at-a-time cases show the gain.
+const EXTRA_POLLS: u8 = 31;
 
 /// What both directions of a lane use.
 pub(super) struct Shared<P> {
@@ -57,9 +58,8 @@ pub(super) struct Direction {
     pub(super) admission: Admission,
     backlog: Backlog,
     /// Whether the oldest packet has changed since its age was sampled.
-    moved_on: bool,
-    /// Whether its last turn found packets.
-    streak: bool,
+    head_changed: bool,
+    last_turn_had_packets: bool,
     /// Whether what it sheds came before the lease's term began.
     taking_over: bool,
 }
@@ -74,8 +74,8 @@ impl Direction {
             free,
             pending: Vec::with_capacity(config.batch),
             admission: Admission::new(config),
-            moved_on: true,
-            streak: false,
+            head_changed: true,
+            last_turn_had_packets: false,
             taking_over: false,
         }
     }
@@ -95,7 +95,7 @@ impl Direction {
         if let Some(egress) = &mut egress {
             turn.worked = self.reap(egress, &mut shared.sent, counters);
         }
-        let mut second_looks = if self.streak { SECOND_LOOKS } else { 0 };
+        let mut extra_polls = if self.last_turn_had_packets { EXTRA_POLLS } else { 0 };
         loop {
             let mut found = 0;
             if let Some(ingress) = &mut ingress {
@@ -111,13 +111,13 @@ impl Direction {
             if found == 0 || turn.taken == self.budget {
                 break;
             } else if turn.drained {
-                if second_looks == 0 || !sent || !self.pending.is_empty() {
+                if extra_polls == 0 || !sent || !self.pending.is_empty() {
                     break;
                 }
-                second_looks -= 1;
+                extra_polls -= 1;
             }
         }
-        self.streak = turn.taken > 0;
+        self.last_turn_had_packets = turn.taken > 0;
         self.end_turn(now, turn, counters)
     }
 
@@ -143,10 +143,10 @@ impl Direction {
         turn.drained = found < limit;
         turn.taken += found;
         if found > 0
-            && (self.moved_on || self.pending.is_empty())
+            && (self.head_changed || self.pending.is_empty())
             && self.backlog.sample(now, || ingress.receive_age())
         {
-            self.moved_on = false;
+            self.head_changed = false;
         }
         found
     }
@@ -177,7 +177,7 @@ impl Direction {
         }
     }
 
-    /// Admits the batch, then moves each buffer to `pending`, or counts its drop and frees it.
+    /// Runs the admit stage, and moves what has passed all stages to `pending`.
     #[inline(never)]
     pub(super) fn admit<Q: Queue, P: Pool>(
         &mut self,
@@ -186,40 +186,49 @@ impl Direction {
         shared: &mut Shared<P>,
         counters: Counters<'_>,
     ) {
-        let Shared { pool, rules, limits, received, verdicts, .. } = shared;
         let egress = Egress {
-            bridging: rules.bridging,
+            bridging: shared.rules.bridging,
             has_qp: has_egress,
             room: self.batch - self.pending.len(),
-            mtus: &limits.mtus[self.side.other()],
-            drop_one_in: rules.drop_one_in,
+            mtus: &shared.limits.mtus[self.side.other()],
+            drop_one_in: shared.rules.drop_one_in,
         };
-        let mut packets = received.len();
-        if !self.admission.batch(egress, received, verdicts) {
-            let mut each = verdicts.iter();
-            let is_dropped = |_: &mut Received| !matches!(each.next(), Some(Verdict::Forward(_)));
-            let drops = verdicts.iter().filter(|it| !matches!(it, Verdict::Forward(_)));
-            for (Received { buffer, .. }, &verdict) in
-                received.extract_if(.., is_dropped).zip(drops)
-            {
-                if let Verdict::Drop(group, reason) = verdict {
-                    counters.dropped(group, reason);
-                    self.note_sender(reason, pool, &buffer, rules, counters);
-                } else {
-                    packets -= 1;
-                    ingress.fail(Fault::Flushed);
-                }
-                self.free.push(buffer);
+        let mut packets = shared.received.len();
+        if !self.admission.batch(egress, &shared.received, &mut shared.verdicts) {
+            let flushed = self.release_drops(shared, counters);
+            if flushed > 0 {
+                ingress.fail(Fault::Flushed);
             }
-            verdicts.retain(|it| matches!(it, Verdict::Forward(_)));
+            packets -= flushed;
         }
         counters.direction.received.add(packets as u64);
-        self.pending.extend(received.drain(..).zip(&*verdicts).map(|(packet, verdict)| {
+        let batch = shared.received.drain(..).zip(&shared.verdicts);
+        self.pending.extend(batch.map(|(packet, verdict)| {
             let Verdict::Forward(Route { group, .. }) = *verdict else { unreachable!() };
             let length = packet.payload_length();
             let Received { buffer, immediate, .. } = packet;
             Outgoing { buffer, length, group, immediate, signaled: false }
         }));
+    }
+
+    /// Counts and frees all of the batch that is not forwarded. Returns how many were flushed.
+    fn release_drops<P: Pool>(&mut self, shared: &mut Shared<P>, counters: Counters<'_>) -> usize {
+        let Shared { pool, rules, received, verdicts, .. } = shared;
+        let passes = |verdict: &Verdict| matches!(verdict, Verdict::Forward(_));
+        let mut each = verdicts.iter();
+        let dropped = received.extract_if(.., |_| !each.next().is_some_and(passes));
+        let mut flushed = 0;
+        for (packet, &verdict) in dropped.zip(verdicts.iter().filter(|it| !passes(it))) {
+            if let Verdict::Drop(group, reason) = verdict {
+                counters.dropped(group, reason);
+                self.note_sender(reason, pool, &packet.buffer, rules, counters);
+            } else {
+                flushed += 1;
+            }
+            self.free.push(packet.buffer);
+        }
+        verdicts.retain(passes);
+        flushed
     }
 
     /// Keeps what the control plane logs about the senders that the loop filters stop.
@@ -233,7 +242,10 @@ impl Direction {
         counters: Counters<'_>,
     ) {
         let is_active = self.admission.term.is_some() && !self.taking_over;
-        counters.direction.rival.add((reason == DropReason::BridgedPeer && is_active).into());
+        counters
+            .direction
+            .from_active_peer
+            .add((reason == DropReason::BridgedPeer && is_active).into());
         counters.direction.unlisted.offer(reason, || {
             let link_layer = rules.filters[self.side].link_layer;
             pool.read(buffer, |slot| Prefix::parse(link_layer, slot.first_chunk()?).ok())
@@ -282,7 +294,7 @@ impl Direction {
     #[inline]
     pub(super) fn post<Q: Queue>(&mut self, egress: &mut LaneQp<Q>) -> bool {
         let sent = egress.send(&mut self.pending);
-        self.moved_on |= sent;
+        self.head_changed |= sent;
         sent
     }
 
@@ -314,22 +326,10 @@ impl Direction {
         if sent.is_empty() {
             return false;
         }
-        if let Some(status) = self.finish(sent, counters) {
+        if let Some(status) = counters.finish(sent, &mut self.free) {
             egress.send_failed(status);
         }
         true
-    }
-
-    /// Counts each of `sent` and frees its buffer. Returns the first failure.
-    #[inline]
-    pub(super) fn finish(
-        &mut self,
-        sent: &mut Vec<Sent>,
-        counters: Counters<'_>,
-    ) -> Option<Status> {
-        let failure = counters.finished(sent);
-        self.free.extend(sent.drain(..).map(|sent| sent.buffer));
-        failure
     }
 
     pub(super) fn open_route(&mut self, group: GroupId) {

@@ -49,8 +49,8 @@ pub(crate) struct Lane<Q: Queue, P> {
     withdrawing: PerSide<Vec<GroupId>>,
     /// Sides whose next turn decides a [`Command::RetireIfSilent`].
     suspected: PerSide<Option<u64>>,
-    /// Routes that go back once nothing from their time is left in the rings, so that no packet of
-    /// a group that left can follow newer ones. Each side waits for this count, or to run empty.
+    /// Replaced routes. They go back once each ring has run empty or its count has reached this
+    /// mark, so that no packet of a group that left can follow newer ones.
     old_routes: Option<(Box<Routes>, PerSide<Option<u64>>)>,
     mailbox: Mailbox<Command<Q>, Report<Q>>,
     stats: Arc<Stats>,
@@ -174,9 +174,12 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         match command {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
+                if old.pgm[Side::Ib].is_none() {
+                    self.shared.pgm.tracking_since = now;
+                }
                 self.report(Report::Rules(old));
             }
-            Command::Routes(routes, shrank) => {
+            Command::Routes { routes, shrank } => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
                 let directions = &self.stats.lanes[self.index].directions;
                 let drain_mark =
@@ -219,7 +222,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             Command::Buffers(side, mut returned) => {
                 self.directions[side].free.append(&mut returned.receives);
                 let counters = Counters::new(&self.stats, self.index, side.other());
-                self.directions[side.other()].finish(&mut returned.sends, counters);
+                counters.finish(&mut returned.sends, &mut self.directions[side.other()].free);
                 self.report(Report::Buffers(returned));
             }
             Command::Sync => self.owes_sync = true,

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use super::arming::Arming;
-use crate::stats::Polling;
+use crate::telemetry::stats::Polling;
 use crate::verbs::{
     Buffer, Cq, GroupId, Outgoing, Qpn, Queue, QueueError, Received, Sent, Status, Withdrawal,
 };

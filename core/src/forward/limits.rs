@@ -29,7 +29,7 @@ impl EgressLimits {
 #[repr(align(128))]
 pub(crate) struct Lease {
     until: AtomicU64,
-    /// How often it has begun. A worker that was stalled meanwhile learns of a break from this.
+    /// The number of activations. A worker that was stalled meanwhile learns of a break from this.
     terms: AtomicU64,
 }
 

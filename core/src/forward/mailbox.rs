@@ -14,8 +14,8 @@ use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sen
 pub(crate) enum Command<Q: Queue> {
     /// Use these rules. The old ones come back.
     Rules(Box<Rules>),
-    /// Carry these groups. The old ones come back: if some are gone, once the rings hold nothing from before.
-    Routes(Box<Routes>, bool),
+    /// Carry these groups. The old routes come back: if they `shrank`, once the rings have drained.
+    Routes { routes: Box<Routes>, shrank: bool },
     /// Forget the peaks.
     Zap,
     /// Use this queue, which has these features. It comes back as [`Report::Retired`].

@@ -7,9 +7,9 @@ use std::time::Duration;
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::EgressLimits;
-use crate::meter::{Meter, Pace, Stall};
-use crate::stats::{BacklogAge, DirectionStats, DropReason, Outcomes, Stats};
-use crate::timeline::{Gap, Sample, TimelineEvent};
+use crate::telemetry::meter::{Meter, Pace, Stall};
+use crate::telemetry::stats::{BacklogAge, DirectionStats, DropReason, Outcomes, Stats};
+use crate::telemetry::timeline::{Gap, Sample, TimelineEvent};
 use crate::{Config, PerSide, Side, Time};
 
 const TICK: Duration = Duration::from_millis(1);

@@ -13,9 +13,9 @@ use crate::wire::MgidFormat;
 /// What a group's payloads are read as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
+    Pgm,
     /// They are not read.
     Opaque,
-    Pgm,
 }
 
 impl Protocol {

@@ -19,12 +19,15 @@ const RESTART_SILENCE: Duration = Duration::from_secs(1);
 /// No sender uses more numbers in a second, so a longer jump is a restart and not loss.
 const MOST_NUMBERS_PER_SECOND: u64 = 100_000_000;
 
-/// A jump of over `WRAP_JUMP` that ends within a `NEAR_ZERO`th of its length from 0 is a restart.
+/// A jump is a restart if `distance > WRAP_JUMP` and `number < distance / NEAR_ZERO_DIVISOR`.
 const WRAP_JUMP: u32 = 1 << 24;
-const NEAR_ZERO: u32 = 1024;
+const NEAR_ZERO_DIVISOR: u32 = 1024;
+
+/// A jump is taken back if the stream goes on from where it was after at most so many packets.
+const MOST_STRAYS: u32 = 8;
 
 /// Set in [`Position::next`] while no number may be taken without the [`History`].
-const UNSETTLED: u64 = 1 << 32;
+const NEEDS_HISTORY: u64 = 1 << 32;
 
 /// Whether `one` comes after `other`, modulo 2³².
 #[inline]
@@ -35,7 +38,7 @@ pub(super) fn is_after(one: u32, other: u32) -> bool {
 /// How far a stream has come.
 #[derive(Debug, Default)]
 pub(super) struct Position {
-    /// The number after the highest, and perhaps [`UNSETTLED`].
+    /// The number after the highest, and perhaps [`NEEDS_HISTORY`].
     next: AtomicU64,
     /// Packets, duplicates aside.
     count: Counter,
@@ -45,7 +48,7 @@ pub(super) struct Position {
 impl Position {
     /// Starts a new stream, whose history starts over with its first packet.
     pub(super) fn reset(&self) {
-        self.next.store(UNSETTLED, Relaxed);
+        self.next.store(NEEDS_HISTORY, Relaxed);
         self.count.clear();
         self.advanced_at.store(0, Relaxed);
     }
@@ -63,8 +66,8 @@ impl Position {
     }
 
     /// Has [`advance`](Self::advance) refuse the next packet.
-    pub(super) fn unsettle(&self) {
-        self.next.store(self.next.load(Relaxed) | UNSETTLED, Relaxed);
+    pub(super) fn require_history(&self) {
+        self.next.store(self.next.load(Relaxed) | NEEDS_HISTORY, Relaxed);
     }
 
     pub(super) fn count(&self) -> u64 {
@@ -89,7 +92,7 @@ pub(super) struct Arrival {
     pub(super) late: bool,
     /// The first number that it shows to be missing, and how many are.
     pub(super) gap: Option<(u32, u32)>,
-    /// Numbers that were counted as skipped because of a packet that has proved a stray.
+    /// Numbers that were counted as skipped because of packets that have proved strays.
     pub(super) retracted: u32,
     /// Of the late and the retracted, those that were counted in an earlier epoch.
     pub(super) from_earlier_epoch: u32,
@@ -107,13 +110,22 @@ struct Run {
     missing_earlier: u64,
 }
 
-/// A restart or a long gap that rests on one packet. If the next goes on from where the stream
-/// was, that one was a stray.
+/// A restart or a long gap that rests on few packets, which may yet prove to be strays.
 #[derive(Clone, Copy, Debug)]
 struct Jump {
     from: Run,
+    /// The numbers that it has counted as skipped, and of those, the ones of an earlier epoch.
     skipped: u32,
-    from_earlier_epoch: bool,
+    skipped_earlier: u32,
+    /// The packets in order since it, its own included.
+    packets: u32,
+}
+
+/// Packets in order whose jump was taken back. They came, so no gap includes them.
+#[derive(Clone, Copy, Debug)]
+struct Strays {
+    last: u32,
+    count: u32,
 }
 
 /// What is remembered of a stream besides its [`Position`].
@@ -123,8 +135,9 @@ pub(super) struct History {
     /// The position's count when `run` was last brought up to date.
     count: u64,
     jump: Option<Jump>,
-    /// The number of the last stray, while it is ahead. It came, so no gap includes it.
-    stray: Option<u32>,
+    /// The jump that led to `jump`, while neither is certain.
+    earlier_jump: Option<Jump>,
+    strays: Option<Strays>,
     /// The last number of a stream that its sender has closed.
     end: Option<u32>,
     epoch: u32,
@@ -156,7 +169,7 @@ impl History {
         }
         position.next.store(self.run.last.wrapping_add(1).into(), Relaxed);
         if self.jump.is_some() || self.end.is_some() {
-            position.unsettle();
+            position.require_history();
         }
         position.count.add((!arrival.duplicate).into());
         self.count = position.count();
@@ -166,65 +179,87 @@ impl History {
     /// Notes that the sender has ended the stream at `last`. Packets up to that may still come.
     pub(super) fn close(&mut self, position: &Position, last: u32) {
         self.end = Some(last);
-        position.unsettle();
+        position.require_history();
     }
 
     /// Adds what [`Position::advance`] has taken meanwhile.
     fn catch_up(&mut self, position: &Position, epoch: u32) {
         self.run.advance(position.count() - self.count);
-        self.stray.take_if(|stray| !is_after(*stray, self.run.last));
         if std::mem::replace(&mut self.epoch, epoch) != epoch {
             self.run.missing_earlier = self.run.missing;
-            if let Some(jump) = &mut self.jump {
+            for jump in self.jump.iter_mut().chain(&mut self.earlier_jump) {
                 jump.from.missing_earlier = jump.from.missing;
-                jump.from_earlier_epoch = true;
+                jump.skipped_earlier = jump.skipped;
             }
         }
     }
 
     fn place_in_stream(&mut self, number: u32, is_first: bool, silence: Duration) -> Arrival {
-        let distance = self.run.distance(number);
         let goes_on = number == self.run.last.wrapping_add(1);
-        let is_nearer = |jump: &&mut Jump| jump.from.distance(number) < distance;
-        if let Some(jump) = self.jump.as_mut().filter(is_nearer).filter(|_| !is_first && !goes_on) {
-            if is_after(number, jump.from.last) {
-                let Jump { from, skipped, from_earlier_epoch } = *jump;
-                self.stray = Some(self.run.last);
-                self.run = from;
-                self.jump = None;
-                let from_earlier_epoch = if from_earlier_epoch { skipped } else { 0 };
-                let arrival = self.place_in_stream(number, is_first, silence);
-                return Arrival { retracted: skipped, from_earlier_epoch, ..arrival };
-            } else if jump.from.distance(number) < WINDOW {
-                return jump.from.place_behind(number);
-            }
+        if !is_first
+            && !goes_on
+            && let Some(arrival) = self.place_before_jump(number, silence)
+        {
+            return arrival;
         }
 
-        let from = self.run;
+        let jump = Jump { from: self.run, skipped: 0, skipped_earlier: 0, packets: 1 };
         if self.is_restart(number, is_first, silence) {
             self.run = Run::new(number);
-            self.jump = Some(Jump { from, skipped: 0, from_earlier_epoch: false });
-            self.stray = None;
+            self.earlier_jump = self.jump.replace(jump);
+            self.strays = None;
             self.end = None;
-            Arrival { restart: true, ..Arrival::default() }
-        } else if is_after(number, from.last) {
-            let arrival = self.run.place_ahead(number, self.stray);
-            let skipped = arrival.gap.map_or(0, |(_, count)| count);
-            self.jump =
-                (distance > WINDOW).then_some(Jump { from, skipped, from_earlier_epoch: false });
-            arrival
-        } else {
-            let arrival = self.run.place_behind(number);
-            self.jump.take_if(|_| !arrival.duplicate);
-            arrival
+            return Arrival { restart: true, ..Arrival::default() };
         }
+        let arrival = if is_after(number, self.run.last) {
+            self.run.place_ahead(number, self.strays)
+        } else {
+            self.run.place_behind(number)
+        };
+        if is_after(number, jump.from.last) && jump.from.distance(number) > WINDOW {
+            let skipped = arrival.gap.map_or(0, |(_, count)| count);
+            self.earlier_jump = self.jump.replace(Jump { skipped, ..jump });
+        } else if !arrival.duplicate {
+            self.jump.iter_mut().for_each(|jump| jump.packets += 1);
+            self.jump.take_if(|jump| !goes_on || jump.packets > MOST_STRAYS);
+        }
+        arrival
+    }
+
+    /// Places `number` where the stream was before a jump, if it is nearer to that. If it goes on
+    /// from there, the jump is taken back.
+    fn place_before_jump(&mut self, number: u32, silence: Duration) -> Option<Arrival> {
+        let mut jump = self.jump?;
+        let distance = |jump: &Jump| jump.from.distance(number);
+        if let Some(earlier) = self.earlier_jump.filter(|it| distance(it) < distance(&jump))
+            && is_after(number, earlier.from.last)
+        {
+            jump.from = earlier.from;
+            jump.skipped += earlier.skipped;
+            jump.skipped_earlier += earlier.skipped_earlier;
+        }
+        if distance(&jump) >= self.run.distance(number) {
+            return None;
+        } else if !is_after(number, jump.from.last) {
+            let before = self.jump.as_mut().filter(|it| distance(it) < WINDOW)?;
+            return Some(before.from.place_behind(number));
+        }
+        self.strays = Some(Strays { last: self.run.last, count: jump.packets });
+        self.run = jump.from;
+        self.jump = None;
+        let arrival = self.place_in_stream(number, false, silence);
+        Some(Arrival {
+            retracted: jump.skipped,
+            from_earlier_epoch: jump.skipped_earlier,
+            ..arrival
+        })
     }
 
     fn is_restart(&self, number: u32, is_first: bool, silence: Duration) -> bool {
         let distance = self.run.distance(number);
         if is_after(number, self.run.last) {
             let too_fast = u64::from(distance) > MOST_NUMBERS_PER_SECOND * (silence.as_secs() + 1);
-            let back_to_zero = distance > WRAP_JUMP && number < distance / NEAR_ZERO;
+            let back_to_zero = distance > WRAP_JUMP && number < distance / NEAR_ZERO_DIVISOR;
             let after_end = self.end.is_some_and(|end| is_after(number, end));
             return is_first || after_end || too_fast || back_to_zero;
         }
@@ -232,7 +267,9 @@ impl History {
         let closed = self.end.is_some();
         let begins_run = distance >= self.run.length - 1;
         if distance >= WINDOW {
-            is_first || silent || closed
+            // A run of one packet may be a stray, and what was taken for strays may be a restart.
+            let follows_strays = self.strays.is_some_and(|it| number == it.last.wrapping_add(1));
+            is_first || silent || closed || self.run.length == 1 || follows_strays
         } else if is_first {
             // Otherwise it is a copy of the first packet, or was overtaken.
             !begins_run || silent || closed
@@ -261,13 +298,16 @@ impl Run {
         self.missing_earlier = self.missing_earlier.unbounded_shl(by);
     }
 
-    fn place_ahead(&mut self, number: u32, stray: Option<u32>) -> Arrival {
+    fn place_ahead(&mut self, number: u32, strays: Option<Strays>) -> Arrival {
         let first = self.last.wrapping_add(1);
         let ahead = self.distance(number);
         self.advance(ahead.into());
-        let stray = stray.map(|it| number.wrapping_sub(it)).filter(|it| (1..ahead).contains(it));
-        self.missing |= bits(1, ahead) & !stray.map_or(0, bit);
-        gap(first, ahead - 1 - u32::from(stray.is_some()))
+        // How far behind `number` the strays are, of those that lie in the gap.
+        let behind =
+            |it: Strays| (0..it.count).map(move |n| number.wrapping_sub(it.last).wrapping_add(n));
+        let came = strays.into_iter().flat_map(behind).filter(|it| (1..ahead).contains(it));
+        self.missing |= came.clone().fold(bits(1, ahead), |missing, it| missing & !bit(it));
+        gap(first, ahead - 1 - came.count() as u32)
     }
 
     fn place_behind(&mut self, number: u32) -> Arrival {

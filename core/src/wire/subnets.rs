@@ -24,9 +24,9 @@ impl Subnets {
         }
     }
 
-    /// Its lowest and its highest address. If it is empty, the first is above the second.
+    /// A range that has all its addresses: the first, and the distance to the last.
     pub(crate) fn bounds(&self) -> (u32, u32) {
-        (self.first, self.last)
+        (self.first, self.last.saturating_sub(self.first))
     }
 
     #[inline(always)]

@@ -45,6 +45,8 @@ pub(crate) struct LaneState {
     /// By entry of the lane's [`Streams`].
     histories: Box<[History]>,
     gaps: Vec<Gap>,
+    /// When tracking was last switched on. What passed unseen before that is no loss.
+    pub(crate) tracking_since: Time,
 }
 
 impl LaneState {
@@ -53,6 +55,7 @@ impl LaneState {
             lane: lane as u16,
             histories: vec![History::default(); streams.room()].into(),
             gaps: Vec::with_capacity(MOST_GAPS),
+            tracking_since: Time::ZERO,
         }
     }
 
@@ -79,20 +82,19 @@ pub(crate) struct InOrder<'a> {
     now: Time,
     side: Side,
     policy: &'a Policy,
-    /// The first and the last origin that the policy might object to.
+    /// See [`Policy::checked_origins`].
     checked: (u32, u32),
     index: Index<'a>,
     totals: &'a PgmStats,
 }
 
 impl InOrder<'_> {
-    /// Counts a packet of `group` if it is such a one, and the policy lets its origin pass.
+    /// Counts in-order ODATA without options. After `false`, call [`Inspector::inspect`].
     #[inline(always)]
     pub(crate) fn take(self, group: u32, payload: &[u8]) -> bool {
         if let Some(PlainData { tsi, sequence, trail }) = PlainData::parse(payload)
             && let origin = Tsi::origin_of(tsi)
-            && (origin < self.checked.0
-                || origin > self.checked.1
+            && (origin.wrapping_sub(self.checked.0) > self.checked.1
                 || self.policy.accepts(origin.into()))
             && let Some((_, hot)) = self.index.find(StreamKey::words_of(self.side, group, tsi))
             && hot.position.advance(sequence, self.now)
@@ -125,7 +127,13 @@ impl<'a> Inspector<'a> {
     pub(crate) fn inspect(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
         let packet = match Packet::parse(payload) {
             Ok(packet) => packet,
-            Err(error) => return self.malformed(error),
+            Err(error) => {
+                self.totals.malformed.add(1);
+                return self.drop_if_strict(match error {
+                    Malformed::Options => DropReason::PgmOptions,
+                    Malformed::Short | Malformed::Kind => DropReason::PgmType,
+                });
+            }
         };
         let key = StreamKey { side: self.side, group, tsi: packet.tsi };
         if is_returning(&packet, key, self.streams, self.policy, self.now) {
@@ -141,7 +149,7 @@ impl<'a> Inspector<'a> {
         entry.note(&packet, self.now);
         if self.policy.is_foreign(packet.tsi.origin()) {
             entry.cold.set_state(State::Ignore);
-            entry.hot.position.unsettle();
+            entry.hot.position.require_history();
             self.count_error(entry, |it| &it.dropped);
             return Inspection::Drop(DropReason::PgmOrigin);
         } else if self.policy.strict && packet.options.discard {
@@ -159,23 +167,14 @@ impl<'a> Inspector<'a> {
                 }
             }
             (Kind::Spm, _) => {
-                let heeded = self.source_path(index, &packet, payload);
-                edit.path = self.policy.path.filter(|_| heeded && packet.is_certain());
+                let accepted = self.source_path(index, &packet, payload);
+                edit.path = self.policy.path.filter(|_| accepted && packet.is_certain());
             }
             (Kind::Rdata, _) => self.count(entry, |it| &it.rdata, 1),
             (Kind::Ncf, _) => self.count(entry, |it| &it.ncf, 1 + packet.listed().count() as u32),
             _ => self.count(entry, |it| &it.ack, 1),
         }
         if edit == Edit::default() { Inspection::Pass } else { Inspection::Edit(edit) }
-    }
-
-    #[inline(always)]
-    fn malformed(&self, error: Malformed) -> Inspection {
-        self.totals.malformed.add(1);
-        self.drop_if_strict(match error {
-            Malformed::Options => DropReason::PgmOptions,
-            Malformed::Short | Malformed::Kind => DropReason::PgmType,
-        })
     }
 
     #[inline(always)]
@@ -207,7 +206,8 @@ impl<'a> Inspector<'a> {
         let history = &mut self.state.histories[index as usize];
         let after = hot.position.last().map_or(self.now, |(_, at)| at);
         let epoch = self.streams.epoch();
-        let arrival = history.place(&hot.position, sequence, packet.options.syn, self.now, epoch);
+        let is_first = packet.options.syn || after < self.state.tracking_since;
+        let arrival = history.place(&hot.position, sequence, is_first, self.now, epoch);
         if arrival.duplicate {
             self.count_error(entry, |it| &it.duplicates);
             return false;
@@ -239,7 +239,7 @@ impl<'a> Inspector<'a> {
         true
     }
 
-    /// Counts an SPM in the entry at `index`. Returns whether receivers will heed it.
+    /// Counts an SPM in the entry at `index`. Returns whether receivers will accept it.
     fn source_path(&mut self, index: u32, packet: &Packet<'_>, payload: &[u8]) -> bool {
         let entry @ Entry { hot, cold } = self.streams.entry(index);
         let closing = packet.options.fin || packet.options.rst;

@@ -24,7 +24,8 @@ impl Policy {
         !self.is_far(origin) && !self.is_foreign(origin)
     }
 
-    /// Bounds outside which it [`accepts`](Self::accepts) every origin.
+    /// A range outside which it [`accepts`](Self::accepts) every origin: its first address, and
+    /// the distance to its last.
     pub(super) fn checked_origins(&self) -> (u32, u32) {
         if self.strict { (0, u32::MAX) } else { self.far.bounds() }
     }

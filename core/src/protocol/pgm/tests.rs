@@ -52,6 +52,7 @@ struct Rig {
     state: LaneState,
     totals: PgmStats,
     now: Time,
+    in_order: bool,
 }
 
 impl Rig {
@@ -65,14 +66,15 @@ impl Rig {
             streams,
             totals: PgmStats::default(),
             now: Time::from_nanos(1),
+            in_order: true,
         }
     }
 
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
-        let Rig { policy, streams, state, totals, now } = self;
+        let Rig { policy, streams, state, totals, now, in_order } = self;
         let mut inspector = Inspector { now: *now, side: Side::Ib, policy, streams, totals, state };
-        if inspector.in_order().take(GROUP.to_bits(), &packet) {
+        if *in_order && inspector.in_order().take(GROUP.to_bits(), &packet) {
             return Ok(packet);
         }
         match inspector.inspect(GROUP, &packet) {
@@ -228,7 +230,7 @@ fn a_stream_goes_through_its_states() {
 #[test]
 fn a_sender_that_restarts_without_a_syn_is_followed_after_a_second() {
     let mut rig = observing();
-    assert_eq!(rig.feed([5000, 1].map(data)).counts.duplicates, 1);
+    assert_eq!(rig.feed([4999, 5000, 1].map(data)).counts.duplicates, 1);
     rig.now = rig.now + Duration::from_secs(1);
     let stream = rig.feed([2, 3].map(data));
     assert_eq!((stream.last, stream.counts.duplicates, stream.counts.gaps), (Some(3), 1, 0));
@@ -368,4 +370,39 @@ proptest! {
             prop_assert!(bytes.len() < 24 || flags & 0x81 != 0);
         }
     }
+}
+
+proptest! {
+    #[test]
+    fn the_in_order_check_changes_no_verdict_and_no_count(
+        strict: bool,
+        steps in prop::collection::vec((prop_oneof![5 => Just(1), 1 => -99..99_i32], 0..30_u16), 0..200),
+    ) {
+        let [with, without] = [true, false].map(|in_order| {
+            let mut rig = Rig { in_order, ..Rig::new(2, Switches { strict, relay: true }) };
+            let mut sequence = 0_u32;
+            let verdicts = Vec::from_iter(steps.iter().map(|&(step, kind)| {
+                sequence = sequence.wrapping_add_signed(step);
+                rig.now = rig.now + Duration::from_millis(100);
+                rig.pass(match kind {
+                    0 => spm(sequence, b""),
+                    1 => spm(sequence, CLOSING),
+                    2 => packet(Kind::Odata, &[sequence, 1], SYN),
+                    3 | 4 => from_port(kind, data(sequence)),
+                    _ => data(sequence),
+                })
+            }));
+            (verdicts, rig.totals.counts(), Vec::from_iter(rig.streams.iter(rig.now)))
+        });
+        prop_assert_eq!(with, without);
+    }
+}
+
+#[test]
+fn what_passed_while_tracking_was_off_is_no_loss() {
+    let mut rig = observing();
+    rig.feed([1, 2].map(data));
+    rig.now = rig.now + Duration::from_millis(1);
+    rig.state.tracking_since = rig.now;
+    assert_eq!(rig.feed([500, 501, 503].map(data)).counts.missed(), 1);
 }

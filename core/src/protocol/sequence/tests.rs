@@ -106,17 +106,17 @@ proptest! {
     ) {
         let mut tracker = Tracker::new();
         let mut expected = Totals::default();
-        let mut previous = None;
+        let mut previous = Vec::new();
         for (first, [closes, close_overtakes], treatments) in sessions {
             let arrivals = arrivals(&treatments);
             let last = first.wrapping_add(arrivals.iter().map(|it| it.0).max().unwrap());
             // Where two sessions have the same numbers, nothing tells whose a packet is.
             let is_far = |other: u32| first.abs_diff(other).min(other.wrapping_sub(first)) > 1 << 20
                 && first.wrapping_sub(other) > 1 << 20;
-            if !previous.is_none_or(is_far) {
+            if !previous.iter().copied().all(is_far) {
                 continue;
             }
-            previous = Some(last);
+            previous.push(last);
             // The packet that says "first" opens the session, and may come again.
             tracker.take(first, true);
             let mut came = BTreeSet::from([0]);
@@ -219,4 +219,36 @@ fn a_packet_that_overtook_a_thousand_is_counted_once() {
     let mut tracker = Tracker::new();
     assert_eq!(tracker.feed([1, 1000]), (0, 998));
     assert_eq!(tracker.feed((2..1000).chain(1001..1010)), (0, 0));
+}
+
+#[test]
+fn strays_cost_nothing_at_the_start_or_in_a_burst() {
+    let strays: [&[u32]; 3] = [&[1_000_000], &[1_000_000, 2_000_000], &[9000, 9001, 9002]];
+    for (strays, before) in strays.into_iter().zip([0, 100, 100]) {
+        let mut tracker = Tracker::new();
+        tracker.feed((1..=before).chain(strays.iter().copied()));
+        assert_eq!(tracker.feed(before + 1..2000), (0, 0), "{strays:?} after {before}");
+    }
+}
+
+#[test]
+fn a_copy_of_a_streams_first_packets_is_no_loss() {
+    let mut tracker = Tracker::new();
+    tracker.feed(1..=5000);
+    tracker.take(1, true);
+    assert_eq!(tracker.feed([2, 3, 5001, 5002]), (0, 0));
+}
+
+#[test]
+fn a_late_packet_from_before_a_restart_does_not_undo_it() {
+    let mut tracker = Tracker::new();
+    tracker.feed(1..5000);
+    tracker.take(1, true);
+    assert_eq!(tracker.feed([5000].into_iter().chain(2..100)), (0, 0));
+}
+
+#[test]
+fn a_packet_that_comes_late_in_a_long_gap_counts_once() {
+    let mut tracker = Tracker::new();
+    assert_eq!(tracker.feed([100, 201, 202, 203, 101, 204]), (0, 99));
 }

@@ -128,8 +128,8 @@ impl Meter {
             return self.long_turn(began, nanos, moved.into());
         }
         if moved > 0 {
-            self.working = self.working + nanos;
-            self.moved = self.moved + u64::from(moved);
+            self.working += nanos;
+            self.moved += u64::from(moved);
         }
         None
     }

@@ -77,7 +77,7 @@ pub struct DirectionStats {
     pub(crate) peak_rate: AtomicU64,
     pub(crate) in_flight_at_peak: AtomicU64,
     /// Packets from a listed peer, while this bridge was active too.
-    pub(crate) rival: Counter,
+    pub(crate) from_active_peer: Counter,
     pub(crate) unlisted: unlisted::UnlistedSamples,
 }
 
@@ -114,7 +114,7 @@ impl DirectionStats {
 
     /// Packets that came from a listed peer while this bridge was active too.
     pub fn from_active_peer(&self) -> u64 {
-        self.rival.get()
+        self.from_active_peer.get()
     }
 
     /// Its PGM.

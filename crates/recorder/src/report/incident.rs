@@ -118,9 +118,13 @@ impl Incident {
         };
         incident.evidence = incident.gather_evidence(index, span, findings, adapter);
         if late > 0 && verdict == Verdict::Upstream {
-            incident
-                .evidence
-                .insert(0, format!("{} packets came late, and filled gaps", count(late)));
+            incident.evidence.insert(
+                0,
+                format!(
+                    "{} packets came late, or only seemed missing after a stray sequence number",
+                    count(late)
+                ),
+            );
         }
         incident
     }
