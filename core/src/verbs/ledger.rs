@@ -110,7 +110,7 @@ impl ReceiveLedger {
     ) -> (usize, Result<(), QueueError>) {
         let next_id = self.posted.next_id;
         let mut count = 0;
-        for buffer in buffers.iter().take(self.posted.room()) {
+        for buffer in &buffers[..buffers.len().min(self.posted.room())] {
             if buffer.pool() != self.pool {
                 break;
             }
@@ -192,7 +192,7 @@ impl<A> SendLedger<A> {
         let next_id = self.posted.next_id;
         let slots = &*self.slots;
         let mut count = 0;
-        for send in sends.iter().take(self.posted.room()) {
+        for send in &sends[..sends.len().min(self.posted.room())] {
             let Some(AddressSlot { address: Some(address), .. }) = slots.get(send.group.index())
             else {
                 break;
