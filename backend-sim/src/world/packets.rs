@@ -249,6 +249,8 @@ impl World {
             self.journal.hazards.note(Hazard::RingFull);
             return true;
         };
+        // Only a later completion can show that one was lost.
+        let may_be_lost = !qp.ring.is_empty();
         counters.arrivals += 1;
         let slot = &mut self.pools[qp.pool][request.slot];
         slot.prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
@@ -261,7 +263,7 @@ impl World {
         if link_layer == LinkLayer::Ethernet && adapter.profile.junk_prefix {
             self.journal.hazards.note(Hazard::JunkPrefix);
         }
-        if adapter.pending.lost_completions > 0 {
+        if adapter.pending.lost_completions > 0 && may_be_lost {
             adapter.pending.lost_completions -= 1;
             self.journal.hazards.note(Hazard::LostCompletion);
             return true;

@@ -43,6 +43,8 @@ pub(super) struct Queues<V: Verbs> {
     memory: LockedMemory,
     /// By lane.
     slots: Vec<Slot<V>>,
+    /// The lane whose QP was queried last.
+    queried: usize,
 }
 
 impl<V: Verbs> Queues<V> {
@@ -60,7 +62,7 @@ impl<V: Verbs> Queues<V> {
             failures: 0,
             pool: pool.clone(),
         };
-        Queues { side, spec, memory, slots: pools.iter().map(slot).collect() }
+        Queues { side, spec, memory, slots: pools.iter().map(slot).collect(), queried: 0 }
     }
 
     pub(super) fn is_live(&self, lane: usize) -> bool {
@@ -180,6 +182,18 @@ impl<V: Verbs> Queues<V> {
     pub(super) fn retire_numbered(&mut self, cx: &mut Context<V>, failed: Qpn, fault: Fault) {
         if let Some(lane) = (0..self.slots.len()).find(|&lane| self.number(lane) == Some(failed)) {
             self.retire(cx, lane, fault);
+        }
+    }
+
+    /// Asks for the state of one lane's QP, each in turn. A QP that goes to ERR without an event
+    /// shows only by its flushes, which a CQ hides once it has ignored an overrun.
+    pub(super) fn query_next(&mut self, cx: &mut Context<V>) {
+        self.queried = (self.queried + 1) % self.slots.len();
+        if self
+            .live(self.queried)
+            .is_some_and(|qp| cx.verbs.queue_state(qp) == Ok(QueueState::Failed))
+        {
+            self.retire(cx, self.queried, Fault::Flushed);
         }
     }
 

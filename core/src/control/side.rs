@@ -280,10 +280,10 @@ impl<V: Verbs> SideControl<V> {
     pub(super) fn audit_counters(&mut self, cx: &mut Context<V>) {
         let open = self.port.is_open();
         let lost = if open { self.audit.read_out_of_buffer(cx) } else { 0 };
-        if self.queues.spec.features.has(Feature::IgnoreOverrun)
-            && let Some(counts) = self.audit.suspect_cq_overrun(cx, lost)
-        {
-            for (lane, count) in counts.into_iter().enumerate() {
+        if self.queues.spec.features.has(Feature::IgnoreOverrun) {
+            self.queues.query_next(cx);
+            let suspects = self.audit.suspect_cq_overrun(cx, lost);
+            for (lane, count) in suspects.into_iter().flatten().enumerate() {
                 if self.queues.is_live(lane) {
                     cx.lanes[lane].send(Command::RetireIfSilent(self.side, count));
                 }

@@ -83,3 +83,13 @@ fn an_adapter_that_refuses_gets_ordinary_cqs_and_a_warning() {
     );
     assert_eq!(run.stats.port(Side::Ib).out_of_buffer(), None);
 }
+
+#[test]
+fn a_qp_whose_flushes_the_overrun_hides_is_replaced() {
+    let mut scenario = ignoring(ms(100), LAP);
+    scenario.profile.link_loss_fails_queues = true;
+    scenario.faults.push((ms(20), Fault::PortFlap(Side::Ib, us(1))));
+    scenario.faults.push((ms(19), Fault::Stall(ms(5))));
+    let run = run(&scenario);
+    assert_eq!((run.count(ALARM), run.count("went to the error state")), (0, 1));
+}
