@@ -151,6 +151,7 @@ impl World {
             Inline,
             ThreadDomain,
             RelaxedOrdering,
+            Direct,
         ]
         .into_iter();
         if let Some(feature) =

@@ -82,12 +82,16 @@ impl Domain {
 
     /// The port's MTU now.
     pub(crate) fn mtu(&self) -> Result<u16, VerbsError> {
+        self.query_port().map(|state| mtu_bytes(state.active_mtu))
+    }
+
+    pub(crate) fn query_port(&self) -> Result<ibv_port_attr, VerbsError> {
         // SAFETY: the id keeps the context open. The structure is plain data, and the symbol fills
-        // in only its oldest fields, of which this is one.
+        // in only its oldest fields, which are all that is read here.
         unsafe {
             let mut state: ibv_port_attr = mem::zeroed();
             let code = ibv_query_port(self.context(), self.port_number(), (&raw mut state).cast());
-            check_code("ibv_query_port", code).map(|()| mtu_bytes(state.active_mtu))
+            check_code("ibv_query_port", code).map(|()| state)
         }
     }
 

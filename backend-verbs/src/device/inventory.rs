@@ -12,6 +12,7 @@ use rdma_sys::*;
 
 use crate::device::async_event::discard_unwatched;
 use crate::device::attributes::{self, mtu_bytes};
+use crate::device::domain::Domain;
 use crate::device::interfaces;
 use crate::device::sysfs::{device_directory, device_name};
 use crate::device::udev::NewDevices;
@@ -163,6 +164,17 @@ unsafe fn gid_table(context: *mut ibv_context, room: usize) -> Option<Vec<ibv_gi
         entries.truncate(usize::try_from(count).ok()?);
         Some(entries)
     }
+}
+
+/// The GID that `domain` sends from: its address's on RoCEv2, and the port's first on InfiniBand.
+pub(crate) fn own_gid(domain: &Domain) -> Option<GidEntry> {
+    // SAFETY: the domain keeps its context open.
+    let table = unsafe { gid_table(domain.context(), MAX_GIDS) }?;
+    let of_port = table.iter().filter(|it| it.port_num == domain.port_number().into());
+    of_port.filter_map(|it| gid_entry(it, &Names::new())).find(|it| {
+        it.kind == GidKind::InfiniBand
+            || it.kind == GidKind::RoceV2 && it.gid == domain.address().into()
+    })
 }
 
 fn gid_entry(entry: &ibv_gid_entry, names: &Names) -> Option<GidEntry> {

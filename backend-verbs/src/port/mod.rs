@@ -10,8 +10,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use ib2roce_core::verbs::{
-    Errno, Event, GroupId, JoinTarget, Lid, MemberRecord, Membership, Path, PortChange, Qpn,
-    QueueFault, QueueSpec, VerbsError,
+    Errno, Event, Feature, GroupId, JoinTarget, Lid, MemberRecord, Membership, Path, PortChange,
+    Qpn, QueueFault, QueueSpec, VerbsError,
 };
 use ib2roce_core::wire::Gid;
 use nix::sys::socket::{SockaddrIn, SockaddrLike};
@@ -21,6 +21,7 @@ use crate::device::domain::{Domain, Registration};
 use crate::device::pool::Pool;
 use crate::device::umad::Umad;
 use crate::port::unicast::Unicast;
+use crate::queue::direct::self_test;
 use crate::queue::queue_pair::QueueControl;
 use crate::queue::{Queue, QueueIdentity};
 use crate::sys::background::Background;
@@ -50,6 +51,8 @@ pub(crate) struct Port {
     queues: Vec<QueueIdentity>,
     pub(crate) unicast: Option<Unicast>,
     pub(crate) queries: Option<Queries>,
+    /// Whether the direct path has passed its self-test.
+    self_tested: bool,
     domain: Arc<Domain>,
 }
 
@@ -62,6 +65,7 @@ impl Port {
             queues: Vec::new(),
             unicast: None,
             queries: None,
+            self_tested: false,
             domain: Arc::new(domain),
         }
     }
@@ -75,6 +79,10 @@ impl Port {
         pool: &Pool,
         spec: &QueueSpec,
     ) -> Result<(Queue, QueueControl), VerbsError> {
+        if spec.features.has(Feature::Direct) && !self.self_tested {
+            self_test::run(&self.domain, spec)?;
+            self.self_tested = true;
+        }
         let (queue, control) = Queue::new(self.register(pool, spec)?, spec)?;
         self.queues.retain(QueueIdentity::is_alive);
         self.queues.push(queue.identity());
@@ -85,7 +93,7 @@ impl Port {
         if let Some(known) = self.registrations.iter().find(|known| known.pool.id() == pool.id()) {
             return Ok(known.clone());
         }
-        let relaxed = spec.features.has(ib2roce_core::verbs::Feature::RelaxedOrdering);
+        let relaxed = spec.features.has(Feature::RelaxedOrdering);
         let registration = Arc::new(Registration::new(&self.domain, pool, relaxed)?);
         self.registrations.push(registration.clone());
         Ok(registration)

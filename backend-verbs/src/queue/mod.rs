@@ -2,6 +2,7 @@
 
 mod chain;
 mod cq;
+pub(crate) mod direct;
 mod poll;
 pub(crate) mod queue_pair;
 
@@ -22,6 +23,7 @@ use crate::device::domain::{Address, Domain, Registration};
 use crate::device::pool::{Pool, Slots};
 use crate::queue::chain::{CHAIN, Chain};
 use crate::queue::cq::{Channel, CompletionQueue};
+use crate::queue::direct::Direct;
 use crate::queue::poll::{Entry, Sink};
 use crate::queue::queue_pair::{QueueControl, QueuePair, Shared};
 use crate::sys::os::is_refusal;
@@ -30,6 +32,8 @@ use crate::sys::os::is_refusal;
 pub struct Queue {
     // Fields are dropped in this order: the QP before all that it uses, the CQs before the channel.
     qp: QueuePair,
+    /// With it, the chains and the pollers of the CQs are not used.
+    direct: Option<Direct>,
     receives: ReceiveLedger,
     sends: SendLedger<Address>,
     receive_chain: Chain<ibv_recv_wr>,
@@ -79,11 +83,14 @@ impl Queue {
             let stamps_at_fault = clock.is_some() && is_refusal(&error) && works_unstamped();
             if stamps_at_fault { VerbsError::Unsupported(Feature::Timestamps) } else { error }
         })?;
+        let direct = features.has(Feature::Direct);
+        let direct = direct.then(|| Direct::new(&registration, &qp, [&receive_cq, &send_cq], spec));
+        let direct = direct.transpose()?;
         let control = QueueControl::of(&qp);
         let queue = Queue {
-            // SAFETY: the QP is live.
-            number: Qpn(unsafe { qp.raw().as_ref().qp_num }),
+            number: qp.number(),
             qp,
+            direct,
             // Made last, when the adapter has refused any absurd depth.
             receives: ReceiveLedger::new(pool.id(), spec),
             sends: SendLedger::new(pool.id(), spec),
@@ -171,6 +178,9 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn post_receives(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
+        if let Some(direct) = &mut self.direct {
+            return direct.post_receives(&mut self.receives, buffers);
+        }
         while !buffers.is_empty() {
             self.post_receive_chain(buffers)?;
         }
@@ -184,11 +194,17 @@ impl verbs::Queue for Queue {
         let timestamp = &mut self.timestamp;
         // Callers give room, so this allocates nothing.
         out.reserve(limit.min(ledger.posted()));
-        let mut sink =
-            ReceiveSink { ledger, slots, timestamp, room: out.spare_capacity_mut(), filled: 0 };
-        let polled = self.receive_cq.poll(limit, &mut sink);
-        let length = sink.filled + out.len();
-        // SAFETY: the sink has written that many entries behind the vector's end.
+        let room = out.spare_capacity_mut();
+        let (filled, polled) = if let Some(direct) = &mut self.direct {
+            let limit = limit.min(room.len());
+            direct.poll_receives(ledger, &mut room[..limit], timestamp)
+        } else {
+            let mut sink = ReceiveSink { ledger, slots, timestamp, room, filled: 0 };
+            let polled = self.receive_cq.poll(limit, &mut sink);
+            (sink.filled, polled)
+        };
+        let length = filled + out.len();
+        // SAFETY: the poll has written that many entries behind the vector's end.
         unsafe { out.set_len(length) };
         polled
     }
@@ -196,6 +212,9 @@ impl verbs::Queue for Queue {
     #[inline]
     fn post_sends(&mut self, sends: &mut Vec<Outgoing>, count: usize) -> Result<(), QueueError> {
         let mut left = count.min(sends.len());
+        if let Some(direct) = &mut self.direct {
+            return direct.post_sends(&mut self.sends, sends, left);
+        }
         while left > 0 {
             let chain = left.min(CHAIN);
             self.post_send_chain(sends, chain)?;
@@ -206,7 +225,10 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn poll_sends(&mut self, out: &mut Vec<Sent>) -> Result<(), QueueError> {
-        let mut sink = SendSink { ledger: &mut self.sends, out, succeeded: None };
+        if let Some(direct) = &mut self.direct {
+            return direct.poll_sends(&mut self.sends, out);
+        }
+        let mut sink = SendSink::new(&mut self.sends, out);
         let polled = self.send_cq.poll(usize::MAX, &mut sink);
         sink.complete_run().and(polled)
     }
@@ -215,7 +237,10 @@ impl verbs::Queue for Queue {
         if !address.belongs_to(&self.registration.domain) {
             return Err(address);
         }
-        self.sends.install(group, address)
+        match &mut self.direct {
+            Some(direct) => direct.install(&mut self.sends, group, address),
+            None => self.sends.install(group, address),
+        }
     }
 
     fn withdraw_address(&mut self, group: GroupId) -> Withdrawal<Address> {
@@ -224,10 +249,12 @@ impl verbs::Queue for Queue {
 
     #[inline]
     fn arm(&mut self, cq: Cq) -> Result<(), QueueError> {
-        match cq {
-            Cq::Receive => self.receive_cq.arm(),
-            Cq::Send => self.send_cq.arm(),
+        match (&mut self.direct, cq) {
+            (Some(direct), _) => direct.arm(cq),
+            (None, Cq::Receive) => self.receive_cq.arm()?,
+            (None, Cq::Send) => self.send_cq.arm()?,
         }
+        Ok(())
     }
 
     fn take_events(&mut self) -> Result<Fired, QueueError> {
@@ -236,9 +263,11 @@ impl verbs::Queue for Queue {
             if cq == self.receive_cq.raw() {
                 fired.receive = true;
                 self.receive_cq.count_event();
+                self.direct.iter_mut().for_each(|direct| direct.count_event(Cq::Receive));
             } else if cq == self.send_cq.raw() {
                 fired.send = true;
                 self.send_cq.count_event();
+                self.direct.iter_mut().for_each(|direct| direct.count_event(Cq::Send));
             }
         }
         Ok(fired)
@@ -307,7 +336,21 @@ struct SendSink<'a> {
     succeeded: Option<u64>,
 }
 
-impl SendSink<'_> {
+impl<'a> SendSink<'a> {
+    #[inline(always)]
+    fn new(ledger: &'a mut SendLedger<Address>, out: &'a mut Vec<Sent>) -> Self {
+        SendSink { ledger, out, succeeded: None }
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, id: u64, status: Status) -> Result<(), QueueError> {
+        if status != Status::SUCCESS || self.succeeded >= Some(id) {
+            return self.fail(id, status);
+        }
+        self.succeeded = Some(id);
+        Ok(())
+    }
+
     #[inline]
     fn complete_run(&mut self) -> Result<(), QueueError> {
         self.succeeded
@@ -324,13 +367,7 @@ impl SendSink<'_> {
 impl Sink for SendSink<'_> {
     #[inline(always)]
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
-        let id = entry.id();
-        let status = entry.status();
-        if status != Status::SUCCESS || self.succeeded >= Some(id) {
-            return self.fail(id, status);
-        }
-        self.succeeded = Some(id);
-        Ok(())
+        self.complete(entry.id(), entry.status())
     }
 }
 

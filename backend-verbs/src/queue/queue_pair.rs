@@ -5,7 +5,9 @@ use std::mem;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ib2roce_core::verbs::{Errno, Feature, Features, Lid, Path, QueueSpec, QueueState, VerbsError};
+use ib2roce_core::verbs::{
+    Errno, Feature, Features, Lid, Path, Qpn, QueueSpec, QueueState, VerbsError,
+};
 use ib2roce_core::wire::Gid;
 use rdma_sys::*;
 
@@ -172,6 +174,11 @@ impl QueuePair {
     #[inline]
     pub(crate) fn raw(&self) -> NonNull<ibv_qp> {
         self.qp
+    }
+
+    pub(crate) fn number(&self) -> Qpn {
+        // SAFETY: this is called only as a queue is made, when the QP is live.
+        Qpn(unsafe { self.qp.as_ref().qp_num })
     }
 
     #[inline]

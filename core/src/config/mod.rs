@@ -128,6 +128,8 @@ pub struct Config {
     pub thread_domains: bool,
     /// Lets the adapter reorder its writes to the buffers.
     pub relaxed_ordering: bool,
+    /// Asks for [`Feature::Direct`].
+    pub direct: bool,
     /// Puts the buffers in reserved huge pages, if there are enough, and not in transparent ones.
     pub huge_pages: bool,
     /// A backlog older than this is shed.
@@ -188,6 +190,7 @@ impl Default for Config {
             inline: true,
             thread_domains: true,
             relaxed_ordering: true,
+            direct: false,
             huge_pages: false,
             max_age: None,
             ttl: 1,
@@ -371,6 +374,7 @@ impl Config {
         let wanted = [
             (Feature::SingleThreaded, true),
             (Feature::Timestamps, true),
+            (Feature::Direct, self.direct),
             (Feature::Inline, self.inline),
             (Feature::ThreadDomain, self.thread_domains),
             (Feature::RelaxedOrdering, self.relaxed_ordering),

@@ -154,15 +154,18 @@ impl<V: Verbs> Queues<V> {
         // With a vector of its own, a worker's interrupts can go to its CPU and to no other's.
         spec.completion_vector = (lane % cx.config.workers) as u32;
         let (queue, control) = loop {
-            match cx.verbs.create_queue(*side, &slots[lane].pool, spec) {
+            let (feature, refusal) = match cx.verbs.create_queue(*side, &slots[lane].pool, spec) {
                 Err(VerbsError::Unsupported(feature)) if spec.features.has(feature) => {
-                    spec.features = spec.features.without(feature);
-                    let (severity, outcome) = fallback(feature);
-                    let text = format!("{port} does not support {feature}: {outcome}");
-                    cx.log.at(severity, "feature", *side, text);
+                    (feature, format!("does not support {feature}"))
+                }
+                Err(error @ VerbsError::Unusable(feature, _)) if spec.features.has(feature) => {
+                    (feature, error.to_string())
                 }
                 result => break result?,
-            }
+            };
+            spec.features = spec.features.without(feature);
+            let (severity, outcome) = fallback(feature);
+            cx.log.at(severity, "feature", *side, format!("{port} {refusal}: {outcome}"));
         };
         let number = queue.number();
         slots[lane].state = State::Lent { control, number, since: cx.now, recalled: None };
@@ -309,6 +312,7 @@ impl<V: Verbs> Queues<V> {
 fn fallback(feature: Feature) -> (Severity, &'static str) {
     match feature {
         Feature::IgnoreOverrun => (Severity::Warning, "using ordinary CQs"),
+        Feature::Direct => (Severity::Warning, "using verbs"),
         Feature::Moderation => (Severity::Warning, "CQ moderation is off"),
         Feature::BlockLoopback => (Severity::Info, "echoes use the ring and are filtered here"),
         Feature::SingleThreaded => (Severity::Info, "using CQs with a lock"),

@@ -78,6 +78,7 @@ pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), Con
         inline: needs_restart!("inline", inline),
         thread_domains: needs_restart!("thread_domain", thread_domains),
         relaxed_ordering: needs_restart!("relaxed_order", relaxed_ordering),
+        direct: needs_restart!("direct", direct),
         huge_pages: needs_restart!("huge", huge_pages),
         max_age: needs_restart!("max-age", max_age),
         ib_mtu: needs_restart!("ib-mtu", ib_mtu),

@@ -8,7 +8,9 @@ use super::step::Phase;
 use super::{Control, Endpoint};
 use crate::telemetry::meter::Stall;
 use crate::telemetry::stats::{Outcomes, Stats};
-use crate::verbs::{GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError};
+use crate::verbs::{
+    Features, GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError,
+};
 use crate::wire::Gid;
 use crate::{Config, Group, PerSide, Ring, Side, Time};
 
@@ -76,6 +78,8 @@ pub struct PortView {
     pub receives: u32,
     /// The depth of each lane's send queue.
     pub sends: u32,
+    /// What its QPs are created with: what was asked for, less what the adapter has refused.
+    pub features: Features,
 }
 
 impl<V: Verbs> Control<V> {
@@ -139,6 +143,7 @@ impl<V: Verbs> Control<V> {
             mtu: binding.map_or(0, |it| it.mtu),
             receives: queues.spec.receives,
             sends: queues.spec.sends,
+            features: queues.spec.features,
         })
     }
 

@@ -62,6 +62,9 @@ pub enum VerbsError {
     /// The adapter refuses a feature. The same call may succeed without it.
     #[error("the adapter does not support {0}")]
     Unsupported(Feature),
+    /// A feature cannot be used, for the reason given. The same call may succeed without it.
+    #[error("cannot use {0} ({1})")]
+    Unusable(Feature, String),
     /// The address given to `open` belongs to another port, which is named here.
     #[error("the address belongs to {0}")]
     OtherPort(String),
@@ -86,7 +89,7 @@ pub enum QueueError {
     /// The send is longer than a buffer.
     #[error("the send is longer than its buffer")]
     TooLong,
-    /// A completion does not fit the ledger, so earlier ones were lost, as on a lapped CQ.
+    /// A completion does not fit the ledger, so earlier ones were lost, as after a CQ overrun.
     #[error("completions were lost")]
     LostCompletions,
     /// The provider failed the call.

@@ -126,6 +126,12 @@ impl ReceiveLedger {
         self.posted.push(buffers);
     }
 
+    /// The `wr_id`s of the buffers that it holds.
+    #[inline]
+    pub fn ids(&self) -> std::ops::Range<u64> {
+        self.posted.oldest_id..self.posted.next_id
+    }
+
     /// How many buffers it holds.
     #[inline]
     pub fn posted(&self) -> usize {

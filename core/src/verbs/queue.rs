@@ -240,6 +240,8 @@ pub enum Feature {
     ThreadDomain,
     /// The adapter may reorder its writes to the pool (`IBV_ACCESS_RELAXED_ORDERING`).
     RelaxedOrdering,
+    /// The backend reads CQEs and writes WQEs itself, without the provider's calls.
+    Direct,
 }
 
 impl fmt::Display for Feature {
@@ -253,6 +255,7 @@ impl fmt::Display for Feature {
             Feature::Inline => "inline sends",
             Feature::ThreadDomain => "thread domains",
             Feature::RelaxedOrdering => "relaxed ordering",
+            Feature::Direct => "the direct path",
         })
     }
 }

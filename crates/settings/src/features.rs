@@ -116,6 +116,8 @@ static FEATURES: &[Feature] = features! {
         "create QPs in a thread domain, without locks";
     "relaxed_order", Restart, Switch, switch!(config.relaxed_ordering),
         "register the buffers with PCIe relaxed ordering";
+    "direct", Restart, Switch, switch!(config.direct),
+        "on mlx5, read CQEs and write WQEs without the provider's calls";
 };
 
 /// What a feature is set to. In JSON it is a plain boolean or number.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ib2roce_core::stats::BacklogAge;
-use ib2roce_core::verbs::Verbs;
+use ib2roce_core::verbs::{Feature, Verbs};
 use ib2roce_core::{Control, PortView, Side, Time};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,9 @@ pub struct Status {
     pub uptime_seconds: f64,
     /// Whether every group is joined on every side.
     ready: bool,
+    /// Without the feature, the text stays the C tool's.
+    #[serde(skip)]
+    shows_paths: bool,
     /// Whether it sends.
     #[serde(flatten)]
     pub lease: LeaseStatus,
@@ -40,6 +43,9 @@ pub struct SideStatus {
     pub port: u8,
     /// Whether the port is usable.
     pub up: bool,
+    /// `direct` or `verbs`.
+    #[serde(default)]
+    path: String,
     /// The groups that are joined there.
     pub joined: usize,
     /// Packets that arrived.
@@ -70,6 +76,10 @@ impl fmt::Display for Status {
             }
             f.write_str(")")?;
         }
+        if self.shows_paths {
+            let paths: Vec<_> = self.sides.iter().map(|side| side.path.as_str()).collect();
+            write!(f, " Path={}", paths.join("/"))?;
+        }
         if self.lease.active { Ok(()) } else { f.write_str(" Standby") }
     }
 }
@@ -94,6 +104,7 @@ impl Snapshot {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_seconds: self.seconds_since(started_at),
             ready: control.is_ready(),
+            shows_paths: self.config.direct,
             lease: LeaseStatus::of(control, self.now),
             groups: self.config.groups.len(),
             sides: self.ports().map(side).collect(),
@@ -109,6 +120,7 @@ impl Snapshot {
         SideStatus {
             side: SideName(side),
             up: port.address.is_some(),
+            path: if port.features.has(Feature::Direct) { "direct" } else { "verbs" }.to_owned(),
             device: port.name.device,
             port: port.name.number,
             joined,

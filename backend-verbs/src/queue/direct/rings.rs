@@ -1,0 +1,325 @@
+//! All the `unsafe` of the direct path: libmlx5, the rings that it exposes, and the doorbells.
+//!
+//! The barriers are x86-64's, where loads and stores of ordinary memory keep their order, except
+//! that a load may pass an earlier store. Only a UAR, which combines writes, needs a fence. Each
+//! barrier names its counterparts in rdma-core's `providers/mlx5` and in UCX's `ud_mlx5`.
+
+use std::ffi::c_int;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::compiler_fence;
+use std::{mem, ptr};
+
+use libloading::Library;
+use rdma_sys::{ibv_cq, ibv_device, ibv_qp};
+
+use super::abi::{self, AddressVector, BLOCK, Control, Cqe, Data, InOut, Objects, SEGMENT};
+use crate::device::domain::{Address, Domain};
+
+/// The adapter counts WQEs in 16 bits, which must tell a full ring from an empty one.
+const MOST_WQES: u32 = 1 << 15;
+
+/// libmlx5, loaded at run time so that the binary starts without it.
+pub(super) struct Mlx5 {
+    is_supported: unsafe extern "C" fn(*mut ibv_device) -> bool,
+    init_obj: unsafe extern "C" fn(*mut Objects, u64) -> c_int,
+    _library: Library,
+}
+
+impl Mlx5 {
+    /// The library, if it is the provider of `domain`.
+    pub(super) fn of(domain: &Domain) -> Result<&'static Mlx5, String> {
+        // SAFETY: libibverbs loads the same library as a provider, and these are the functions' types.
+        static LOADED: LazyLock<Result<Mlx5, libloading::Error>> = LazyLock::new(|| unsafe {
+            let library = Library::new("libmlx5.so.1")?;
+            let is_supported = *library.get(b"mlx5dv_is_supported")?;
+            Ok(Mlx5 {
+                is_supported,
+                init_obj: *library.get(b"mlx5dv_init_obj")?,
+                _library: library,
+            })
+        });
+        if !cfg!(target_arch = "x86_64") {
+            return Err("it is for x86-64 only".to_owned());
+        }
+        let library = LOADED.as_ref().map_err(ToString::to_string)?;
+        // SAFETY: the domain keeps its context, and so its device, open.
+        let is_mlx5 = unsafe { (library.is_supported)((*domain.context()).device) };
+        is_mlx5.then_some(library).ok_or_else(|| "the adapter is no mlx5".to_owned())
+    }
+
+    /// # Safety
+    /// `select` must put a live mlx5 object into the member for `kind`, and `T` must be plain data.
+    unsafe fn expose<T>(&self, kind: u64, select: impl FnOnce(&mut Objects, *mut T)) -> Option<T> {
+        // SAFETY: both are plain data, and the provider follows only the member for `kind`.
+        unsafe {
+            let (mut objects, mut out) = mem::zeroed();
+            select(&mut objects, &raw mut out);
+            ((self.init_obj)(&mut objects, kind) == 0).then_some(out)
+        }
+    }
+
+    /// What the provider would put into a WQE for `address`.
+    pub(super) fn vector(&self, address: &Address) -> Option<AddressVector> {
+        let to = address.destination();
+        // SAFETY: the AH is live, and holds the vector. The provider refuses another's AH.
+        let mut vector = unsafe {
+            *self.expose::<abi::Ah>(abi::OBJECT_AH, |it, out| it.ah = InOut(to.ah, out))?.av
+        };
+        vector.key = to.remote_qkey.to_be();
+        vector.dqp_dct = (to.remote_qpn | abi::EXTENDED_ADDRESS_VECTOR).to_be();
+        Some(vector)
+    }
+
+    /// The ring of a CQ. From now on, the provider leaves it alone when its QP is destroyed.
+    ///
+    /// # Safety
+    /// The CQ must be an unused one of mlx5. It must outlive the result, and be polled and armed
+    /// through that alone.
+    pub(super) unsafe fn cq_ring(&self, cq: *mut ibv_cq) -> Option<CqRing> {
+        // SAFETY: the caller vouches for the CQ.
+        let cq =
+            unsafe { self.expose::<abi::Cq>(abi::OBJECT_CQ, |it, out| it.cq = InOut(cq, out))? };
+        let is_usual = cq.cqe_size as usize == size_of::<Cqe>() && cq.cqe_cnt.is_power_of_two();
+        is_usual.then_some(CqRing { cq, taken: 0, events: 0 })
+    }
+
+    /// The rings of a QP.
+    ///
+    /// # Safety
+    /// The QP must be an unused one of mlx5, in a thread domain of its own, so that nobody else
+    /// writes its BlueFlame register. It must be posted to through the result alone, and only until
+    /// it is destroyed.
+    pub(super) unsafe fn qp_rings(&self, qp: *mut ibv_qp) -> Option<QpRings> {
+        // SAFETY: the caller vouches for the QP.
+        let qp =
+            unsafe { self.expose::<abi::Qp>(abi::OBJECT_QP, |it, out| it.qp = InOut(qp, out))? };
+        let is_usual = |queue: &abi::WorkQueue, stride: usize| {
+            queue.stride as usize == stride
+                && queue.wqe_cnt.is_power_of_two()
+                && queue.wqe_cnt <= MOST_WQES
+        };
+        (is_usual(&qp.sq, BLOCK) && is_usual(&qp.rq, SEGMENT))
+            .then_some(QpRings { qp, bf_offset: 0 })
+    }
+}
+
+/// Orders the writes before it, to memory or to a UAR, before those after it.
+#[inline(always)]
+fn store_fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// A CQ's entries, which the adapter writes in turn.
+pub(super) struct CqRing {
+    cq: abi::Cq,
+    /// The consumer index.
+    taken: u32,
+    /// The events that have been taken. The adapter ignores an arming with an old count.
+    pub(super) events: u32,
+}
+
+impl CqRing {
+    /// Hands `take` the CQEs that are there, with their last bytes, until it returns `false` or
+    /// has had `limit`. Then gives their places back to the adapter.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, limit: usize, mut take: impl FnMut(&Cqe, u8) -> bool) {
+        let abi::Cq { buf, cqe_cnt, .. } = self.cq;
+        let mut taken = self.taken;
+        for _ in 0..limit {
+            // SAFETY: the index is within the ring. The adapter may be writing this byte.
+            let (cqe, last) = unsafe {
+                let cqe = buf.add((taken & (cqe_cnt - 1)) as usize);
+                (cqe, (&raw const (*cqe).op_own).read_volatile())
+            };
+            // The owner bit says on which lap a CQE was written.
+            if (last & abi::CQE_OWNER != 0) != (taken & cqe_cnt != 0)
+                || last >> 4 == abi::CQE_INVALID
+            {
+                break;
+            }
+            // Rule: a CQE and its packet are read after the owner bit. The provider's
+            // `udma_from_device_barrier` is an `lfence`. UCX's `ucs_memory_cpu_load_fence` binds
+            // only the compiler, as this does: the ring is ordinary memory, whose loads keep order.
+            compiler_fence(Acquire);
+            taken = taken.wrapping_add(1);
+            // SAFETY: the CQE is ours until the consumer index is written below. The CQ has an
+            // entry for each request that can be posted, so it cannot overrun meanwhile.
+            if !take(unsafe { &*cqe }, last) {
+                break;
+            }
+        }
+        if taken != self.taken {
+            self.taken = taken;
+            // Rule: CQEs are read before the adapter may overwrite them. No store passes an earlier
+            // load, so `update_cons_index` and `uct_ib_mlx5_update_db_cq_ci` have no fence either.
+            compiler_fence(Release);
+            // SAFETY: the record lives as long as the CQ.
+            unsafe {
+                self.cq.dbrec.add(abi::CONSUMER_RECORD).write_volatile((taken & 0xff_ffff).to_be())
+            };
+        }
+    }
+
+    /// Asks for an event at the next completion. The provider's own call would name its consumer
+    /// index, which never moves.
+    pub(super) fn arm(&mut self) {
+        let request = (self.events & 3) << 28 | self.taken & 0xff_ffff;
+        let doorbell = u64::from(request) << 32 | u64::from(self.cq.cqn);
+        // SAFETY: the record and the UAR live as long as the CQ. CQs share the register, and an
+        // aligned write of eight bytes is not divided.
+        unsafe {
+            self.cq.dbrec.add(abi::ARM_RECORD).write_volatile(request.to_be());
+            // Rule: the record is written before the doorbell (`mmio_wc_start` in `mlx5_arm_cq`).
+            store_fence();
+            self.cq.cq_uar.add(abi::CQ_DOORBELL).cast::<u64>().write_volatile(doorbell.to_be());
+            // Rule: the doorbell leaves the CPU before the worker sleeps (`mmio_flush_writes` there).
+            store_fence();
+        }
+    }
+}
+
+/// What a send WQE has after its address vector.
+pub(super) enum Payload {
+    Empty,
+    Pointer(Data),
+    /// So many bytes from here, which are copied.
+    Inline(*const u8, u16),
+}
+
+/// A QP's work queues. Positions count for ever, and are taken modulo a ring's size.
+pub(super) struct QpRings {
+    qp: abi::Qp,
+    /// The half of the BlueFlame register that is written next.
+    bf_offset: usize,
+}
+
+/// Where WQEs go, for a loop to keep in registers.
+#[derive(Clone, Copy)]
+pub(super) struct WqeWriter<const STRIDE: usize> {
+    ring: *mut u8,
+    mask: u32,
+}
+
+impl QpRings {
+    pub(super) fn receives(&self) -> WqeWriter<SEGMENT> {
+        WqeWriter { ring: self.qp.rq.buf, mask: self.qp.rq.wqe_cnt - 1 }
+    }
+
+    pub(super) fn sends(&self) -> WqeWriter<BLOCK> {
+        WqeWriter { ring: self.qp.sq.buf, mask: self.qp.sq.wqe_cnt - 1 }
+    }
+
+    /// Gives the adapter the receive WQEs before `end`.
+    ///
+    /// # Safety
+    /// What they name must stay theirs until they complete.
+    #[inline(always)]
+    pub(super) unsafe fn post_receives(&mut self, end: u32) {
+        // Rule: WQEs are written before the record. `udma_to_device_barrier` in `mlx5_post_recv`
+        // and `ucs_memory_cpu_fence` in `uct_ud_mlx5_iface_post_recv` bind only the compiler too.
+        compiler_fence(Release);
+        // SAFETY: the record lives as long as the QP.
+        unsafe { self.qp.dbrec.add(abi::RECEIVE_RECORD).write_volatile((end & 0xffff).to_be()) };
+    }
+
+    /// Gives the adapter the blocks before `end`, whose last WQE begins at `last`. One that is
+    /// `alone` goes whole through the BlueFlame register, which spares the adapter a read.
+    ///
+    /// # Safety
+    /// What the WQEs name must stay theirs until they complete.
+    #[inline(always)]
+    pub(super) unsafe fn post_sends(&mut self, last: u32, end: u32, alone: bool) {
+        let ring = self.sends();
+        let blocks = end.wrapping_sub(last) as usize;
+        // Rule: WQEs are written before the record. `udma_to_device_barrier` in `post_send_db` and
+        // `ucs_memory_cpu_store_fence` in `uct_ib_mlx5_txwq_ring_doorbell` bind only the compiler.
+        compiler_fence(Release);
+        // SAFETY: the record and the register live as long as the QP. Each half of the register
+        // has `bf_size` bytes, and one without BlueFlame has a doorbell of eight.
+        unsafe {
+            self.qp.dbrec.add(abi::SEND_RECORD).write_volatile((end & 0xffff).to_be());
+            // Rule: the record is written before the doorbell. `mmio_wc_start` and
+            // `ucs_memory_bus_store_fence` are an `sfence` too.
+            store_fence();
+            let register = self.qp.bf_reg.add(self.bf_offset).cast::<u64>();
+            if alone && blocks * BLOCK <= self.qp.bf_size as usize {
+                // Rule: whole blocks, in ascending words that the compiler may not merge or
+                // reorder, as in `mmio_memcpy_x64` and `uct_ib_mlx5_bf_copy`.
+                for block in 0..blocks {
+                    let from = ring.at(last.wrapping_add(block as u32)).cast::<u64>();
+                    (0..8)
+                        .for_each(|at| register.add(8 * block + at).write_volatile(*from.add(at)));
+                }
+            } else {
+                register.write_volatile(*ring.at(last).cast::<u64>());
+            }
+            // Rule: the doorbell leaves the write-combining buffer now, and before the next one
+            // (`mmio_flush_writes`; UCX has it in its modes for threads and for plain doorbells).
+            store_fence();
+        }
+        self.bf_offset ^= self.qp.bf_size as usize;
+    }
+}
+
+impl<const STRIDE: usize> WqeWriter<STRIDE> {
+    pub(super) fn len(self) -> u32 {
+        self.mask + 1
+    }
+
+    #[inline(always)]
+    fn at(self, position: u32) -> *mut u8 {
+        self.ring.wrapping_add((position & self.mask) as usize * STRIDE)
+    }
+}
+
+impl WqeWriter<SEGMENT> {
+    /// # Safety
+    /// The QP must be live, and the adapter must have finished with the WQE a ring before this.
+    #[inline(always)]
+    pub(super) unsafe fn write(self, position: u32, buffer: Data) {
+        // SAFETY: the place is within the ring, aligned, and by the contract ours.
+        unsafe { self.at(position).cast::<Data>().write(buffer) };
+    }
+}
+
+impl WqeWriter<BLOCK> {
+    /// Writes a send WQE at `position`. The first block is full with the control segment and the
+    /// vector, so only whole blocks can lie across the ring's end.
+    ///
+    /// # Safety
+    /// The QP must be live, and the adapter must have finished with the blocks that the WQE takes.
+    /// An inline payload must be readable from 4 bytes before it to a block past it.
+    #[inline(always)]
+    pub(super) unsafe fn write(
+        self,
+        position: u32,
+        control: Control,
+        to: &AddressVector,
+        payload: Payload,
+    ) {
+        let second = self.at(position.wrapping_add(1));
+        // SAFETY: each block is within the ring, aligned, and by the contract ours.
+        unsafe {
+            let first = self.at(position).cast::<Control>();
+            first.write(control);
+            first.add(1).cast::<AddressVector>().write(*to);
+            match payload {
+                Payload::Empty => {}
+                Payload::Pointer(data) => second.cast::<Data>().write(data),
+                Payload::Inline(bytes, length) => {
+                    // The length takes the first four bytes. What follows the payload is not sent.
+                    for block in 0..(4 + usize::from(length)).div_ceil(BLOCK) {
+                        let place = self.at(position.wrapping_add(1 + block as u32));
+                        ptr::copy_nonoverlapping(bytes.sub(4).add(block * BLOCK), place, BLOCK);
+                    }
+                    second.cast::<u32>().write((abi::INLINE_SEGMENT | u32::from(length)).to_be());
+                }
+            }
+        }
+    }
+}
