@@ -70,6 +70,7 @@ impl Verbs for Firmware {
         self.host.detach(qp, path)
     }
 
+    #[allow(clippy::map_identity, reason = "the two errors are of different backends")]
     fn destroy_queue(
         &mut self,
         queue: SimQueue,
