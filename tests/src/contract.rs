@@ -16,7 +16,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ib2roce_core::Side;
-use ib2roce_core::verbs::{LinkLayer, PortName, Verbs};
+use ib2roce_core::verbs::{Feature, LinkLayer, PortName, Verbs};
 
 pub use bench::{Bench, Clock, Host, Packet, Station};
 pub use cases::{Case, all, run};
@@ -36,6 +36,11 @@ pub trait Rig: 'static {
 
     /// Lets time pass on both networks.
     fn wait(&mut self, duration: Duration);
+
+    /// What every queue has, besides what a case asks for.
+    fn features(&self) -> &'static [Feature] {
+        &[]
+    }
 }
 
 /// One of the two hosts of a [`Rig`].

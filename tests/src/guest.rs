@@ -96,7 +96,8 @@ impl SoftRoce {
     /// A backend of `node`, with `side` open.
     pub fn open(node: Node, side: Side) -> Host<Rdma> {
         let ports = PerSide::from_fn(|side| SoftRoce.port(node, side));
-        let mut host = Host { verbs: SoftRoce.backend(node), side, ports, clock: wall_clock() };
+        let mut host =
+            Host { verbs: SoftRoce.backend(node), side, ports, clock: wall_clock(), features: &[] };
         host.open();
         host
     }

@@ -6,5 +6,6 @@ pub mod frames;
 pub mod fuzz;
 #[cfg(feature = "verbs")]
 pub mod guest;
-
+#[cfg(feature = "verbs")]
+pub mod mlx5;
 pub mod programs;

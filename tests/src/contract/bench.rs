@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ib2roce_core::verbs::{
-    Buffer, Event, GroupId, Immediate, JoinTarget, Membership, Outgoing, Path, Pool, Qpn, Queue,
-    QueueSpec, Received, Remains, Sent, Status, Verbs,
+    Buffer, Event, Feature, GroupId, Immediate, JoinTarget, Membership, Outgoing, Path, Pool, Qpn,
+    Queue, QueueSpec, Received, Remains, Sent, Status, Verbs, VerbsError,
 };
 use ib2roce_core::wire::PREFIX_LEN;
 use ib2roce_core::{PerSide, Side};
@@ -70,9 +70,10 @@ impl<V: Verbs> Bench<V> {
     pub(super) fn new(mut rig: impl Rig<Verbs = V>, side: Side) -> Bench<V> {
         let [host, peer] = [Node::Host, Node::Peer]
             .map(|node| (rig.backend(node), PerSide::from_fn(|side| rig.port(node, side))));
+        let features = rig.features();
         let rig = RefCell::new(rig);
         let clock = Clock::new(move |duration| rig.borrow_mut().wait(duration));
-        let make = |(verbs, ports)| Host { verbs, side, ports, clock: clock.clone() };
+        let make = |(verbs, ports)| Host { verbs, side, ports, clock: clock.clone(), features };
         Bench { host: make(host), peer: make(peer) }
     }
 
@@ -94,6 +95,8 @@ pub struct Host<V> {
     pub ports: PerSide<RigPort>,
     /// How it waits.
     pub clock: Clock,
+    /// See [`Rig::features`].
+    pub features: &'static [Feature],
 }
 
 impl<V: Verbs> Host<V> {
@@ -131,10 +134,21 @@ impl<V: Verbs> Host<V> {
         path
     }
 
+    /// A queue on the side in use, with the rig's features too.
+    pub fn create_queue(
+        &mut self,
+        pool: &V::Pool,
+        spec: &QueueSpec,
+    ) -> Result<(V::Queue, V::QueueControl), VerbsError> {
+        let mut spec = *spec;
+        spec.features = self.features.iter().fold(spec.features, |all, &it| all.with(it));
+        self.verbs.create_queue(self.side, pool, &spec)
+    }
+
     /// A queue on a pool of its own, which has a few more buffers than the queue can hold.
     pub fn station(&mut self, spec: &QueueSpec) -> Station<V> {
         let (pool, free) = self.verbs.allocate(spec.receives + spec.sends + 8).unwrap();
-        let (queue, control) = self.verbs.create_queue(self.side, &pool, spec).unwrap();
+        let (queue, control) = self.create_queue(&pool, spec).unwrap();
         Station { queue, control, pool, free, clock: self.clock.clone() }
     }
 
@@ -152,8 +166,8 @@ impl<V: Verbs> Host<V> {
         assert!(station.queue.install_address(group, address).is_ok());
     }
 
-    /// Joins [`GROUP`], and makes a station that hears it.
-    pub(super) fn listening(&mut self, spec: &QueueSpec) -> (Station<V>, Path) {
+    /// Joins group 0, and makes a station that hears it.
+    pub fn listening(&mut self, spec: &QueueSpec) -> (Station<V>, Path) {
         let path = self.join(GROUP, Membership::Full);
         (self.listener(spec, &path), path)
     }
@@ -192,7 +206,8 @@ pub struct Station<V: Verbs> {
     /// The control half.
     pub control: V::QueueControl,
     pub(super) pool: V::Pool,
-    pub(super) free: Vec<Buffer>,
+    /// The buffers that are not posted.
+    pub free: Vec<Buffer>,
     pub(super) clock: Clock,
 }
 
@@ -210,8 +225,8 @@ impl<V: Verbs> Station<V> {
         slots
     }
 
-    /// A signaled send of `payload` to [`GROUP`].
-    pub(super) fn outgoing(&mut self, payload: &[u8]) -> Outgoing {
+    /// A signaled send of `payload` to group 0.
+    pub fn outgoing(&mut self, payload: &[u8]) -> Outgoing {
         let mut buffer = self.free.pop().unwrap();
         self.pool.write(&mut buffer, |bytes| {
             bytes[PREFIX_LEN..][..payload.len()].copy_from_slice(payload);
@@ -265,7 +280,7 @@ impl<V: Verbs> Station<V> {
 
     /// Waits for `count` receives, and keeps their buffers.
     #[track_caller]
-    pub(super) fn completions(&mut self, count: usize) -> Vec<Received> {
+    pub fn completions(&mut self, count: usize) -> Vec<Received> {
         let mut received = Vec::new();
         self.clock.until("packets", || {
             self.queue.poll_receives(count - received.len(), &mut received).unwrap();
@@ -275,7 +290,8 @@ impl<V: Verbs> Station<V> {
         received
     }
 
-    pub(super) fn read(&self, received: &Received) -> Packet {
+    /// What a successful receive holds.
+    pub fn read(&self, received: &Received) -> Packet {
         assert_eq!(received.status, Status::SUCCESS);
         assert!(received.has_prefix);
         self.pool.read(&received.buffer, |bytes| Packet {
@@ -302,14 +318,14 @@ impl<V: Verbs> Station<V> {
 
     /// Waits for `count` packets. Their buffers are posted again.
     #[track_caller]
-    pub(super) fn receive(&mut self, count: usize) -> Vec<Packet> {
+    pub fn receive(&mut self, count: usize) -> Vec<Packet> {
         let received = self.completions(count);
         self.recycle(received)
     }
 
     /// Asserts that the next packet has `payload`.
     #[track_caller]
-    pub(super) fn expect(&mut self, payload: &[u8]) {
+    pub fn expect(&mut self, payload: &[u8]) {
         assert_eq!(self.receive(1)[0].payload, payload);
     }
 

@@ -110,7 +110,7 @@ pub(super) fn a_queue_is_replaced_without_a_rejoin<V: Verbs>(bench: Bench<V>) {
     host.verbs.detach(&mut old.control, &path).unwrap();
     let mut remains = host.verbs.destroy_queue(old.queue, old.control).unwrap();
 
-    let (queue, control) = host.verbs.create_queue(host.side, &old.pool, &roomy()).unwrap();
+    let (queue, control) = host.create_queue(&old.pool, &roomy()).unwrap();
     let mut new = Station::<V> { queue, control, ..old };
     new.queue.post_receives(&mut remains.receives).unwrap();
     assert!(new.queue.install_address(GROUP, remains.addresses.remove(0).1).is_ok());
@@ -136,7 +136,7 @@ pub(super) fn a_queue_and_its_pool_outlive_their_side<V: Verbs>(bench: Bench<V>)
     let mut remains = host.verbs.destroy_queue(old.queue, old.control).unwrap();
 
     host.open();
-    let (queue, control) = host.verbs.create_queue(host.side, &old.pool, &roomy()).unwrap();
+    let (queue, control) = host.create_queue(&old.pool, &roomy()).unwrap();
     let mut new = Station::<V> { queue, control, ..old };
     new.queue.post_receives(&mut remains.receives).unwrap();
     let path = host.join(GROUP, Membership::Full);

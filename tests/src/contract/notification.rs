@@ -111,7 +111,7 @@ fn with_features(features: Features) -> QueueSpec {
 fn negotiate<V: Verbs>(host: &mut Host<V>, mut features: Features) -> Features {
     let (pool, _buffers) = host.verbs.allocate(1).unwrap();
     loop {
-        match host.verbs.create_queue(host.side, &pool, &with_features(features)) {
+        match host.create_queue(&pool, &with_features(features)) {
             Ok((queue, control)) => {
                 host.verbs.destroy_queue(queue, control).unwrap();
                 return features;
@@ -144,7 +144,7 @@ pub(super) fn a_queue_beyond_the_limits_is_no_features_fault<V: Verbs>(bench: Be
     wide.send_entries = limits.completions + 1;
     let (pool, _buffers) = host.verbs.allocate(1).unwrap();
     for spec in [deep, wide] {
-        let error = host.verbs.create_queue(host.side, &pool, &spec).err();
+        let error = host.create_queue(&pool, &spec).err();
         assert!(matches!(error, Some(VerbsError::Os { .. })), "{error:?}");
     }
 }

@@ -218,8 +218,7 @@ pub(super) fn a_buffer_is_sent_on_from_where_it_landed<V: Verbs>(bench: Bench<V>
     }
     let (mut listener, _) = peer.listening(&roomy());
     let path = host.join(GROUP, Membership::SendOnly);
-    let (mut outbound, _control) =
-        host.verbs.create_queue(host.side, &inbound.pool, &roomy()).unwrap();
+    let (mut outbound, _control) = host.create_queue(&inbound.pool, &roomy()).unwrap();
     let address = host.verbs.create_address(host.side, &path).unwrap();
     assert!(outbound.install_address(GROUP, address).is_ok());
 

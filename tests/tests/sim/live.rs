@@ -23,7 +23,13 @@ fn started(per_second: f64) -> (Live, Host<LiveHost>) {
     });
     let live = Live::new(networks, 1, Traffic::new(per_second, 200));
     let verbs = live.start(Profile::MLX5, || {}).unwrap();
-    let mut host = Host { verbs, side: Side::Roce, ports, clock: Clock::new(std::thread::sleep) };
+    let mut host = Host {
+        verbs,
+        side: Side::Roce,
+        ports,
+        clock: Clock::new(std::thread::sleep),
+        features: &[],
+    };
     host.open();
     (live, host)
 }
