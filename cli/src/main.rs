@@ -84,7 +84,11 @@ fn main() -> ExitCode {
         .find_map(|(command, run)| Some((run, matches.subcommand_matches(command().get_name())?)));
     let outcome = match chosen {
         Some((run, matches)) => run(matches),
-        None => Settings::from_matches(&matches).and_then(|settings| bridge(settings, ())),
+        None => {
+            // Before the settings are read, since a reload frees them.
+            ib2roce_host::quiet::keep_heap();
+            Settings::from_matches(&matches).and_then(|settings| bridge(settings, ()))
+        }
     };
     match outcome {
         Ok(code) => code,

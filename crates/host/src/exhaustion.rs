@@ -32,7 +32,10 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        exit_if_null(unsafe { System.alloc_zeroed(layout) }, layout.size())
+        let memory = exit_if_null(unsafe { System.alloc_zeroed(layout) }, layout.size());
+        // SAFETY: the block has this size, and nobody else has it yet.
+        unsafe { crate::quiet::touch_zeroed(memory, layout.size()) };
+        memory
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {

@@ -6,6 +6,7 @@ mod compat;
 mod cpus;
 pub mod exhaustion;
 pub mod memory;
+pub mod quiet;
 mod suspects;
 mod system;
 pub mod thread;

@@ -107,6 +107,37 @@ impl Mapping {
     }
 }
 
+/// Maps every page of the program and its libraries, and copies those that may be written. Code
+/// then runs for the first time without a fault, and no write to a static replaces a page.
+pub fn populate_program() {
+    let maps = System::real().read("proc/self/maps").unwrap_or_default();
+    for (range, advice) in program(&maps) {
+        // SAFETY: the call changes nothing that memory holds, and checks its range.
+        unsafe { libc::madvise(without_provenance_mut(range.start), range.len(), advice) };
+    }
+}
+
+/// The private mappings of files, and the zeroed statics that follow their data.
+fn program(maps: &str) -> Vec<(Range<usize>, c_int)> {
+    let mut parts = Vec::new();
+    let mut data_end = None;
+    for line in maps.lines() {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let [range, access, _, _, inode, ..] = words[..] else { continue };
+        let Some(Mapping { range, .. }) = Mapping::new(range, Kind::Plain) else { continue };
+        match (access, inode) {
+            ("rw-p", "0") if data_end != Some(range.start) => {}
+            ("rw-p", _) => {
+                data_end = (inode != "0").then_some(range.end);
+                parts.push((range, libc::MADV_POPULATE_WRITE));
+            }
+            ("r--p" | "r-xp", _) if inode != "0" => parts.push((range, libc::MADV_POPULATE_READ)),
+            _ => {}
+        }
+    }
+    parts
+}
+
 /// Touches and locks the part of this thread's stack that it will use.
 #[inline(never)]
 pub(crate) fn lock_stack() -> io::Result<()> {
@@ -151,6 +182,15 @@ pub fn prefer_node(node: usize) -> io::Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_program_is_its_files_and_their_statics_and_no_device_or_stack() {
+        let maps = "10-20 r-xp 0 08:01 7 /bin/a b\n20-30 ---p 0 08:01 7 /bin/a b\n\
+                    30-40 rw-p 0 08:01 7 /bin/a b\n40-50 rw-p 0 00:00 0\n50-60 rw-p 0 00:00 0\n\
+                    60-70 rw-s 0 00:05 9 /dev/infiniband/uverbs0\n70-80 r--p 0 00:00 0 [vvar]";
+        let [read, write] = [libc::MADV_POPULATE_READ, libc::MADV_POPULATE_WRITE];
+        assert_eq!(program(maps), [(0x10..0x20, read), (0x30..0x40, write), (0x40..0x50, write)]);
+    }
 
     #[test]
     fn only_the_heap_and_new_anonymous_memory_count_as_growth() {

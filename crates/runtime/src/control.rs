@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use ib2roce_console::{Console, Effect, Extras, Job};
-use ib2roce_core::{Control, Severity, Time};
+use ib2roce_core::{Control, Severity, Side, Time};
 use ib2roce_host::Clock;
 use ib2roce_metrics::Exporter;
 use ib2roce_service::{Input, Log, Prompt, Request, Server};
@@ -51,6 +51,8 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) recorder: Option<Recorder>,
     pub(super) log: &'a Log,
     pub(super) worker_wakeups: Vec<Arc<Wakeup>>,
+    /// Not before a port has come up, and registered them.
+    pub(super) buffers_are_resident: bool,
 }
 
 struct Commands<'a, V, E>(&'a mut E, PhantomData<V>);
@@ -172,6 +174,10 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
     /// Returns when to step again, or `None` once the bridge has stopped.
     fn step(&mut self, now: Time, outcome: Step) -> Option<Time> {
         let due = self.control.step_with_clock(|| self.clock.now());
+        if !self.buffers_are_resident && are_registered(&self.control) {
+            self.buffers_are_resident = true;
+            ib2roce_host::quiet::keep_page_sizes();
+        }
         let watchdog = self.systemd.step(&mut self.control, now);
         let groups = self.console.settings().metrics_groups;
         let metrics = self.metrics.as_mut().map(|it| it.step(&mut self.control, groups, now));
@@ -215,6 +221,12 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         let fds: Vec<_> = always.into_iter().chain(optional.into_iter().flatten()).collect();
         wait(&mut fds.iter().map(readable).collect::<Vec<_>>(), self.clock, Some(until))
     }
+}
+
+/// Whether each lane's buffers are registered with an adapter.
+fn are_registered<V: Backend>(control: &Control<V>) -> bool {
+    let has_queue = |lane| Side::BOTH.iter().any(|&it| control.queue_number(lane, it).is_some());
+    (0..control.config().lanes).all(has_queue)
 }
 
 fn is_slow(line: &str) -> bool {

@@ -18,6 +18,7 @@ mod worker_memory;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;
+use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
@@ -55,11 +56,15 @@ impl<V> Backend for V where
 }
 
 /// Bridges until SIGINT, SIGTERM, SIGHUP or `quit`, in the way that `settings.mode` says.
+///
+/// For the workers' sake the whole process [keeps its heap](ib2roce_host::quiet::keep_heap) and
+/// [its page sizes](ib2roce_host::quiet::keep_page_sizes), even after this has returned.
 pub fn run<V: Backend>(
     settings: Settings,
     backend: impl FnOnce() -> Result<V, VerbsError>,
     mut extension: impl Extension<V>,
 ) -> Result<ExitCode> {
+    ib2roce_host::quiet::keep_heap();
     let forks = settings.mode == Mode::Daemon && !extension.stays_in_foreground();
     let mut daemon = forks.then(|| daemonize(&settings.state_dir, settings.port)).transpose()?;
     if forks {
@@ -114,8 +119,16 @@ fn serve<V: Backend>(
     config.clone_from(control.config());
 
     let near = Side::BOTH.map(|side| control.local_cpus(side));
-    let cpus = cpus::place(&settings.cpus, config.workers, config.poll != PollMode::Event, near)?;
+    let spinning = config.poll != PollMode::Event;
+    let cpus = cpus::place(&settings.cpus, config.workers, spinning, near)?;
     let wakeup = Wakeup::new()?;
+    let shared = worker::Shared {
+        priority: settings.realtime,
+        spinning,
+        clock,
+        control: wakeup.clone(),
+        start: Arc::new(Barrier::new(workers.len() + 1)),
+    };
     let mut threads = Vec::new();
     let mut worker_wakeups = Vec::new();
     let mut placements = Vec::new();
@@ -123,11 +136,13 @@ fn serve<V: Backend>(
     let mut locks = vec![mappings.lock_growth()];
     let mut watched = Vec::new();
     cpus::reserve(&cpus, settings.realtime.is_some());
+    if spinning {
+        ib2roce_host::memory::populate_program();
+    }
     for (index, (worker, application)) in workers.into_iter().enumerate() {
         let cpu = cpus.get(index).copied();
-        let priority = settings.realtime;
         let (thread, worker_wakeup, prepared) =
-            worker::spawn(index, worker, application, cpu, priority, clock, wakeup.clone())?;
+            worker::spawn(index, worker, application, cpu, shared.clone())?;
         threads.push(thread);
         worker_wakeups.push(worker_wakeup);
         locks.push(prepared.stack_lock);
@@ -148,9 +163,10 @@ fn serve<V: Backend>(
     let has_prompt = settings.mode == Mode::Foreground;
     let prompt =
         has_prompt.then(|| Prompt::start(&format!("{}-$ ", role.program()))).transpose()?;
+    let reporter = Reporter::start(wakeup.clone())?;
+    shared.start.wait();
     let console = Console::new(settings, placements, clock.now());
     let console = console.watching(Watch::new(System::real(), watched));
-    let reporter = Reporter::start(wakeup.clone())?;
     daemon.into_iter().for_each(Daemon::started);
     ControlThread {
         control,
@@ -168,6 +184,7 @@ fn serve<V: Backend>(
         recorder,
         log,
         worker_wakeups,
+        buffers_are_resident: false,
     }
     .run()?;
     // A worker that panics ends the process, so no join fails.

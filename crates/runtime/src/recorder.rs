@@ -57,7 +57,7 @@ impl Recorder {
             let writer = Writer::create(&path, Capacity::for_lanes(lanes), counters, started);
             let recorded = writer.and_then(|mut writer| {
                 debug!("the flight recorder writes to {}", path.display());
-                inbox.into_iter().try_for_each(|batch| writer.write(batch))
+                inbox.iter().try_for_each(|batch| writer.write(batch))
             });
             if let Err(error) = recorded {
                 warn!(
@@ -65,6 +65,8 @@ impl Recorder {
                      Name another file with --recorder, or give --recorder off",
                     path.display()
                 );
+                // A thread that ends gives up its stack, which flushes the workers' TLBs.
+                inbox.iter().for_each(drop);
             }
         });
         if let Err(error) = thread {

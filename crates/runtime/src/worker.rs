@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use ib2roce_core::verbs::{Pool, Queue};
 use ib2roce_core::{Application, Config, Next, Time, Worker};
 use ib2roce_host::Clock;
+use ib2roce_host::quiet::quiesce;
 use ib2roce_host::thread::{Prepared, prepare};
 use tracing::{error, info};
 
@@ -18,26 +19,41 @@ use super::wait::{Wakeup, readable, wait};
 /// Two queues for each lane, and the wakeup eventfd.
 const MAX_FDS: usize = 2 * Config::MAX_LANES + 1;
 
-/// Starts `worker`, pinned to `cpu` and at a real-time `priority` if there are any. It wakes
-/// `control` when it has reported, and its thread returns the `application`.
+/// What is the same for all workers.
+#[derive(Clone)]
+pub(super) struct Shared {
+    /// The real-time priority, if any.
+    pub(super) priority: Option<u8>,
+    pub(super) spinning: bool,
+    pub(super) clock: Clock,
+    /// Signalled when a worker has reported.
+    pub(super) control: Arc<Wakeup>,
+    /// Opens when every worker's CPU is quiet, and the control thread has finished start-up.
+    pub(super) start: Arc<Barrier>,
+}
+
+/// Starts the thread of `worker`, pinned to `cpu` if there is one. It returns the `application`.
 pub(super) fn spawn<Q, P, A: Application + Send + 'static>(
     index: usize,
     mut worker: Worker<Q, P>,
     mut application: A,
     cpu: Option<usize>,
-    priority: Option<u8>,
-    clock: Clock,
-    control: Arc<Wakeup>,
+    shared: Shared,
 ) -> Result<(JoinHandle<A>, Arc<Wakeup>, Prepared)>
 where
     Q: Queue<Address: Send> + AsFd + Send + 'static,
     P: Pool + Send + 'static,
 {
+    let Shared { priority, spinning, clock, control, start } = shared;
     let wakeup = Wakeup::new()?;
     let (tell, ready) = mpsc::channel();
     let own_wakeup = wakeup.clone();
     let handle = thread::Builder::new().name(format!("ib2roce-w{index}")).spawn(move || {
         _ = tell.send(prepare(cpu, priority));
+        cpu.filter(|_| spinning).into_iter().for_each(quiesce);
+        start.wait();
+        // Start-up is no stall.
+        worker.resume(clock.now());
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             run(&mut worker, &mut application, clock, &own_wakeup, &control)
         }));
