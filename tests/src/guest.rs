@@ -16,7 +16,7 @@ use ib2roce_backend_verbs::Rdma;
 use ib2roce_core::verbs::{LinkLayer, PortName};
 use ib2roce_core::{PerSide, Side};
 
-pub use bridge::{Bridge, binary, in_guest_with_bridge};
+pub use bridge::{Bridge, binary, in_guest_with_bridge, in_guest_with_parameters};
 pub use contract::assert_contract;
 pub use softib::{Softib, in_guest_with_softib, scenario, softib_runner};
 

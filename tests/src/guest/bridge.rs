@@ -1,18 +1,28 @@
 //! The `ib2roce` binary, between the guest's two networks.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{env, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{in_guest_with, project, wall_clock};
+use super::{in_guest_of, in_guest_with, project, runner, wall_clock};
 
 /// As [`in_guest`](super::in_guest), in a guest where a [`Bridge`] can start.
 pub fn in_guest_with_bridge(body: impl FnOnce()) {
     in_guest_with(|| vec![binary()], body);
+}
+
+/// As [`in_guest_with_bridge`], with further `parameters` on the kernel's command line.
+pub fn in_guest_with_parameters(parameters: &str, body: impl FnOnce()) {
+    let guest = |test: &Path| {
+        let mut guest = runner();
+        guest.args(["--append", parameters, "--with"]).arg(binary()).arg(test);
+        guest
+    };
+    in_guest_of(guest, body);
 }
 
 /// The release build of `ib2roce`.
