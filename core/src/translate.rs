@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 
 #[doc(hidden)]
 pub use crate::compat::Fate;
-use crate::forward::{Classifier, IngressFilter, PortRules, Routes, Verdict};
+use crate::forward::{Classifier, Exception, IngressFilter, PortRules, Routes};
 use crate::stats::DropReason;
 use crate::verbs::{GroupId, Lid, LinkLayer, Path, Qpn};
 use crate::wire::{
@@ -163,15 +163,16 @@ impl Translator {
             }
         }
         let too_big = frame.payload().len() > self.options.mtu.into();
-        let classifier =
-            Classifier { filter: &self.filter, routes: &self.routes, own_qpn: self.source.qpn };
         // No frame of a capture is this bridge's own.
+        let classifier = Classifier::new(&self.filter, &self.routes, self.source.qpn);
         let id = match classifier.packet(from.usual_link_layer(), Qpn::MULTICAST, &prefix) {
-            Verdict::Forward(_) if !self.config.is_bridging() => Err(DropReason::BridgingOff),
-            Verdict::Forward(_) if too_big => Err(DropReason::TooBig),
-            Verdict::Forward(route) => Ok(route.group),
-            Verdict::Drop(_, reason) => Err(reason),
-            Verdict::Flushed => Err(DropReason::ReceiveFailed),
+            Ok(_) if !self.config.is_bridging() => Err(DropReason::BridgingOff),
+            Ok(_) if too_big => Err(DropReason::TooBig),
+            Ok(route) => Ok(route.group),
+            Err(Exception::Drop(_, reason)) => Err(reason),
+            Err(Exception::Flushed | Exception::Edit(..)) => {
+                unreachable!("headers ask for neither")
+            }
         }
         .map_err(Outcome::Dropped)?;
         let group = self.config.groups[id.index()];

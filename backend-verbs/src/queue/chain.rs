@@ -54,7 +54,7 @@ request!(ibv_recv_wr, ibv_post_recv);
 request!(ibv_send_wr, ibv_post_send);
 
 #[repr(C, align(64))]
-pub(crate) struct Links<R> {
+struct Links<R> {
     requests: [R; CHAIN],
     segments: [ibv_sge; CHAIN],
 }
@@ -102,9 +102,9 @@ impl<R: Request> Chain<R> {
     /// The requests, to be filled in. The pointers between them stay good: they come from the
     /// allocation's own pointer, as this reference does.
     #[inline]
-    pub(crate) fn links(&mut self) -> &mut Links<R> {
+    pub(crate) fn links(&mut self) -> Filler<'_, R> {
         // SAFETY: the chain owns them, and a provider reads them only during a post.
-        unsafe { self.links.as_mut() }
+        Filler { links: unsafe { self.links.as_mut() }, filled: 0 }
     }
 
     /// Posts the first `count` requests. Says how many the adapter took, and what stopped it.
@@ -137,37 +137,52 @@ impl<R: Request> Chain<R> {
     }
 }
 
-impl Links<ibv_recv_wr> {
+/// Fills in the requests of a chain from the first on, [`CHAIN`] at most.
+pub(crate) struct Filler<'a, R> {
+    links: &'a mut Links<R>,
+    filled: usize,
+}
+
+impl<R> Filler<'_, R> {
+    #[inline(always)]
+    fn next(&mut self) -> (&mut R, &mut ibv_sge) {
+        let at = self.filled;
+        self.filled += 1;
+        (&mut self.links.requests[at], &mut self.links.segments[at])
+    }
+}
+
+impl Filler<'_, ibv_recv_wr> {
     #[inline]
-    pub(crate) fn set(&mut self, at: usize, id: u64, slot: *mut u8) {
-        let request = &mut self.requests[at];
-        let segment = &mut self.segments[at];
+    pub(crate) fn push(&mut self, id: u64, slot: *mut u8) {
+        let (request, segment) = self.next();
         request.wr_id = id;
         segment.addr = slot.expose_provenance() as u64;
     }
 }
 
-impl Links<ibv_send_wr> {
+impl Filler<'_, ibv_send_wr> {
     #[inline]
-    pub(crate) fn set(
+    pub(crate) fn push(
         &mut self,
-        at: usize,
         id: u64,
         slot: *mut u8,
         send: &Outgoing,
         to: &Address,
         inline_limit: u16,
     ) {
-        let request = &mut self.requests[at];
-        let segment = &mut self.segments[at];
+        let (request, segment) = self.next();
         segment.addr = (slot.expose_provenance() + PREFIX_LEN) as u64;
         segment.length = send.length.into();
         request.wr_id = id;
-        // To some adapters a segment of length 0 is one of 2 GiB.
-        request.num_sge = (send.length != 0).into();
-        let flag = |flag: ibv_send_flags, on| if on { flag.0 } else { 0 };
-        request.send_flags = flag(ibv_send_flags::IBV_SEND_SIGNALED, send.signaled)
-            | flag(ibv_send_flags::IBV_SEND_INLINE, (1..=inline_limit).contains(&send.length));
+        request.num_sge = 1;
+        request.send_flags = if send.signaled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        match send.length {
+            length if length > inline_limit => {}
+            // To some adapters a segment of length 0 is one of 2 GiB.
+            0 => request.num_sge = 0,
+            _ => request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0,
+        }
         request.wr.ud = to.destination();
         request.opcode = match send.immediate {
             Some(Immediate(bytes)) => {

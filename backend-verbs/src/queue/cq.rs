@@ -128,7 +128,12 @@ impl CompletionQueue {
         // An extended CQ begins with the fields of a plain one.
         let cq = CompletionQueue { raw: raw.cast(), poller, unacknowledged: 0 };
         // SAFETY: the CQ is live.
-        if stamped && unsafe { raw.as_ref().read_completion_ts.is_none() } {
+        let it = unsafe { raw.as_ref() };
+        let has_readers =
+            it.read_byte_len.is_some() && it.read_src_qp.is_some() && it.read_wc_flags.is_some();
+        if role == Cq::Receive && !has_readers {
+            return Err(VerbsError::Os { call: "ibv_create_cq_ex", errno: Errno::INVALID });
+        } else if stamped && it.read_completion_ts.is_none() {
             return Err(VerbsError::Unsupported(Feature::Timestamps));
         }
         Ok(cq)

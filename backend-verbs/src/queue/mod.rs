@@ -13,8 +13,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ib2roce_core::verbs::{
-    self, Buffer, Cq, Feature, Fired, GroupId, Outgoing, Qpn, QueueError, QueueFault, QueueSpec,
-    ReceiveLedger, Received, Remains, SendLedger, Sent, Status, VerbsError, Withdrawal,
+    self, Buffer, Completions, Cq, Feature, Fired, GroupId, Outgoing, Qpn, QueueError, QueueFault,
+    QueueSpec, ReceiveLedger, Received, Remains, SendLedger, Sent, Status, VerbsError, Withdrawal,
 };
 use rdma_sys::{ibv_recv_wr, ibv_send_wr, ibv_wc_flags};
 
@@ -134,16 +134,14 @@ impl Queue {
     #[inline(never)]
     fn post_receive_chain(&mut self, buffers: &mut Vec<Buffer>) -> Result<(), QueueError> {
         let slots = self.pool.slots();
-        let links = self.receive_chain.links();
-        let (ready, admitted) =
-            self.receives.admit_all(&buffers[..buffers.len().min(CHAIN)], |at, id, buffer| {
-                links.set(at, id, slots.of(buffer))
-            });
+        let mut links = self.receive_chain.links();
+        let staged =
+            self.receives.stage(buffers, CHAIN, |id, buffer| links.push(id, slots.of(buffer)));
+        let ready = staged.ids().count();
         // SAFETY: the QP is live. The ledger has checked that the slots are in the registered
         // pool, and keeps the handles of those accepted until they complete.
         let (accepted, posted) = unsafe { self.receive_chain.post(self.qp.raw(), ready) };
-        self.receives.record(buffers.drain(..accepted));
-        posted.and(admitted)
+        posted.and(staged.commit(accepted))
     }
 
     /// Posts the first `count` of `sends`, at most [`CHAIN`].
@@ -155,16 +153,15 @@ impl Queue {
     ) -> Result<(), QueueError> {
         let slots = self.pool.slots();
         let inline = self.qp.inline_limit();
-        let links = self.send_chain.links();
-        let (ready, admitted) =
-            self.sends.admit_all(&sends[..count.min(CHAIN)], |at, id, send, address| {
-                links.set(at, id, slots.of(&send.buffer), send, address, inline)
-            });
+        let mut links = self.send_chain.links();
+        let staged = self.sends.stage(sends, count.min(CHAIN), |id, send, address| {
+            links.push(id, slots.of(&send.buffer), send, address, inline)
+        });
+        let ready = staged.ids().count();
         // SAFETY: as for receives. The ledger has also checked the lengths, and keeps the
         // addresses while a send uses them.
         let (accepted, posted) = unsafe { self.send_chain.post(self.qp.raw(), ready) };
-        self.sends.record(sends.drain(..accepted));
-        posted.and(admitted)
+        posted.and(staged.commit(accepted))
     }
 }
 
@@ -199,7 +196,8 @@ impl verbs::Queue for Queue {
             let limit = limit.min(room.len());
             direct.poll_receives(ledger, &mut room[..limit], timestamp)
         } else {
-            let mut sink = ReceiveSink { ledger, slots, timestamp, room, filled: 0 };
+            let mut sink =
+                ReceiveSink { posted: ledger.completions(), slots, timestamp, room, filled: 0 };
             let polled = self.receive_cq.poll(limit, &mut sink);
             (sink.filled, polled)
         };
@@ -292,7 +290,7 @@ impl fmt::Debug for Queue {
 }
 
 struct ReceiveSink<'a> {
-    ledger: &'a mut ReceiveLedger,
+    posted: Completions<'a>,
     slots: Slots,
     /// Where the first entry's timestamp goes.
     timestamp: &'a mut Option<u64>,
@@ -307,24 +305,35 @@ impl Sink for ReceiveSink<'_> {
     fn take(&mut self, entry: &impl Entry) -> Result<(), QueueError> {
         // There is room for all that is posted.
         let place = self.room.get_mut(self.filled).ok_or(QueueError::LostCompletions)?;
-        let packet =
-            place.write(Received::failed(self.ledger.complete(entry.id())?, entry.status()));
+        let buffer = (entry.id() == self.posted.id()).then(|| self.posted.take()).flatten();
+        let buffer = buffer.ok_or(QueueError::LostCompletions)?;
+        let status = entry.status();
+        if status == Status::SUCCESS {
+            // The reader starts when the whole poll is over. Any earlier, the adapter might still
+            // write the line and take it away again.
+            self.slots.prefetch(&buffer);
+            if self.filled == 0 {
+                *self.timestamp = entry.timestamp();
+            }
+            let length = entry.length();
+            let source = entry.source();
+            let flags = entry.flags();
+            let has_prefix = flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
+            let packet = place.write(Received {
+                buffer,
+                status,
+                length,
+                source,
+                immediate: None,
+                has_prefix,
+            });
+            if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
+                packet.immediate = Some(entry.immediate());
+            }
+        } else {
+            place.write(Received::failed(buffer, status));
+        }
         self.filled += 1;
-        if packet.status != Status::SUCCESS {
-            return Ok(());
-        }
-        // The reader starts when the whole poll is over. Any earlier, the adapter might still
-        // write the line and take it away again.
-        self.slots.prefetch(&packet.buffer);
-        if self.filled == 1 {
-            *self.timestamp = entry.timestamp();
-        }
-        (packet.length, packet.source) = (entry.length(), entry.source());
-        let flags = entry.flags();
-        packet.has_prefix = flags & ibv_wc_flags::IBV_WC_GRH.0 != 0;
-        if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
-            packet.immediate = Some(entry.immediate());
-        }
         Ok(())
     }
 }

@@ -92,20 +92,20 @@ impl Entry for Current {
 
     #[inline]
     fn length(&self) -> u32 {
-        // SAFETY: a poll is under way, and a receive CQ is made with this field.
-        unsafe { ibv_wc_read_byte_len(self.cq) }
+        // SAFETY: a poll is under way, and a receive CQ has been checked for this reader.
+        unsafe { (*self.cq).read_byte_len.unwrap_unchecked()(self.cq) }
     }
 
     #[inline]
     fn source(&self) -> Qpn {
-        // SAFETY: a poll is under way, and a receive CQ is made with this field.
-        Qpn(unsafe { ibv_wc_read_src_qp(self.cq) })
+        // SAFETY: as for the length.
+        Qpn(unsafe { (*self.cq).read_src_qp.unwrap_unchecked()(self.cq) })
     }
 
     #[inline]
     fn flags(&self) -> u32 {
-        // SAFETY: a poll is under way, and a receive CQ is made with this field.
-        unsafe { ibv_wc_read_wc_flags(self.cq) }
+        // SAFETY: as for the length.
+        unsafe { (*self.cq).read_wc_flags.unwrap_unchecked()(self.cq) }
     }
 
     #[inline]

@@ -2,7 +2,6 @@
 
 use super::groups::assign_lane;
 use super::{ChoiceError, select};
-use crate::forward::Verdict;
 use crate::protocol::pgm::Streams;
 use crate::telemetry::stats::{Dropped, Forwarded, LaneStats};
 use crate::telemetry::timeline::TimelineEvent;
@@ -106,7 +105,7 @@ fn table_bytes(config: &Config) -> [(&'static str, usize); 5] {
     // In each direction: counters, an address, whether that is there, and whether it is leaving.
     let of_group =
         size_of::<Forwarded>() + ADDRESS_BYTES + size_of::<bool>() + size_of::<GroupId>();
-    let of_batch = size_of::<Received>() + size_of::<Verdict>() + 2 * size_of::<Outgoing>();
+    let of_batch = size_of::<Received>() + 2 * size_of::<Outgoing>();
     let reports = 2 * groups + 9;
     let events = if config.timeline { 8192 } else { 1024 } * config.workers;
     // The lane's own structures are a few pages.

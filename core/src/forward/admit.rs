@@ -1,106 +1,100 @@
 //! The admit stage: whether the egress can take a packet now. It runs for every packet.
 
-use std::num::NonZeroU32;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use super::{Route, Verdict};
+use super::Rules;
 use crate::Config;
 use crate::drop_reason::DropReason;
-use crate::verbs::{GroupId, Received};
+use crate::verbs::GroupId;
 
 /// What one direction knows of its egress from turn to turn.
 pub(super) struct Admission {
     /// By group: whether the egress has its address handle.
     pub(super) reachable: Box<[bool]>,
+    pub(super) has_qp: bool,
     /// The term of the lease at the last post; `None` on standby.
     pub(super) term: Option<u64>,
-    since_test_drop: u32,
-}
-
-/// What is the same for all packets of one batch.
-#[derive(Clone, Copy)]
-pub(super) struct Egress<'a> {
-    pub(super) bridging: bool,
-    pub(super) has_qp: bool,
-    /// How many more sends may wait for it. That is the whole batch, unless a failed ingress is
-    /// being drained.
-    pub(super) room: usize,
-    /// By group.
-    pub(super) mtus: &'a [AtomicU16],
-    pub(super) drop_one_in: Option<NonZeroU32>,
+    since_test_drop: Cell<u32>,
 }
 
 impl Admission {
     pub(super) fn new(config: &Config) -> Admission {
         Admission {
             reachable: vec![false; config.max_groups].into(),
+            has_qp: false,
             term: (!config.standby).then_some(0),
-            since_test_drop: 0,
+            since_test_drop: Cell::new(0),
         }
     }
 
-    /// Drops those of `packets` that the egress cannot take, for the first reason that applies.
-    /// Returns whether all are to be forwarded.
+    /// All rules, in the order in which a packet's reasons count.
+    #[cold]
     #[inline(never)]
-    pub(super) fn batch(
-        &mut self,
-        egress: Egress<'_>,
-        packets: &[Received],
-        verdicts: &mut [Verdict],
-    ) -> bool {
-        if !egress.bridging {
-            drop_where(packets, verdicts, |_, _| Some(DropReason::BridgingOff));
+    fn check(
+        &self,
+        rules: &Rules,
+        group: GroupId,
+        length: u16,
+        mtu: u16,
+        has_room: bool,
+    ) -> Result<(), DropReason> {
+        if !rules.bridging {
+            Err(DropReason::BridgingOff)
+        } else if length > mtu {
+            // A port that has never been up has no MTU yet.
+            Err(if mtu == 0 { DropReason::QueueDown } else { DropReason::TooBig })
+        } else if !self.reachable[group.index()] {
+            Err(if self.has_qp { DropReason::NotJoined } else { DropReason::QueueDown })
+        } else if !has_room {
+            Err(DropReason::QueueDown)
+        } else if self.term.is_none() {
+            Err(DropReason::Standby)
+        } else if let Some(period) = rules.drop_one_in {
+            self.since_test_drop.set((self.since_test_drop.get() + 1) % period);
+            if self.since_test_drop.get() == 0 { Err(DropReason::TestDrop) } else { Ok(()) }
+        } else {
+            Ok(())
         }
-        let reachable = &self.reachable[..egress.mtus.len()];
-        let mut all = drop_where(packets, verdicts, |group, packet| {
-            let mtu = egress.mtus[group.index()].load(Relaxed);
-            let fits = packet.payload_length() <= mtu;
-            (!fits || !reachable[group.index()]).then(|| refusal(fits, mtu, egress.has_qp))
-        });
-        if packets.len() > egress.room {
-            let mut room = 0..egress.room;
-            all &= drop_where(packets, verdicts, |_, _| {
-                room.next().is_none().then_some(DropReason::QueueDown)
-            });
-        }
-        if self.term.is_none() {
-            all &= drop_where(packets, verdicts, |_, _| Some(DropReason::Standby));
-        }
-        if let Some(period) = egress.drop_one_in {
-            all &= drop_where(packets, verdicts, |_, _| {
-                self.since_test_drop = (self.since_test_drop + 1) % period;
-                (self.since_test_drop == 0).then_some(DropReason::TestDrop)
-            });
-        }
-        all
     }
 }
 
-/// Why a group does not take a packet, which `fits` its `mtu` or not.
-#[cold]
-fn refusal(fits: bool, mtu: u16, has_qp: bool) -> DropReason {
-    match (fits, mtu) {
-        // A port that has never been up has no MTU yet.
-        (false, 1..) => DropReason::TooBig,
-        (true, _) if has_qp => DropReason::NotJoined,
-        _ => DropReason::QueueDown,
-    }
+/// An [`Admission`] for one batch.
+#[derive(Clone, Copy)]
+pub(super) struct Egress<'a> {
+    admission: &'a Admission,
+    rules: &'a Rules,
+    /// By group.
+    mtus: &'a [AtomicU16],
+    /// `reachable` and `mtus` while only a packet's group and length can keep it back. Else empty.
+    open: (&'a [bool], &'a [AtomicU16]),
 }
 
-/// Applies one `rule` to the packets that are still to be forwarded. Returns whether all are.
-#[inline(always)]
-fn drop_where(
-    packets: &[Received],
-    verdicts: &mut [Verdict],
-    mut rule: impl FnMut(GroupId, &Received) -> Option<DropReason>,
-) -> bool {
-    let mut all = true;
-    for (packet, verdict) in packets.iter().zip(verdicts) {
-        if let Verdict::Forward(Route { group, .. }) = *verdict {
-            let Some(reason) = rule(group, packet) else { continue };
-            *verdict = Verdict::Drop(Some(group), reason);
-        }
-        all = false;
+impl<'a> Egress<'a> {
+    #[inline(always)]
+    pub(super) fn new(admission: &'a Admission, rules: &'a Rules, mtus: &'a [AtomicU16]) -> Self {
+        // Without `..`, a new rule does not compile until it is considered here.
+        let Admission { reachable, term, has_qp: _, since_test_drop: _ } = admission;
+        let Rules { bridging, drop_one_in, filters: _, pgm: _, tracks_pgm: _, meter: _ } = rules;
+        let is_open = *bridging && term.is_some() && drop_one_in.is_none();
+        let groups = if is_open { mtus.len() } else { 0 };
+        Egress { admission, rules, mtus, open: (&reachable[..groups], &mtus[..groups]) }
     }
-    all
+
+    /// Whether `length` bytes may be sent to `group`. There is room for them to wait, unless a
+    /// failed ingress is being drained.
+    #[inline(always)]
+    pub(super) fn check(
+        self,
+        group: GroupId,
+        length: u16,
+        has_room: bool,
+    ) -> Result<(), DropReason> {
+        let at = group.index();
+        if self.open.0.get(at) == Some(&true) && length <= self.open.1[at].load(Relaxed) && has_room
+        {
+            return Ok(());
+        }
+        self.admission.check(self.rules, group, length, self.mtus[at].load(Relaxed), has_room)
+    }
 }

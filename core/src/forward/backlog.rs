@@ -33,20 +33,25 @@ impl Backlog {
         self.measured = timestamps;
     }
 
-    /// Takes the age of the packets just polled from the adapter, if a sample is due and it has one.
+    /// Whether the age of the packets just polled is to be [sampled](Self::sample).
     #[inline]
-    pub(super) fn sample(&mut self, now: Time, age: impl FnOnce() -> Option<Duration>) -> bool {
-        let due = now >= self.since.max(self.sampled_at) + SAMPLE_PERIOD;
-        if due {
-            let age = age();
-            self.sampled_at = now;
-            self.measured = age.is_some();
-            if let Some(age) = age {
-                let arrival = now.as_nanos().saturating_sub(age.as_nanos() as u64);
-                self.since = self.since.max(Time::from_nanos(arrival));
-            }
+    pub(super) fn wants_sample(&self, now: Time) -> bool {
+        now >= self.since.max(self.sampled_at) + SAMPLE_PERIOD
+    }
+
+    /// Takes their age from the adapter, if it has one.
+    pub(super) fn sample(&mut self, now: Time, age: Option<Duration>) {
+        self.sampled_at = now;
+        self.measured = age.is_some();
+        if let Some(age) = age {
+            let arrival = now.as_nanos().saturating_sub(age.as_nanos() as u64);
+            self.since = self.since.max(Time::from_nanos(arrival));
         }
-        due
+    }
+
+    #[inline]
+    pub(super) fn has_limit(&self) -> bool {
+        self.max_age.is_some()
     }
 
     /// Whether what is waiting now must be dropped.
@@ -135,7 +140,8 @@ mod tests {
         let (mut backlog, stats) = (Backlog::new(None, 8, at(0)), DirectionStats::default());
         backlog.settle(at(100), true, &stats);
         assert_eq!(stats.backlog_age(at(900)), None);
-        assert!(backlog.sample(at(400), || None));
+        assert!(backlog.wants_sample(at(400)));
+        backlog.sample(at(400), None);
         assert_eq!(age(&mut backlog, 400), Some(BacklogAge::AtMost(micros(300))));
         backlog.woke(at(1000));
         assert_eq!(age(&mut backlog, 1001), Some(BacklogAge::AtMost(micros(1))));
@@ -150,8 +156,13 @@ mod tests {
             (backlog.deadline(false), backlog.deadline(true)),
             (Some(at(250)), Some(at(1000)))
         );
-        let sampled =
-            [49, 5000, 5049, 5050].map(|now| backlog.sample(at(now), || Some(micros(70))));
+        let sampled = [49, 5000, 5049, 5050].map(|now| {
+            let due = backlog.wants_sample(at(now));
+            if due {
+                backlog.sample(at(now), Some(micros(70)));
+            }
+            due
+        });
         assert_eq!(sampled, [false, true, false, true]);
         assert_eq!(age(&mut backlog, 5060), Some(BacklogAge::Measured(micros(80))));
         assert_eq!((backlog.deadline(false), backlog.deadline(true)), (None, Some(at(5980))));

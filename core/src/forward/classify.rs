@@ -2,19 +2,22 @@
 
 use rustc_hash::FxHashSet;
 
+use super::routes::RouteTable;
 use super::{PortRules, Route, Routes};
 use crate::drop_reason::DropReason;
-use crate::verbs::{GroupId, LinkLayer, Pool, Qpn, Received, Status};
+use crate::protocol::pgm::Edit;
+use crate::verbs::{GroupId, LinkLayer, Qpn, Received, Status};
 use crate::wire::{BRIDGED_HOP_LIMIT, Gid, MgidSignature, PREFIX_LEN, PrefixView, Subnets};
-use crate::{Config, Flow, Role, Side};
+use crate::{Config, Role, Side};
 
-/// What the stages so far make of one completion.
+/// Why a stage does not simply pass a completion on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
-    Forward(Route),
+pub(crate) enum Exception {
     Drop(Option<GroupId>, DropReason),
     /// It is no packet: a failed QP is handing back an empty buffer.
     Flushed,
+    /// It goes on once its payload has been changed.
+    Edit(GroupId, Edit),
 }
 
 /// Whose packets one side takes. No check costs more with more peers.
@@ -42,31 +45,6 @@ impl IngressFilter {
         }
     }
 
-    #[inline(always)]
-    fn check(
-        &self,
-        from_own_qpn: bool,
-        prefix: PrefixView<'_>,
-        flow: Flow,
-    ) -> Result<(), DropReason> {
-        if (from_own_qpn || !self.peers.is_empty())
-            && let Some(reason) = self.check_source_gid(from_own_qpn, prefix.source())
-        {
-            Err(reason)
-        } else if prefix.is_infiniband()
-            && prefix.hop_limit() == BRIDGED_HOP_LIMIT
-            && self.marker_check
-        {
-            Err(DropReason::BridgedMarker)
-        } else if !prefix.is_infiniband() && !self.sources.contain(prefix.ipv4_source()) {
-            Err(DropReason::ForeignSource)
-        } else if !flow.accepts(self.side) {
-            Err(DropReason::WrongDirection)
-        } else {
-            Ok(())
-        }
-    }
-
     #[inline(never)]
     fn check_source_gid(&self, from_own_qpn: bool, source: Gid) -> Option<DropReason> {
         // QPNs repeat from device to device, and other programs share our address: it takes both.
@@ -79,96 +57,80 @@ impl IngressFilter {
     }
 }
 
-/// Classifies what one QP has received.
+/// Classifies what one QP has received. It has copies of what every packet needs of the filter.
 #[derive(Clone, Copy)]
 pub(crate) struct Classifier<'a> {
-    pub(crate) filter: &'a IngressFilter,
-    pub(crate) routes: &'a Routes,
-    pub(crate) own_qpn: Qpn,
+    filter: &'a IngressFilter,
+    routes: RouteTable<'a>,
+    own_qpn: Qpn,
+    has_peers: bool,
+    side: Side,
 }
 
-impl Classifier<'_> {
-    /// Fills `out` with a verdict for each of `packets`.
-    #[inline]
-    pub(super) fn batch(&self, pool: &impl Pool, packets: &[Received], out: &mut Vec<Verdict>) {
-        let Classifier { filter, routes, own_qpn } = *self;
-        out.resize(packets.len(), Verdict::Flushed);
-        match filter.link_layer {
-            LinkLayer::InfiniBand => each::<true>(filter, routes, own_qpn, pool, packets, out),
-            LinkLayer::Ethernet => each::<false>(filter, routes, own_qpn, pool, packets, out),
-        }
-    }
-
+impl<'a> Classifier<'a> {
     #[inline(always)]
-    fn completion<const INFINIBAND: bool>(&self, pool: &impl Pool, packet: &Received) -> Verdict {
-        if packet.status != Status::SUCCESS || !packet.has_prefix {
-            return not_a_packet(packet.status);
-        }
-        pool.read(
-            &packet.buffer,
-            #[inline(always)]
-            |slot| match slot.get(..packet.length as usize).and_then(<[u8]>::first_chunk) {
-                Some(prefix) if INFINIBAND => {
-                    self.packet(LinkLayer::InfiniBand, packet.source, prefix)
-                }
-                Some(prefix) => self.packet(LinkLayer::Ethernet, packet.source, prefix),
-                None => dropped(None, DropReason::Malformed),
-            },
-        )
+    pub(crate) fn new(filter: &'a IngressFilter, routes: &'a Routes, own_qpn: Qpn) -> Self {
+        let has_peers = !filter.peers.is_empty();
+        Classifier { filter, routes: routes.table(), own_qpn, has_peers, side: filter.side }
     }
 
-    /// The verdict on a packet from the QP `source`.
+    /// The route and the payload of a completion whose buffer is `slot`.
+    #[inline(always)]
+    pub(super) fn completion<'b>(
+        self,
+        link_layer: LinkLayer,
+        packet: &Received,
+        slot: &'b [u8],
+    ) -> Result<(&'a Route, &'b [u8]), Exception> {
+        let bytes = slot.get(..packet.length as usize).and_then(<[u8]>::split_first_chunk);
+        match (packet.status, bytes) {
+            (Status::SUCCESS, Some((prefix, payload))) if packet.has_prefix => {
+                Ok((self.packet(link_layer, packet.source, prefix)?, payload))
+            }
+            (Status::SUCCESS, _) => Err(dropped(None, DropReason::Malformed)),
+            (Status::FLUSHED, _) => Err(Exception::Flushed),
+            _ => Err(dropped(None, DropReason::ReceiveFailed)),
+        }
+    }
+
+    /// The route of a packet from the QP `source`.
     #[inline(always)]
     pub(crate) fn packet(
-        &self,
+        self,
         link_layer: LinkLayer,
         source: Qpn,
         prefix: &[u8; PREFIX_LEN],
-    ) -> Verdict {
+    ) -> Result<&'a Route, Exception> {
         let Ok(prefix) = PrefixView::new(link_layer, prefix) else {
-            return dropped(None, DropReason::Malformed);
+            return Err(dropped(None, DropReason::Malformed));
         };
+        let infiniband = prefix.is_infiniband();
         let entry = self.routes.find(prefix.group()).filter(|(_, signature)| {
-            !prefix.is_infiniband() || *signature == MgidSignature::of(prefix.destination())
+            !infiniband || *signature == MgidSignature::of(prefix.destination())
         });
-        let Some((route, _)) = entry else { return dropped(None, DropReason::UnknownGroup) };
-        match self.filter.check(source == self.own_qpn, prefix, route.flow) {
-            Ok(()) => Verdict::Forward(*route),
-            Err(reason) => dropped(Some(route.group), reason),
-        }
-    }
-}
-
-/// Each link layer has a loop of its own. As arguments of a function that is not inlined, the filter
-/// and the routes are known not to change, and what the loop needs of them is read once.
-#[inline(never)]
-fn each<const INFINIBAND: bool>(
-    filter: &IngressFilter,
-    routes: &Routes,
-    own_qpn: Qpn,
-    pool: &impl Pool,
-    packets: &[Received],
-    verdicts: &mut [Verdict],
-) {
-    let classifier = Classifier { filter, routes, own_qpn };
-    for (packet, verdict) in packets.iter().zip(verdicts) {
-        *verdict = classifier.completion::<INFINIBAND>(pool, packet);
+        let Some((route, _)) = entry else { return Err(dropped(None, DropReason::UnknownGroup)) };
+        let from_own_qpn = source == self.own_qpn;
+        let reason = if (from_own_qpn || self.has_peers)
+            && let Some(reason) = self.filter.check_source_gid(from_own_qpn, prefix.source())
+        {
+            reason
+        } else if infiniband && prefix.hop_limit() == BRIDGED_HOP_LIMIT && self.filter.marker_check
+        {
+            DropReason::BridgedMarker
+        } else if !infiniband && !self.filter.sources.contain(prefix.ipv4_source()) {
+            DropReason::ForeignSource
+        } else if !route.flow.accepts(self.side) {
+            DropReason::WrongDirection
+        } else {
+            return Ok(route);
+        };
+        Err(dropped(Some(route.group), reason))
     }
 }
 
 /// Marked cold, so that the loop keeps its registers for the packets that pass.
 #[cold]
 #[inline(never)]
-fn dropped(group: Option<GroupId>, reason: DropReason) -> Verdict {
-    Verdict::Drop(group, reason)
-}
-
-#[cold]
-#[inline(never)]
-fn not_a_packet(status: Status) -> Verdict {
-    match status {
-        Status::SUCCESS => Verdict::Drop(None, DropReason::Malformed),
-        Status::FLUSHED => Verdict::Flushed,
-        _ => Verdict::Drop(None, DropReason::ReceiveFailed),
-    }
+fn dropped(group: Option<GroupId>, reason: DropReason) -> Exception {
+    Exception::Drop(group, reason)
 }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::admit::{Admission, Egress};
+use super::admit::Admission;
 use super::backlog::Backlog;
 use super::counters::Counters;
 use super::lane_qp::LaneQp;
-use super::{Classifier, EgressLimits, Fault, Route, Routes, Rules, Verdict, inspect};
+use super::{EgressLimits, Fault, Routes, Rules, pipeline};
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
 use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent};
-use crate::wire::Prefix;
 use crate::{Config, Side, Time};
 
 /// While packets follow each other closely, a turn that has emptied the CQ polls again this often
@@ -26,9 +25,8 @@ pub(super) struct Shared<P> {
     pub(super) routes: Box<Routes>,
     pub(super) limits: Arc<EgressLimits>,
     pub(super) pgm: pgm::LaneState,
-    /// The batch, a verdict for each of its entries, and the sends that have just finished.
+    /// The batch, and the sends that have just finished. Both are empty between uses.
     pub(super) received: Vec<Received>,
-    pub(super) verdicts: Vec<Verdict>,
     pub(super) sent: Vec<Sent>,
 }
 
@@ -43,6 +41,8 @@ pub(super) struct Turn {
     pub(super) reposted: usize,
     /// The completions that it polled.
     pub(super) taken: usize,
+    /// The age of its last batch is yet to be sampled.
+    pub(super) owes_sample: bool,
 }
 
 /// The packets that arrive on one side, and the buffers that carry them.
@@ -53,7 +53,7 @@ pub(super) struct Direction {
     pub(super) budget: usize,
     pub(super) batch: usize,
     pub(super) free: Vec<Buffer>,
-    /// At most one batch. The rest of a backlog waits in the adapter's ring, at no cost to us.
+    /// At most one batch, which is its capacity. The rest of a backlog waits in the adapter's ring, at no cost to us.
     pub(super) pending: Vec<Outgoing>,
     pub(super) admission: Admission,
     backlog: Backlog,
@@ -61,7 +61,7 @@ pub(super) struct Direction {
     head_changed: bool,
     last_turn_had_packets: bool,
     /// Whether what it sheds came before the lease's term began.
-    taking_over: bool,
+    pub(super) taking_over: bool,
 }
 
 impl Direction {
@@ -95,19 +95,24 @@ impl Direction {
         if let Some(egress) = &mut egress {
             turn.worked = self.reap(egress, &mut shared.sent, counters);
         }
+        self.admission.has_qp = egress.is_some();
         let mut extra_polls = if self.last_turn_had_packets { EXTRA_POLLS } else { 0 };
         loop {
             let mut found = 0;
             if let Some(ingress) = &mut ingress {
                 found = self.poll(now, ingress, &mut shared.received, counters, &mut turn);
-                if found > 0 {
-                    self.classify_and_inspect(now, ingress, shared, counters);
-                    self.admit(ingress, egress.is_some(), shared, counters);
+                if found > 0
+                    && pipeline::run(self, now, ingress.number(), shared, &counters, |_, _| {})
+                {
+                    ingress.fail(Fault::Flushed);
                 }
             }
             turn.worked |= self.shed(now, found, &shared.limits, counters);
             let sent = egress.as_mut().is_some_and(|egress| self.post(egress));
             turn.worked |= sent;
+            if let Some(ingress) = &mut ingress {
+                self.sample_age(now, ingress, &mut turn);
+            }
             if found == 0 || turn.taken == self.budget {
                 break;
             } else if turn.drained {
@@ -122,7 +127,7 @@ impl Direction {
     }
 
     /// Reposts the free buffers, and polls a batch into `received`. Returns its length.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll<Q: Queue>(
         &mut self,
         now: Time,
@@ -143,114 +148,32 @@ impl Direction {
         turn.drained = found < limit;
         turn.taken += found;
         if found > 0
+            && self.backlog.wants_sample(now)
             && (self.head_changed || self.pending.is_empty())
-            && self.backlog.sample(now, || ingress.receive_age())
         {
             self.head_changed = false;
+            // Reading the adapter's clock is slow, so it comes after the post unless it decides that.
+            if self.backlog.has_limit() {
+                self.backlog.sample(now, ingress.receive_age());
+            } else {
+                turn.owes_sample = true;
+            }
         }
         found
     }
 
-    /// Gives each packet of the batch a verdict that rests on the packet alone.
+    /// Takes the sample that [`poll`](Self::poll) has put off.
     #[inline]
-    pub(super) fn classify_and_inspect<Q: Queue, P: Pool>(
-        &self,
-        now: Time,
-        ingress: &LaneQp<Q>,
-        shared: &mut Shared<P>,
-        counters: Counters<'_>,
-    ) {
-        let Shared { pool, rules, routes, received, verdicts, .. } = shared;
-        let classifier =
-            Classifier { filter: &rules.filters[self.side], routes, own_qpn: ingress.number() };
-        classifier.batch(pool, received, verdicts);
-        if let Some(policy) = &rules.pgm[self.side] {
-            let pgm = pgm::Inspector {
-                now,
-                side: self.side,
-                policy,
-                streams: &counters.lane.streams,
-                totals: &counters.direction.pgm,
-                state: &mut shared.pgm,
-            };
-            inspect::batch(pgm, pool, received, verdicts);
-        }
-    }
-
-    /// Runs the admit stage, and moves what has passed all stages to `pending`.
-    #[inline(never)]
-    pub(super) fn admit<Q: Queue, P: Pool>(
+    pub(super) fn sample_age<Q: Queue>(
         &mut self,
+        now: Time,
         ingress: &mut LaneQp<Q>,
-        has_egress: bool,
-        shared: &mut Shared<P>,
-        counters: Counters<'_>,
+        turn: &mut Turn,
     ) {
-        let egress = Egress {
-            bridging: shared.rules.bridging,
-            has_qp: has_egress,
-            room: self.batch - self.pending.len(),
-            mtus: &shared.limits.mtus[self.side.other()],
-            drop_one_in: shared.rules.drop_one_in,
-        };
-        let mut packets = shared.received.len();
-        if !self.admission.batch(egress, &shared.received, &mut shared.verdicts) {
-            let flushed = self.release_drops(shared, counters);
-            if flushed > 0 {
-                ingress.fail(Fault::Flushed);
-            }
-            packets -= flushed;
+        if turn.owes_sample {
+            turn.owes_sample = false;
+            self.backlog.sample(now, ingress.receive_age());
         }
-        counters.direction.received.add(packets as u64);
-        let batch = shared.received.drain(..).zip(&shared.verdicts);
-        self.pending.extend(batch.map(|(packet, verdict)| {
-            let Verdict::Forward(Route { group, .. }) = *verdict else { unreachable!() };
-            let length = packet.payload_length();
-            let Received { buffer, immediate, .. } = packet;
-            Outgoing { buffer, length, group, immediate, signaled: false }
-        }));
-    }
-
-    /// Counts and frees all of the batch that is not forwarded. Returns how many were flushed.
-    fn release_drops<P: Pool>(&mut self, shared: &mut Shared<P>, counters: Counters<'_>) -> usize {
-        let Shared { pool, rules, received, verdicts, .. } = shared;
-        let passes = |verdict: &Verdict| matches!(verdict, Verdict::Forward(_));
-        let mut each = verdicts.iter();
-        let dropped = received.extract_if(.., |_| !each.next().is_some_and(passes));
-        let mut flushed = 0;
-        for (packet, &verdict) in dropped.zip(verdicts.iter().filter(|it| !passes(it))) {
-            if let Verdict::Drop(group, reason) = verdict {
-                counters.dropped(group, reason);
-                self.note_sender(reason, pool, &packet.buffer, rules, counters);
-            } else {
-                flushed += 1;
-            }
-            self.free.push(packet.buffer);
-        }
-        verdicts.retain(passes);
-        flushed
-    }
-
-    /// Keeps what the control plane logs about the senders that the loop filters stop.
-    #[inline(never)]
-    fn note_sender(
-        &self,
-        reason: DropReason,
-        pool: &impl Pool,
-        buffer: &Buffer,
-        rules: &Rules,
-        counters: Counters<'_>,
-    ) {
-        let is_active = self.admission.term.is_some() && !self.taking_over;
-        counters
-            .direction
-            .from_active_peer
-            .add((reason == DropReason::BridgedPeer && is_active).into());
-        counters.direction.unlisted.offer(reason, || {
-            let link_layer = rules.filters[self.side].link_layer;
-            pool.read(buffer, |slot| Prefix::parse(link_layer, slot.first_chunk()?).ok())
-                .map(|prefix| (prefix.source, prefix.group))
-        });
     }
 
     /// Drops what is pending if the lease has changed or the backlog is too old, with `found`

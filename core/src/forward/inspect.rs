@@ -1,39 +1,27 @@
-//! The inspect stage: each payload goes to its group's protocol, which may edit or drop it.
+//! The inspect stage: a payload goes to its group's protocol, which may edit or drop it.
 
-use super::Verdict;
+use super::{Exception, Route};
 use crate::protocol::{Inspection, Protocol, pgm};
-use crate::verbs::{Pool, Received};
-use crate::wire::PREFIX_LEN;
 
-/// Inspects those of `packets` whose `verdicts` are to forward them.
-#[inline(never)]
-pub(super) fn batch(
-    mut pgm: pgm::Inspector<'_>,
-    pool: &impl Pool,
-    packets: &mut [Received],
-    verdicts: &mut [Verdict],
-) {
-    let in_order = pgm.in_order();
-    for (packet, verdict) in packets.iter_mut().zip(verdicts) {
-        let Verdict::Forward(route) = verdict else { continue };
-        let payload = PREFIX_LEN..packet.length as usize;
+/// The protocols' inspectors, for one batch.
+pub(super) struct Inspectors<'a> {
+    pub(super) tracks_pgm: bool,
+    pub(super) pgm: pgm::Inspector<'a>,
+}
+
+impl Inspectors<'_> {
+    #[inline(always)]
+    pub(super) fn inspect(&mut self, route: &Route, payload: &[u8]) -> Result<(), Exception> {
         let inspection = match route.protocol {
-            Protocol::Opaque => continue,
-            Protocol::Pgm => pool.read(
-                &packet.buffer,
-                #[inline(always)]
-                |slot| match &slot[payload.clone()] {
-                    payload if in_order.take(route.address, payload) => Inspection::Pass,
-                    payload => pgm.inspect(route.address.into(), payload),
-                },
-            ),
+            Protocol::Pgm if self.tracks_pgm && !self.pgm.take_in_order(route.address, payload) => {
+                self.pgm.inspect(route.address.into(), payload)
+            }
+            Protocol::Pgm | Protocol::Opaque => return Ok(()),
         };
         match inspection {
-            Inspection::Pass => {}
-            Inspection::Edit(edit) => {
-                pool.write(&mut packet.buffer, |slot| edit.apply(&mut slot[payload]));
-            }
-            Inspection::Drop(reason) => *verdict = Verdict::Drop(Some(route.group), reason),
+            Inspection::Pass => Ok(()),
+            Inspection::Edit(edit) => Err(Exception::Edit(route.group, edit)),
+            Inspection::Drop(reason) => Err(Exception::Drop(Some(route.group), reason)),
         }
     }
 }

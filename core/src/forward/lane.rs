@@ -88,7 +88,6 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 limits,
                 pgm: pgm::LaneState::new(index, &stats.lanes[index].streams),
                 received: Vec::with_capacity(config.batch),
-                verdicts: Vec::with_capacity(config.batch),
                 sent: Vec::with_capacity(credits[Side::Ib].max(credits[Side::Roce])),
             },
             mailbox,
@@ -174,7 +173,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         match command {
             Command::Rules(rules) => {
                 let old = std::mem::replace(&mut self.shared.rules, rules);
-                if old.pgm[Side::Ib].is_none() {
+                if !old.tracks_pgm {
                     self.shared.pgm.tracking_since = now;
                 }
                 self.report(Report::Rules(old));

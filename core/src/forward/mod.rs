@@ -1,7 +1,8 @@
 //! The data plane. Nothing here locks, allocates, logs or enters the kernel while packets flow.
 //!
 //! A [`Worker`] runs some lanes. A lane has a set of groups, a QP on each side and its own buffers,
-//! and forwards in two directions. Each `direction` takes a batch through these stages:
+//! and forwards in two directions. Each `direction` polls a batch, has the `pipeline` take its
+//! packets through the three middle stages, and posts what is left:
 //!
 //! | Stage | Reads | Gives |
 //! |---|---|---|
@@ -23,6 +24,7 @@ mod lane;
 mod lane_qp;
 mod limits;
 mod mailbox;
+mod pipeline;
 mod routes;
 mod rules;
 mod sampler;
@@ -33,7 +35,7 @@ mod worker;
 mod tests;
 
 pub use application::{Application, Offer};
-pub(crate) use classify::{Classifier, IngressFilter, Verdict};
+pub(crate) use classify::{Classifier, Exception, IngressFilter};
 pub(crate) use lane::{Lane, LaneParts};
 pub(crate) use limits::{EgressLimits, Lease};
 pub(crate) use mailbox::{Command, Fault, Mailbox, Report, Returned, mailboxes};

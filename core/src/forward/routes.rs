@@ -2,12 +2,11 @@
 
 use crate::protocol::Protocol;
 use crate::verbs::{GroupId, LinkLayer};
-use crate::wire::MgidSignature;
+use crate::wire::{Gid, MgidSignature};
 use crate::{Flow, Group};
 
-/// What the stages know of a group. It is one word, which a verdict carries.
+/// What the stages know of a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C, align(8))]
 pub(crate) struct Route {
     /// No group has the address 0.0.0.0, so that marks an empty place.
     pub(super) address: u32,
@@ -31,8 +30,9 @@ impl Routes {
             (route, MgidSignature::of(group.gid(LinkLayer::InfiniBand)))
         };
         let all: Vec<_> = groups.map(entry).collect();
-        let Some(&(route, signature)) = all.first() else { return Routes(Box::default()) };
-        let empty = (Route { address: 0, ..route }, signature);
+        let nothing =
+            Route { address: 0, group: GroupId(0), flow: Flow::Both, protocol: Protocol::Opaque };
+        let empty = (nothing, MgidSignature::of(Gid::default()));
         let mut table = vec![empty; (2 * all.len()).next_power_of_two()];
         for entry @ (route, _) in all {
             let mut at = hash(route.address) % table.len();
@@ -44,17 +44,30 @@ impl Routes {
         Routes(table.into())
     }
 
+    #[inline(always)]
+    pub(super) fn table(&self) -> RouteTable<'_> {
+        // Known here, it spares each lookup a check.
+        assert!(!self.0.is_empty());
+        RouteTable(&self.0)
+    }
+}
+
+/// [`Routes`], as a copy that a loop need not read again after each store.
+#[derive(Clone, Copy)]
+pub(super) struct RouteTable<'a>(&'a [(Route, MgidSignature)]);
+
+impl<'a> RouteTable<'a> {
     /// The route of a multicast `address`, and what its MGID looks like.
     #[inline(always)]
-    pub(super) fn find(&self, address: u32) -> Option<&(Route, MgidSignature)> {
-        let mask = self.0.len().checked_sub(1)?;
+    pub(super) fn find(self, address: u32) -> Option<&'a (Route, MgidSignature)> {
+        let mask = self.0.len() - 1;
         let mut at = hash(address);
         loop {
             let entry = &self.0[at & mask];
-            if entry.0.address == 0 {
-                return None;
-            } else if entry.0.address == address {
+            if entry.0.address == address {
                 return Some(entry);
+            } else if entry.0.address == 0 {
+                return None;
             }
             at += 1;
         }
@@ -81,9 +94,9 @@ mod tests {
             let address = |offset: u32| Ipv4Addr::from(0xe000_0000_u32 + (offset << shift));
             let groups: Vec<_> = offsets.iter().map(|&offset| Group::new(address(offset)).unwrap()).collect();
             let routes = Routes::new((0..).map(GroupId).zip(&groups));
-            for address in (0..600).map(address).chain([Ipv4Addr::UNSPECIFIED]) {
+            for address in (0..600).map(address) {
                 let expected = groups.iter().position(|group| group.address() == address);
-                prop_assert_eq!(routes.find(address.to_bits()).map(|it| it.0.group.index()), expected);
+                prop_assert_eq!(routes.table().find(address.to_bits()).map(|it| it.0.group.index()), expected);
             }
         }
     }

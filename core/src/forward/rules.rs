@@ -25,8 +25,8 @@ pub(crate) struct PortRules {
 pub(crate) struct Rules {
     /// By ingress.
     pub(super) filters: PerSide<IngressFilter>,
-    /// By ingress, while PGM is tracked.
-    pub(super) pgm: PerSide<Option<pgm::Policy>>,
+    pub(super) pgm: PerSide<pgm::Policy>,
+    pub(super) tracks_pgm: bool,
     pub(super) bridging: bool,
     pub(super) drop_one_in: Option<NonZeroU32>,
     pub(super) meter: bool,
@@ -36,7 +36,8 @@ impl Rules {
     pub(crate) fn new(config: &Config, ports: &PerSide<PortRules>) -> Rules {
         Rules {
             filters: PerSide::from_fn(|side| IngressFilter::new(config, side, &ports[side])),
-            pgm: PerSide::from_fn(|side| config.pgm.track.then(|| pgm_policy(config, side, ports))),
+            pgm: PerSide::from_fn(|side| pgm_policy(config, side, ports)),
+            tracks_pgm: config.pgm.track,
             bridging: config.is_bridging(),
             drop_one_in: config.drop_one_in,
             meter: config.meter,
@@ -49,11 +50,13 @@ fn pgm_policy(config: &Config, side: Side, ports: &PerSide<PortRules>) -> pgm::P
     let far = &ports[side.other()];
     // A listener hears bridged streams, whose origins are on the other side.
     let anywhere = (config.role != Role::Bridge).then(Ipv4Net::default);
-    pgm::Policy {
-        strict: config.pgm.strict,
-        local: Subnets::new(near.subnets.iter().chain(&config.sources).chain(&anywhere)),
-        near: Subnets::new(&near.subnets),
-        far: Subnets::new(far.subnets.iter().filter(|_| config.origin_check)),
-        path: far.nak_address,
-    }
+    let local = Subnets::new(near.subnets.iter().chain(&config.sources).chain(&anywhere));
+    let far_subnets = Subnets::new(far.subnets.iter().filter(|_| config.origin_check));
+    pgm::Policy::new(
+        config.pgm.strict,
+        local,
+        Subnets::new(&near.subnets),
+        far_subnets,
+        far.nak_address,
+    )
 }

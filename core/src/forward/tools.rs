@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::counters::Counters;
 use super::direction::{Direction, Shared, Turn};
 use super::lane_qp::LaneQp;
-use super::{Application, Offer, Route, Verdict};
+use super::{Application, Fault, Offer, pipeline};
 use crate::Time;
 use crate::verbs::{Outgoing, Pool, Queue};
 use crate::wire::PREFIX_LEN;
@@ -23,15 +23,11 @@ pub(super) fn listen<Q: Queue, P: Pool>(
     if let Some(ingress) = ingress {
         while !turn.drained && turn.taken < direction.budget {
             direction.poll(now, ingress, &mut shared.received, counters, &mut turn);
-            direction.classify_and_inspect(now, ingress, shared, counters);
-            for (packet, &verdict) in shared.received.iter().zip(&shared.verdicts) {
-                if let Verdict::Forward(Route { group, .. }) = verdict {
-                    shared.pool.read(&packet.buffer, |slot| {
-                        application.receive(now, group, &slot[PREFIX_LEN..packet.length as usize]);
-                    });
-                }
+            let deliver = |group, payload: &[u8]| application.receive(now, group, payload);
+            if pipeline::run(direction, now, ingress.number(), shared, &counters, deliver) {
+                ingress.fail(Fault::Flushed);
             }
-            direction.admit(ingress, false, shared, counters);
+            direction.sample_age(now, ingress, &mut turn);
         }
     }
     direction.end_turn(now, turn, counters)

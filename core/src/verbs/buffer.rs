@@ -45,6 +45,17 @@ impl Buffer {
         (Buffer(first).pool(), (0..count).map(|index| Buffer(first | u64::from(index))).collect())
     }
 
+    /// For the ledgers, which keep a copy of each handle that they are given and hand it out once.
+    #[inline(always)]
+    pub(super) fn duplicate(&self) -> Buffer {
+        Buffer(self.0)
+    }
+
+    /// What a ledger's place holds before its first request. It is never handed out.
+    pub(super) fn placeholder() -> Buffer {
+        Buffer(NonZeroU64::MIN)
+    }
+
     /// The pool that this belongs to.
     #[inline]
     pub fn pool(&self) -> PoolId {

@@ -31,7 +31,7 @@ pub use event::{Event, JoinTarget, MemberRecord, Membership, PortChange, QueueFa
 pub use inventory::{
     GidEntry, GidKind, Interface, Inventory, Limits, MTUS, Pkey, PortInfo, PortName,
 };
-pub use ledger::{ReceiveLedger, SendLedger};
+pub use ledger::{Completions, ReceiveLedger, SendLedger, Staged};
 pub use queue::{
     Cq, Feature, Features, Fired, GroupId, Moderation, Outgoing, Queue, QueueSpec, QueueState,
     Received, Remains, Sent, Status, Withdrawal,

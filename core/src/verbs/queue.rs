@@ -4,7 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{Buffer, Immediate, Qpn, QueueError};
-use crate::wire::PREFIX_LEN;
 
 /// The data half of a queue. One thread uses it at a time.
 ///
@@ -126,12 +125,6 @@ pub struct Received {
 }
 
 impl Received {
-    /// The bytes of payload of a packet that has passed the classify stage.
-    #[inline(always)]
-    pub(crate) fn payload_length(&self) -> u16 {
-        (self.length as usize).wrapping_sub(PREFIX_LEN) as u16
-    }
-
     /// A receive that failed with `status`.
     #[inline]
     pub fn failed(buffer: Buffer, status: Status) -> Received {

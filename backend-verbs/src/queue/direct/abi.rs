@@ -22,8 +22,8 @@ pub(super) const CQ_DOORBELL: usize = 0x20;
 pub(super) const BLOCK: usize = 64;
 pub(super) const SEGMENT: usize = 16;
 
-pub(super) const OPCODE_SEND: u32 = 0x0a;
-pub(super) const OPCODE_SEND_IMMEDIATE: u32 = 0x0b;
+pub(super) const OPCODE_SEND: u8 = 0x0a;
+pub(super) const OPCODE_SEND_IMMEDIATE: u8 = 0x0b;
 pub(super) const SIGNALED: u8 = 2 << 2;
 pub(super) const INLINE_SEGMENT: u32 = 1 << 31;
 pub(super) const EXTENDED_ADDRESS_VECTOR: u32 = 1 << 31;
@@ -64,9 +64,14 @@ pub(super) struct Cqe {
 }
 
 /// `struct mlx5_wqe_ctrl_seg`.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Control {
-    pub(super) opmod_idx_opcode: u32,
+    /// With the next two, `opmod_idx_opcode`.
+    pub(super) modifier: u8,
+    /// The position of its first block.
+    pub(super) index: [u8; 2],
+    pub(super) opcode: u8,
     pub(super) qpn_ds: u32,
     pub(super) signature: [u8; 3],
     pub(super) fm_ce_se: u8,
@@ -81,6 +86,14 @@ pub(super) struct AddressVector {
     _reserved: u32,
     pub(super) dqp_dct: u32,
     _route: [u32; 9],
+}
+
+/// The first block of a UD send WQE.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct Header {
+    pub(super) control: Control,
+    pub(super) vector: AddressVector,
 }
 
 /// `struct mlx5_wqe_data_seg`.
@@ -162,7 +175,7 @@ mod tests {
         fields! {
             Cqe = "mlx5_cqe64": flags_rqpn imm_inval_pkey byte_cnt timestamp wqe_counter op_own;
             Cqe = "mlx5_err_cqe": wqe_counter op_own;
-            Control = "mlx5_wqe_ctrl_seg": opmod_idx_opcode qpn_ds signature fm_ce_se imm;
+            Control = "mlx5_wqe_ctrl_seg": qpn_ds signature fm_ce_se imm;
             AddressVector = "mlx5_wqe_av": key dqp_dct;
             Data = "mlx5_wqe_data_seg": byte_count lkey addr;
             Qp = "mlx5dv_qp": dbrec sq rq bf_reg bf_size comp_mask;
@@ -182,7 +195,7 @@ mod tests {
             ("sizeof(struct mlx5_wqe_inl_data_seg)", size_of::<u32>()),
             ("sizeof(struct mlx5dv_cq)", size_of::<Cq>()),
             ("sizeof(struct mlx5dv_ah)", size_of::<Ah>()),
-            ("MLX5_SEND_WQE_BB", size_of::<Control>() + size_of::<AddressVector>()),
+            ("MLX5_SEND_WQE_BB", size_of::<Header>()),
             ("MLX5_SEND_WQE_BB", BLOCK),
             ("MLX5DV_OBJ_QP", OBJECT_QP as usize),
             ("MLX5DV_OBJ_CQ", OBJECT_CQ as usize),

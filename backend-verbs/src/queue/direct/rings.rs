@@ -13,11 +13,15 @@ use std::{mem, ptr};
 use libloading::Library;
 use rdma_sys::{ibv_cq, ibv_device, ibv_qp};
 
-use super::abi::{self, AddressVector, BLOCK, Control, Cqe, Data, InOut, Objects, SEGMENT};
+use super::abi::{self, AddressVector, BLOCK, Control, Cqe, Data, Header, InOut, Objects, SEGMENT};
 use crate::device::domain::{Address, Domain};
 
 /// The adapter counts WQEs in 16 bits, which must tell a full ring from an empty one.
 const MOST_WQES: u32 = 1 << 15;
+
+/// The longest payload that is sent inline.
+pub(super) const MOST_INLINE: u16 = (MOST_INLINE_BLOCKS * BLOCK - 4) as u16;
+const MOST_INLINE_BLOCKS: usize = 3;
 
 /// libmlx5, loaded at run time so that the binary starts without it.
 pub(super) struct Mlx5 {
@@ -104,6 +108,11 @@ impl Mlx5 {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+type Word = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Word = u128;
+
 /// Orders the writes before it, to memory or to a UAR, before those after it.
 #[inline(always)]
 fn store_fence() {
@@ -124,45 +133,51 @@ pub(super) struct CqRing {
 }
 
 impl CqRing {
-    /// Hands `take` the CQEs that are there, with their last bytes, until it returns `false` or
-    /// has had `limit`. Then gives their places back to the adapter.
+    /// The CQEs that are there, up to `limit`, to the ring's end or to one whose last byte is not
+    /// of a valid `kind` in the bits of `mask`. They stay there until they are [released](Self::release).
     #[inline(always)]
-    pub(super) fn poll(&mut self, limit: usize, mut take: impl FnMut(&Cqe, u8) -> bool) {
-        let abi::Cq { buf, cqe_cnt, .. } = self.cq;
-        let mut taken = self.taken;
-        for _ in 0..limit {
-            // SAFETY: the index is within the ring. The adapter may be writing this byte.
+    pub(super) fn peek(&self, limit: usize, mask: u8, kind: u8) -> impl Iterator<Item = &Cqe> {
+        let first = self.taken & (self.cq.cqe_cnt - 1);
+        // The owner bit says on which lap a CQE was written.
+        let expected = kind | u8::from(self.taken & self.cq.cqe_cnt != 0);
+        (0..limit.min((self.cq.cqe_cnt - first) as usize)).map_while(move |at| {
+            // SAFETY: it is within the ring. The adapter may be writing this byte.
             let (cqe, last) = unsafe {
-                let cqe = buf.add((taken & (cqe_cnt - 1)) as usize);
+                let cqe = self.cq.buf.add(first as usize).add(at);
                 (cqe, (&raw const (*cqe).op_own).read_volatile())
             };
-            // The owner bit says on which lap a CQE was written.
-            if (last & abi::CQE_OWNER != 0) != (taken & cqe_cnt != 0)
-                || last >> 4 == abi::CQE_INVALID
+            // With the whole kind in a constant mask, the second test costs nothing.
+            if last & (mask | abi::CQE_OWNER) != expected
+                || mask & 0xe0 != 0xe0 && last >> 4 == abi::CQE_INVALID
             {
-                break;
+                return None;
             }
             // Rule: a CQE and its packet are read after the owner bit. The provider's
             // `udma_from_device_barrier` is an `lfence`. UCX's `ucs_memory_cpu_load_fence` binds
             // only the compiler, as this does: the ring is ordinary memory, whose loads keep order.
             compiler_fence(Acquire);
-            taken = taken.wrapping_add(1);
-            // SAFETY: the CQE is ours until the consumer index is written below. The CQ has an
+            // SAFETY: the CQE is ours until it is released, which takes `&mut self`. The CQ has an
             // entry for each request that can be posted, so it cannot overrun meanwhile.
-            if !take(unsafe { &*cqe }, last) {
-                break;
-            }
-        }
-        if taken != self.taken {
-            self.taken = taken;
-            // Rule: CQEs are read before the adapter may overwrite them. No store passes an earlier
-            // load, so `update_cons_index` and `uct_ib_mlx5_update_db_cq_ci` have no fence either.
-            compiler_fence(Release);
-            // SAFETY: the record lives as long as the CQ.
-            unsafe {
-                self.cq.dbrec.add(abi::CONSUMER_RECORD).write_volatile((taken & 0xff_ffff).to_be())
-            };
-        }
+            Some(unsafe { &*cqe })
+        })
+    }
+
+    /// The next CQE, whatever its kind.
+    #[inline(always)]
+    pub(super) fn next(&self) -> Option<&Cqe> {
+        self.peek(1, 0, 0).next()
+    }
+
+    /// Gives the adapter back the places of `count` CQEs.
+    #[inline(always)]
+    pub(super) fn release(&mut self, count: usize) {
+        self.taken = self.taken.wrapping_add(count as u32);
+        // Rule: CQEs are read before the adapter may overwrite them. No store passes an earlier
+        // load, so `update_cons_index` and `uct_ib_mlx5_update_db_cq_ci` have no fence either.
+        compiler_fence(Release);
+        let record = (self.taken & 0xff_ffff).to_be();
+        // SAFETY: the record lives as long as the CQ.
+        unsafe { self.cq.dbrec.add(abi::CONSUMER_RECORD).write_volatile(record) };
     }
 
     /// Asks for an event at the next completion. The provider's own call would name its consumer
@@ -181,14 +196,6 @@ impl CqRing {
             store_fence();
         }
     }
-}
-
-/// What a send WQE has after its address vector.
-pub(super) enum Payload {
-    Empty,
-    Pointer(Data),
-    /// So many bytes from here, which are copied.
-    Inline(*const u8, u16),
 }
 
 /// A QP's work queues. Positions count for ever, and are taken modulo a ring's size.
@@ -246,17 +253,18 @@ impl QpRings {
             // Rule: the record is written before the doorbell. `mmio_wc_start` and
             // `ucs_memory_bus_store_fence` are an `sfence` too.
             store_fence();
-            let register = self.qp.bf_reg.add(self.bf_offset).cast::<u64>();
+            let register = self.qp.bf_reg.add(self.bf_offset);
             if alone && blocks * BLOCK <= self.qp.bf_size as usize {
                 // Rule: whole blocks, in ascending words that the compiler may not merge or
-                // reorder, as in `mmio_memcpy_x64` and `uct_ib_mlx5_bf_copy`.
+                // reorder. They have 8 bytes in `mmio_memcpy_x64`, and 16 in `uct_ib_mlx5_bf_copy`.
                 for block in 0..blocks {
-                    let from = ring.at(last.wrapping_add(block as u32)).cast::<u64>();
-                    (0..8)
-                        .for_each(|at| register.add(8 * block + at).write_volatile(*from.add(at)));
+                    let from = ring.at(last.wrapping_add(block as u32)).cast::<Word>();
+                    let to = register.add(block * BLOCK).cast::<Word>();
+                    (0..BLOCK / size_of::<Word>())
+                        .for_each(|at| to.add(at).write_volatile(*from.add(at)));
                 }
             } else {
-                register.write_volatile(*ring.at(last).cast::<u64>());
+                register.cast::<u64>().write_volatile(*ring.at(last).cast::<u64>());
             }
             // Rule: the doorbell leaves the write-combining buffer now, and before the next one
             // (`mmio_flush_writes`; UCX has it in its modes for threads and for plain doorbells).
@@ -281,45 +289,58 @@ impl WqeWriter<SEGMENT> {
     /// # Safety
     /// The QP must be live, and the adapter must have finished with the WQE a ring before this.
     #[inline(always)]
-    pub(super) unsafe fn write(self, position: u32, buffer: Data) {
+    pub(super) unsafe fn edit(self, position: u32, edit: impl FnOnce(&mut Data)) {
         // SAFETY: the place is within the ring, aligned, and by the contract ours.
-        unsafe { self.at(position).cast::<Data>().write(buffer) };
+        edit(unsafe { &mut *self.at(position).cast::<Data>() });
     }
 }
 
+/// A send WQE begins with a [`Header`], which fills a block. So only whole blocks can lie across
+/// the ring's end.
+///
+/// For each of these, the QP must be live and the adapter must have finished with the blocks.
 impl WqeWriter<BLOCK> {
-    /// Writes a send WQE at `position`. The first block is full with the control segment and the
-    /// vector, so only whole blocks can lie across the ring's end.
+    /// Copies `header` to `position`, and returns its control segment there.
     ///
     /// # Safety
-    /// The QP must be live, and the adapter must have finished with the blocks that the WQE takes.
-    /// An inline payload must be readable from 4 bytes before it to a block past it.
+    /// See above. The result must be dropped before the WQE is posted.
     #[inline(always)]
-    pub(super) unsafe fn write(
-        self,
-        position: u32,
-        control: Control,
-        to: &AddressVector,
-        payload: Payload,
-    ) {
-        let second = self.at(position.wrapping_add(1));
+    pub(super) unsafe fn write_header<'a>(self, position: u32, header: &Header) -> &'a mut Control {
+        let place = self.at(position).cast::<Header>();
+        // SAFETY: the block is within the ring, aligned, and by the contract ours.
+        unsafe {
+            place.write(*header);
+            &mut (*place).control
+        }
+    }
+
+    /// # Safety
+    /// See above.
+    #[inline(always)]
+    pub(super) unsafe fn write_pointer(self, position: u32, data: Data) {
+        // SAFETY: the block is within the ring, aligned, and by the contract ours.
+        unsafe { self.at(position).cast::<Data>().write(data) };
+    }
+
+    /// Writes four bytes of `length`, and then the payload. What follows that is not sent.
+    /// It has [`MOST_INLINE`] bytes at most.
+    ///
+    /// # Safety
+    /// See above. The payload must be readable from 4 bytes before it to a block past it.
+    #[inline(always)]
+    pub(super) unsafe fn write_inline(self, position: u32, payload: *const u8, length: u16) {
         // SAFETY: each block is within the ring, aligned, and by the contract ours.
         unsafe {
-            let first = self.at(position).cast::<Control>();
-            first.write(control);
-            first.add(1).cast::<AddressVector>().write(*to);
-            match payload {
-                Payload::Empty => {}
-                Payload::Pointer(data) => second.cast::<Data>().write(data),
-                Payload::Inline(bytes, length) => {
-                    // The length takes the first four bytes. What follows the payload is not sent.
-                    for block in 0..(4 + usize::from(length)).div_ceil(BLOCK) {
-                        let place = self.at(position.wrapping_add(1 + block as u32));
-                        ptr::copy_nonoverlapping(bytes.sub(4).add(block * BLOCK), place, BLOCK);
-                    }
-                    second.cast::<u32>().write((abi::INLINE_SEGMENT | u32::from(length)).to_be());
-                }
+            // A loop with at most three rounds, which the compiler unrolls.
+            for block in
+                (0..MOST_INLINE_BLOCKS).take_while(|block| block * BLOCK < 4 + usize::from(length))
+            {
+                let place = self.at(position.wrapping_add(block as u32));
+                ptr::copy_nonoverlapping(payload.sub(4).add(block * BLOCK), place, BLOCK);
             }
+            self.at(position)
+                .cast::<u32>()
+                .write((abi::INLINE_SEGMENT | u32::from(length)).to_be());
         }
     }
 }

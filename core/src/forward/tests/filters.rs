@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::Flow;
 use crate::forward::admit::{Admission, Egress};
-use crate::forward::{Classifier, Route, Verdict};
+use crate::forward::{Classifier, Exception};
 use crate::stats::DropReason::{self, *};
 use crate::wire::MgidFormat;
 
@@ -27,7 +27,12 @@ fn config() -> Config {
 }
 
 /// The classify and admit stages, towards an egress that has every address handle.
-fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Verdict {
+fn judge_raw(
+    config: &Config,
+    side: Side,
+    packet: &Received,
+    slot: &[u8],
+) -> Result<(GroupId, usize), Exception> {
     let ports = PerSide([
         port(LinkLayer::InfiniBand, OUR_GID.parse().unwrap(), &["192.0.2.1/24", "172.16.0.1/16"]),
         port(
@@ -38,17 +43,16 @@ fn judge_raw(config: &Config, side: Side, packet: &Received, slot: &[u8]) -> Ver
     ]);
     let rules = Rules::new(config, &ports);
     let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
-    let classifier = Classifier { filter: &rules.filters[side], routes: &routes, own_qpn: OWN };
-    let mut verdicts = Vec::new();
-    classifier.batch(&OneSlot(slot), std::slice::from_ref(packet), &mut verdicts);
+    let classifier = Classifier::new(&rules.filters[side], &routes, OWN);
+    let (route, payload) = classifier.completion(side.usual_link_layer(), packet, slot)?;
 
     let mtus = [PerSide([4096, 1024])[side.other()]; 3].map(Into::into);
-    let egress =
-        Egress { bridging: rules.bridging, has_qp: true, room: 1, mtus: &mtus, drop_one_in: None };
     let mut admission = Admission::new(config);
     admission.reachable.fill(true);
-    admission.batch(egress, std::slice::from_ref(packet), &mut verdicts);
-    verdicts[0]
+    let egress = Egress::new(&admission, &rules, &mtus);
+    let admitted = egress.check(route.group, payload.len() as u16, true);
+    admitted.map_err(|reason| Exception::Drop(Some(route.group), reason))?;
+    Ok((route.group, payload.len()))
 }
 
 fn packet(source: Qpn, length: u32) -> Received {
@@ -65,16 +69,15 @@ fn judge(
     let slot = [prefix, payload].concat();
     let packet = packet(source, slot.len() as u32);
     match judge_raw(config, side, &packet, &slot) {
-        Verdict::Forward(Route { group, .. }) => {
-            let length = packet.payload_length();
-            assert_eq!((group.0, usize::from(length)), (prefix[39].into(), payload.len()));
+        Ok((group, length)) => {
+            assert_eq!((group.0, length), (prefix[39].into(), payload.len()));
             None
         }
-        Verdict::Drop(group, reason) => {
+        Err(Exception::Drop(group, reason)) => {
             assert_eq!(group.is_none(), matches!(reason, Malformed | UnknownGroup));
             Some(reason)
         }
-        Verdict::Flushed => panic!("it was received"),
+        Err(other) => panic!("{other:?}"),
     }
 }
 
@@ -159,6 +162,6 @@ proptest! {
     fn an_impossible_completion_is_malformed(length in prop_oneof![0..40_u32, 41..=u32::MAX], has_prefix: bool) {
         let packet = Received { has_prefix, ..packet(OWN, if has_prefix { length } else { 40 }) };
         let verdict = judge_raw(&config(), Side::Roce, &packet, &roce_prefix(SENDER, [239, 1, 0, 0]));
-        prop_assert_eq!(verdict, Verdict::Drop(None, Malformed));
+        prop_assert_eq!(verdict, Err(Exception::Drop(None, Malformed)));
     }
 }

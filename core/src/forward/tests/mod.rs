@@ -37,20 +37,6 @@ fn roce_prefix(source: [u8; 4], group: [u8; 4]) -> Vec<u8> {
     [&[0; 20][..], &[0x45, 0, 0, 0, 0, 0, 0, 0, 64, 17, 0, 0], &source, &group].concat()
 }
 
-/// A pool whose every buffer holds these bytes.
-#[derive(Clone)]
-struct OneSlot<'a>(&'a [u8]);
-
-impl Pool for OneSlot<'_> {
-    fn read<R>(&self, _: &Buffer, reader: impl FnOnce(&[u8]) -> R) -> R {
-        reader(self.0)
-    }
-
-    fn write<R>(&self, _: &mut Buffer, _: impl FnOnce(&mut [u8]) -> R) -> R {
-        unreachable!("no packet is edited")
-    }
-}
-
 fn port(link_layer: LinkLayer, gid: Gid, subnets: &[&str]) -> PortRules {
     let subnets = subnets.iter().map(|net| net.parse().unwrap()).collect();
     PortRules { link_layer, gid, subnets, nak_address: None }

@@ -6,7 +6,8 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng};
 
 use super::*;
-use crate::forward::{Classifier, Verdict, inspect};
+use crate::forward::inspect::Inspectors;
+use crate::forward::{Classifier, Exception};
 use crate::pgm::{self, Inspector, Kind, LaneState, Streams};
 use crate::stats::{DropReason, PgmStats};
 use crate::wire::MgidFormat;
@@ -52,27 +53,18 @@ impl Filter {
             Side::Ib => [&[0x60, 0, 0, 0, 0, 0, 0x1b, 0][..], &[0xfe; 16], &mgid].concat(),
             Side::Roce => roce_prefix(HOST[side], self.group.address().octets()),
         };
-        let slot = [&prefix, payload].concat();
-        let buffer = Buffer::mint(1).1.remove(0);
-        let mut packets = [Received { length: slot.len() as u32, ..arrival(buffer) }];
-        let mut verdicts = Vec::new();
         let filter = &self.rules.filters[side];
-        let classifier = Classifier { filter, routes: &self.routes, own_qpn: Qpn(1) };
-        classifier.batch(&OneSlot(&slot), &packets, &mut verdicts);
-        if let Some(policy) = &self.rules.pgm[side] {
-            let inspector = Inspector {
-                now: self.now,
-                side,
-                policy,
-                streams: &self.streams,
-                totals: &PgmStats::default(),
-                state: &mut self.state,
-            };
-            inspect::batch(inspector, &OneSlot(&slot), &mut packets, &mut verdicts);
-        }
-        match verdicts[0] {
-            Verdict::Forward(_) => true,
-            Verdict::Drop(_, DropReason::BridgedOrigin) => false,
+        let classifier = Classifier::new(filter, &self.routes, Qpn(1));
+        let route =
+            classifier.packet(side.usual_link_layer(), Qpn(2), prefix.first_chunk().unwrap());
+        let totals = PgmStats::default();
+        let policy = &self.rules.pgm[side];
+        let pgm = Inspector::new(self.now, side, policy, &self.streams, &totals, &mut self.state);
+        match (Inspectors { tracks_pgm: self.rules.tracks_pgm, pgm })
+            .inspect(route.unwrap(), payload)
+        {
+            Ok(()) => true,
+            Err(Exception::Drop(_, DropReason::BridgedOrigin)) => false,
             other => panic!("{other:?}"),
         }
     }

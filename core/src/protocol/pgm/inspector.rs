@@ -67,64 +67,68 @@ impl LaneState {
 
 /// Inspects one batch of packets, and is the only writer of its lane's stream table meanwhile.
 pub(crate) struct Inspector<'a> {
-    pub(crate) now: Time,
-    /// Where the packets arrived.
-    pub(crate) side: Side,
-    pub(crate) policy: &'a Policy,
-    pub(crate) streams: &'a Streams,
-    pub(crate) totals: &'a PgmStats,
-    pub(crate) state: &'a mut LaneState,
-}
-
-/// Nearly every packet of a feed is the next of its stream, and needs no more than its header.
-#[derive(Clone, Copy)]
-pub(crate) struct InOrder<'a> {
     now: Time,
+    /// Where the packets arrived.
     side: Side,
     policy: &'a Policy,
-    /// See [`Policy::checked_origins`].
+    streams: &'a Streams,
+    /// Copies of what every packet needs of those two.
     checked: (u32, u32),
     index: Index<'a>,
     totals: &'a PgmStats,
+    state: &'a mut LaneState,
 }
 
-impl InOrder<'_> {
-    /// Counts in-order ODATA without options. After `false`, call [`Inspector::inspect`].
+impl<'a> Inspector<'a> {
     #[inline(always)]
-    pub(crate) fn take(self, group: u32, payload: &[u8]) -> bool {
-        if let Some(PlainData { tsi, sequence, trail }) = PlainData::parse(payload)
+    pub(crate) fn new(
+        now: Time,
+        side: Side,
+        policy: &'a Policy,
+        streams: &'a Streams,
+        totals: &'a PgmStats,
+        state: &'a mut LaneState,
+    ) -> Self {
+        Inspector {
+            now,
+            side,
+            policy,
+            streams,
+            checked: policy.checked,
+            index: streams.index(),
+            totals,
+            state,
+        }
+    }
+
+    /// Counts in-order ODATA without options, which is nearly every packet of a feed. After
+    /// `false`, call [`inspect`](Self::inspect).
+    #[inline(always)]
+    pub(crate) fn take_in_order(&self, group: u32, payload: &[u8]) -> bool {
+        let (first_checked, distance) = self.checked;
+        if let Some(data) = PlainData::parse(payload)
+            && let tsi = data.tsi()
             && let origin = Tsi::origin_of(tsi)
-            && (origin.wrapping_sub(self.checked.0) > self.checked.1
-                || self.policy.accepts(origin.into()))
+            && (origin.wrapping_sub(first_checked) > distance || self.policy.accepts(origin.into()))
             && let Some((_, hot)) = self.index.find(StreamKey::words_of(self.side, group, tsi))
-            && hot.position.advance(sequence, self.now)
+            && hot.position.advance(data.sequence(), self.now)
         {
-            hot.trail.store(trail, Relaxed);
+            hot.trail.store(data.trail(), Relaxed);
             self.totals.odata.add(1);
             return true;
         }
         false
     }
-}
-
-impl<'a> Inspector<'a> {
-    /// What most packets of the batch need.
-    #[inline(always)]
-    pub(crate) fn in_order(&self) -> InOrder<'a> {
-        let Inspector { now, side, policy, streams, totals, .. } = *self;
-        InOrder {
-            now,
-            side,
-            policy,
-            checked: policy.checked_origins(),
-            index: streams.index(),
-            totals,
-        }
-    }
 
     /// Counts any packet of `group`, and says what to do with it.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn inspect(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
+        // With a copy, the caller's loop can keep the original in registers.
+        Inspector { state: &mut *self.state, ..*self }.inspect_whole(group, payload)
+    }
+
+    #[inline(never)]
+    fn inspect_whole(&mut self, group: Ipv4Addr, payload: &[u8]) -> Inspection {
         let packet = match Packet::parse(payload) {
             Ok(packet) => packet,
             Err(error) => {

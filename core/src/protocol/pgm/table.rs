@@ -100,6 +100,8 @@ impl Streams {
 
     #[inline(always)]
     pub(super) fn index(&self) -> Index<'_> {
+        // Known here, it spares each lookup a check.
+        assert!(!self.chains.is_empty());
         Index { hot: &self.hot, chains: &self.chains, secret: self.secret }
     }
 
@@ -173,16 +175,26 @@ impl<'a> Index<'a> {
 
     #[inline(always)]
     pub(super) fn find(self, words: [u64; 2]) -> Option<(u32, &'a Hot)> {
-        let mut index = self.chain(words).load(Relaxed);
-        for _ in 0..LONGEST_CHAIN {
-            let hot = self.hot.get(index as usize)?;
-            if hot.has(words) {
-                return Some((index, hot));
-            }
-            index = hot.next.load(Relaxed);
+        let first = self.chain(words).load(Relaxed);
+        match self.hot.get(first as usize)? {
+            hot if hot.has(words) => Some((first, hot)),
+            hot => follow_chain(self.hot, hot, words),
         }
-        None
     }
+}
+
+/// Most streams are the first of their chain.
+#[cold]
+#[inline(never)]
+fn follow_chain<'a>(all: &'a [Hot], mut hot: &'a Hot, words: [u64; 2]) -> Option<(u32, &'a Hot)> {
+    for _ in 1..LONGEST_CHAIN {
+        let index = hot.next.load(Relaxed);
+        hot = all.get(index as usize)?;
+        if hot.has(words) {
+            return Some((index, hot));
+        }
+    }
+    None
 }
 
 fn chains(room: usize) -> usize {

@@ -61,7 +61,7 @@ impl Rig {
         let path = relay.then_some(BRIDGE);
         let streams = Streams::new(room, 7);
         Rig {
-            policy: Policy { strict, local: near.clone(), near, far: Subnets::new([]), path },
+            policy: Policy::new(strict, near.clone(), near, Subnets::new([]), path),
             state: LaneState::new(0, &streams),
             streams,
             totals: PgmStats::default(),
@@ -73,8 +73,8 @@ impl Rig {
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let Rig { policy, streams, state, totals, now, in_order } = self;
-        let mut inspector = Inspector { now: *now, side: Side::Ib, policy, streams, totals, state };
-        if *in_order && inspector.in_order().take(GROUP.to_bits(), &packet) {
+        let mut inspector = Inspector::new(*now, Side::Ib, policy, streams, totals, state);
+        if *in_order && inspector.take_in_order(GROUP.to_bits(), &packet) {
             return Ok(packet);
         }
         match inspector.inspect(GROUP, &packet) {
@@ -362,9 +362,9 @@ proptest! {
         let header = [Kind::Odata as u8, flags];
         bytes.iter_mut().skip(4).zip(header).for_each(|(byte, new)| *byte = new);
         bytes.iter_mut().skip(24).zip(options).for_each(|(byte, new)| *byte = *new);
-        if let Some(packet::PlainData { tsi, sequence, trail }) = packet::PlainData::parse(&bytes) {
+        if let Some(data) = packet::PlainData::parse(&bytes) {
             let whole = Packet::parse(&bytes).unwrap();
-            prop_assert_eq!((whole.tsi.word(), whole.body), (tsi, Body::Data { sequence, trail }));
+            prop_assert_eq!((whole.tsi.word(), whole.body), (data.tsi(), Body::Data { sequence: data.sequence(), trail: data.trail() }));
             prop_assert!(whole.options == Options::default() && !whole.is_parity());
         } else {
             prop_assert!(bytes.len() < 24 || flags & 0x81 != 0);

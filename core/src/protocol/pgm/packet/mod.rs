@@ -245,7 +245,7 @@ fn number(bytes: &[u8], at: usize) -> Result<u32, Malformed> {
 /// The GSI and the source's port. What travels upstream has the two ports swapped.
 #[inline(always)]
 fn tsi(header: &[u8; HEADER], kind: Kind) -> u64 {
-    let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
+    let word = |at: usize| header[at..].first_chunk().map_or(0, |it| u64::from_le_bytes(*it));
     let port = word(if kind.is_downstream() { 0 } else { 2 });
     word(field::GSI) & (u64::MAX >> 16) | port << 48
 }
@@ -323,33 +323,46 @@ fn extensibility(bytes: &[u8], extent: &Range<usize>) -> u8 {
 }
 
 /// ODATA that is no parity, and has no option but `OPT_LENGTH`.
-pub(super) struct PlainData {
-    /// As [`Tsi::word`] has it.
-    pub(super) tsi: u64,
-    pub(super) sequence: u32,
-    pub(super) trail: u32,
-}
+#[derive(Clone, Copy)]
+pub(super) struct PlainData<'a>(&'a [u8; SHORTEST_DOWNSTREAM]);
 
-impl PlainData {
-    /// What [`Packet::parse`] would read, for a fraction of its cost.
+impl<'a> PlainData<'a> {
+    /// Its fields are what [`Packet::parse`] would read, for a fraction of the cost.
     #[inline(always)]
-    pub(super) fn parse(bytes: &[u8]) -> Option<PlainData> {
+    pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
         const LENGTH_ALONE: [u8; 4] = [option::LENGTH | option::END, 4, 0, 4];
         let start = bytes.first_chunk::<SHORTEST_DOWNSTREAM>()?;
         if start[field::KIND] != Kind::Odata as u8 {
             return None;
         }
         match start[field::FLAGS] & (PARITY | option::PRESENT) {
-            0 => {}
-            option::PRESENT if array(bytes, start.len()) == Ok(LENGTH_ALONE) => {}
-            _ => return None,
+            0 => Some(PlainData(start)),
+            option::PRESENT if array(bytes, start.len()) == Ok(LENGTH_ALONE) => {
+                Some(PlainData(start))
+            }
+            _ => None,
         }
-        let number = |at: usize| u32::from_be_bytes(std::array::from_fn(|byte| start[at + byte]));
-        Some(PlainData {
-            tsi: tsi(start.first_chunk()?, Kind::Odata),
-            sequence: number(field::SEQUENCE),
-            trail: number(field::TRAIL),
-        })
+    }
+
+    /// As [`Tsi::word`] has it.
+    #[inline(always)]
+    pub(super) fn tsi(self) -> u64 {
+        self.0.first_chunk().map_or(0, |header| tsi(header, Kind::Odata))
+    }
+
+    #[inline(always)]
+    pub(super) fn sequence(self) -> u32 {
+        self.number(field::SEQUENCE)
+    }
+
+    #[inline(always)]
+    pub(super) fn trail(self) -> u32 {
+        self.number(field::TRAIL)
+    }
+
+    #[inline(always)]
+    fn number(self, at: usize) -> u32 {
+        self.0[at..].first_chunk().map_or(0, |it| u32::from_be_bytes(*it))
     }
 }
 

@@ -3,80 +3,16 @@
 //! Work requests on one queue finish in order, so each ledger is a FIFO and a request's `wr_id` is
 //! its serial number. A completion with any other number shows that some were lost.
 
+mod fifo;
+
+use std::ops::Range;
+
+pub use self::fifo::Staged;
+use self::fifo::{Fifo, admit_each};
 use super::{
     Buffer, GroupId, Outgoing, PoolId, QueueError, QueueSpec, Remains, Sent, Status, Withdrawal,
 };
 use crate::wire::MAX_PAYLOAD;
-
-/// Posted requests, each at its serial number modulo a power of two. That spares every packet the
-/// wrapping and the draining of a `VecDeque`.
-#[derive(Debug)]
-struct Fifo<T> {
-    places: Box<[Option<T>]>,
-    depth: u64,
-    oldest_id: u64,
-    next_id: u64,
-}
-
-impl<T> Fifo<T> {
-    fn new(depth: u32) -> Self {
-        let places = (0..(depth as usize).next_power_of_two()).map(|_| None).collect();
-        Fifo { places, depth: depth.into(), oldest_id: 0, next_id: 0 }
-    }
-
-    /// The number of a request that follows `ahead` others not yet pushed, if there is room for it.
-    #[inline]
-    fn id_behind(&self, ahead: usize) -> Result<u64, QueueError> {
-        let id = self.next_id + ahead as u64;
-        if id < self.oldest_id + self.depth { Ok(id) } else { Err(QueueError::Full) }
-    }
-
-    #[inline]
-    fn push(&mut self, requests: impl Iterator<Item = T>) {
-        let places = &mut *self.places;
-        let mut id = self.next_id;
-        let Some(mask) = places.len().checked_sub(1) else { return };
-        for request in requests {
-            places[id as usize & mask] = Some(request);
-            id += 1;
-        }
-        self.next_id = id;
-    }
-
-    /// Moves the oldest `count` requests to `out`.
-    #[inline]
-    fn pop_into(&mut self, count: usize, out: &mut Vec<T>) {
-        let places = &mut *self.places;
-        let first = self.oldest_id as usize;
-        let Some(mask) = places.len().checked_sub(1) else { return };
-        let take = |at: usize| places[first.wrapping_add(at) & mask].take().expect("it is posted");
-        out.extend((0..count).map(take));
-        self.oldest_id += count as u64;
-    }
-
-    #[inline]
-    fn room(&self) -> usize {
-        self.depth as usize - self.len()
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        (self.next_id - self.oldest_id) as usize
-    }
-
-    fn oldest(&mut self, count: usize) -> impl DoubleEndedIterator<Item = &mut T> {
-        let start = self.oldest_id as usize & (self.places.len() - 1);
-        let (wrapped, first) = self.places.split_at_mut(start);
-        let before_end = count.min(first.len());
-        first[..before_end].iter_mut().chain(&mut wrapped[..count - before_end]).flatten()
-    }
-
-    fn take_all(&mut self) -> Vec<T> {
-        let mut all = Vec::new();
-        self.pop_into(self.len(), &mut all);
-        all
-    }
-}
 
 /// For backends: holds the buffers that are posted for receiving.
 #[derive(Debug)]
@@ -102,34 +38,40 @@ impl ReceiveLedger {
     }
 
     /// [`admit`](Self::admit) for each of `buffers`, up to the first that fails. Returns how many passed.
-    #[inline(always)]
+    #[inline]
     pub fn admit_all(
         &self,
         buffers: &[Buffer],
         mut each: impl FnMut(usize, u64, &Buffer),
     ) -> (usize, Result<(), QueueError>) {
-        let next_id = self.posted.next_id;
-        let mut count = 0;
-        for buffer in &buffers[..buffers.len().min(self.posted.room())] {
-            if buffer.pool() != self.pool {
-                break;
-            }
-            each(count, next_id + count as u64, buffer);
-            count += 1;
-        }
-        (count, buffers.get(count).map_or(Ok(()), |buffer| self.admit(count, buffer).map(drop)))
+        admit_each(buffers, |at, buffer| self.admit(at, buffer).map(|id| each(at, id, buffer)))
+    }
+
+    /// Admits up to `limit` of `buffers`, and calls `each` with their `wr_id`s. With
+    /// [`Staged::commit`], it does in one pass what `admit_all` and `record` do in two.
+    #[inline(always)]
+    pub fn stage<'a>(
+        &'a mut self,
+        buffers: &'a mut Vec<Buffer>,
+        limit: usize,
+        mut each: impl FnMut(u64, &Buffer),
+    ) -> Staged<'a, Buffer> {
+        let pool = self.pool;
+        let offered = &buffers[..limit.min(buffers.len())];
+        let count = self.posted.stage(offered, |id, buffer| {
+            (buffer.pool() == pool).then(|| {
+                each(id, buffer);
+                buffer.duplicate()
+            })
+        });
+        let result = offered.get(count).map_or(Ok(()), |it| self.admit(count, it).map(drop));
+        Staged { ids: &mut self.posted.ids, requests: buffers, count, result }
     }
 
     /// Takes over admitted buffers that the adapter has accepted, in order.
     #[inline]
     pub fn record(&mut self, buffers: impl Iterator<Item = Buffer>) {
         self.posted.push(buffers);
-    }
-
-    /// The `wr_id`s of the buffers that it holds.
-    #[inline]
-    pub fn ids(&self) -> std::ops::Range<u64> {
-        self.posted.oldest_id..self.posted.next_id
     }
 
     /// How many buffers it holds.
@@ -141,12 +83,50 @@ impl ReceiveLedger {
     /// Releases the buffer of the completion with `id`.
     #[inline]
     pub fn complete(&mut self, id: u64) -> Result<Buffer, QueueError> {
-        let Fifo { places, oldest_id, .. } = &mut self.posted;
-        let at = id as usize & places.len().wrapping_sub(1);
-        let place = places.get_mut(at).filter(|_| id == *oldest_id);
-        let buffer = place.and_then(Option::take).ok_or(QueueError::LostCompletions)?;
-        *oldest_id += 1;
-        Ok(buffer)
+        let mut completions = self.completions();
+        (id == completions.id())
+            .then(|| completions.take())
+            .flatten()
+            .ok_or(QueueError::LostCompletions)
+    }
+
+    /// For a poll that releases many buffers.
+    #[inline(always)]
+    pub fn completions(&mut self) -> Completions<'_> {
+        let Fifo { places, ids, .. } = &mut self.posted;
+        // Emptied meanwhile, so that forgetting the result leaks buffers and duplicates none.
+        let left = std::mem::replace(ids, ids.end..ids.end);
+        Completions { places, left, ids }
+    }
+}
+
+/// Releases a [`ReceiveLedger`]'s buffers in order, and brings the ledger up to date when dropped.
+#[derive(Debug)]
+pub struct Completions<'a> {
+    places: &'a [Buffer],
+    left: Range<u64>,
+    ids: &'a mut Range<u64>,
+}
+
+impl Completions<'_> {
+    /// The `wr_id` that completes next.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.left.start
+    }
+
+    /// Its buffer, unless none is posted.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Buffer> {
+        let mask = self.places.len().checked_sub(1)?;
+        self.left.next().map(|id| self.places[id as usize & mask].duplicate())
+    }
+}
+
+impl Drop for Completions<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ids.start = self.left.start;
     }
 }
 
@@ -189,27 +169,54 @@ impl<A> SendLedger<A> {
     }
 
     /// [`admit`](Self::admit) for each of `sends`, up to the first that fails. Returns how many passed.
-    #[inline(always)]
+    #[inline]
     pub fn admit_all(
         &self,
         sends: &[Outgoing],
         mut each: impl FnMut(usize, u64, &Outgoing, &A),
     ) -> (usize, Result<(), QueueError>) {
-        let next_id = self.posted.next_id;
+        admit_each(sends, |at, send| self.admit(at, send).map(|(id, to)| each(at, id, send, to)))
+    }
+
+    /// As [`ReceiveLedger::stage`], with each send's address.
+    #[inline(always)]
+    pub fn stage<'a>(
+        &'a mut self,
+        sends: &'a mut Vec<Outgoing>,
+        limit: usize,
+        mut each: impl FnMut(u64, &Outgoing, &A),
+    ) -> Staged<'a, Outgoing> {
+        let pool = self.pool;
         let slots = &*self.slots;
-        let mut count = 0;
-        for send in &sends[..sends.len().min(self.posted.room())] {
-            let Some(AddressSlot { address: Some(address), .. }) = slots.get(send.group.index())
-            else {
-                break;
-            };
-            if send.buffer.pool() != self.pool || usize::from(send.length) > MAX_PAYLOAD {
-                break;
-            }
-            each(count, next_id + count as u64, send, address);
-            count += 1;
-        }
-        (count, sends.get(count).map_or(Ok(()), |send| self.admit(count, send).map(drop)))
+        let offered = &sends[..limit.min(sends.len())];
+        let count = self.posted.stage(
+            offered,
+            #[inline(always)]
+            |id, send @ &Outgoing { length, group, .. }| {
+                let address = slots.get(group.index())?.address.as_ref()?;
+                if send.buffer.pool() != pool || usize::from(length) > MAX_PAYLOAD {
+                    return None;
+                }
+                each(id, send, address);
+                Some(Sent {
+                    buffer: send.buffer.duplicate(),
+                    length,
+                    group,
+                    status: Status::SUCCESS,
+                })
+            },
+        );
+        let result = offered.get(count).map_or(Ok(()), |it| self.admit(count, it).map(drop));
+        Staged { ids: &mut self.posted.ids, requests: sends, count, result }
+    }
+
+    /// The `wr_id` and the length of each posted send, the newest first.
+    pub fn lengths(&self) -> impl Iterator<Item = (u64, u16)> {
+        self.posted
+            .ids
+            .clone()
+            .rev()
+            .map(|id| (id, self.posted.places[self.posted.index(id)].length))
     }
 
     /// Takes over admitted sends that the adapter has accepted, in order.
@@ -235,13 +242,14 @@ impl<A> SendLedger<A> {
         status: Status,
         out: &mut Vec<Sent>,
     ) -> Result<(), QueueError> {
-        if !(self.posted.oldest_id..self.posted.next_id).contains(&id) {
+        if !self.posted.ids.contains(&id) {
             return Err(QueueError::LostCompletions);
         }
-        let count = (id - self.posted.oldest_id) as usize + 1;
+        let count = (id - self.posted.ids.start) as usize + 1;
         if status != Status::SUCCESS {
             let failed = if status == Status::FLUSHED { count } else { 1 };
-            self.posted.oldest(count).rev().take(failed).for_each(|sent| sent.status = status);
+            let newest_first = self.posted.oldest(count).into_iter().flatten().rev();
+            newest_first.take(failed).for_each(|sent| sent.status = status);
         }
         self.posted.pop_into(count, out);
         Ok(())
@@ -262,12 +270,16 @@ impl<A> SendLedger<A> {
     pub fn withdraw(&mut self, group: GroupId) -> Withdrawal<A> {
         let Some(slot) = self.slots.get_mut(group.index()) else { return Withdrawal::Absent };
         // Looking now is cheaper than noting each send's address as it is posted.
-        let oldest_id = self.posted.oldest_id;
-        let next_id = self.posted.next_id;
+        let Range { start: oldest_id, end: next_id } = self.posted.ids;
         let count = self.posted.len();
         if slot.busy_below <= oldest_id
-            && let Some(after) =
-                self.posted.oldest(count).rev().position(|sent| sent.group == group)
+            && let Some(after) = self
+                .posted
+                .oldest(count)
+                .into_iter()
+                .flatten()
+                .rev()
+                .position(|sent| sent.group == group)
         {
             slot.busy_below = next_id - after as u64;
         }
