@@ -18,7 +18,7 @@ pub(super) const ARM_RECORD: usize = 1;
 /// Where a CQ is armed, from the start of its UAR.
 pub(super) const CQ_DOORBELL: usize = 0x20;
 
-/// A send WQE is made of blocks, and a block of four segments.
+/// A send WQE is made of blocks (WQEBBs), and a block of four segments (which `ds` counts).
 pub(super) const BLOCK: usize = 64;
 pub(super) const SEGMENT: usize = 16;
 

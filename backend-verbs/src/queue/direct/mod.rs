@@ -88,6 +88,10 @@ impl Direct {
         if !spec.features.has(Feature::ThreadDomain) {
             return Err(unusable("it needs the feature thread_domain"));
         }
+        let may_overrun = spec.receive_entries < spec.receives || spec.send_entries < spec.sends;
+        if may_overrun && spec.features.has(Feature::IgnoreOverrun) {
+            return Err(unusable("a CQ that ignores overruns needs an entry for each request"));
+        }
         // SAFETY: all three are of mlx5 and unused, and the QP has its own thread domain. Their
         // queue owns them and the result, and from now on uses only that.
         let exposed = unsafe {
@@ -103,7 +107,7 @@ impl Direct {
         let (rings, (receive_cq, send_cq)) =
             exposed.filter(|it| has_room(&it.0)).ok_or_else(|| {
                 unusable(
-                    "its rings have an unknown layout: unset MLX5_CQE_SIZE and MLX5_QP_SIGNATURE",
+                    "its rings have an unknown size or layout, as with MLX5_CQE_SIZE or MLX5_QP_SIGNATURE",
                 )
             })?;
         // A receive WQE changes only its address from lap to lap.
@@ -179,16 +183,18 @@ impl Direct {
         while filled < room.len()
             && let Some(cqe) = self.receive_cq.next()
         {
-            if filled == 0 {
-                *timestamp = Some(u64::from_be_bytes(cqe.timestamp));
-            }
             let room = &mut room[filled..];
             let count = if cqe.op_own & RECEIVED_MASK == RECEIVED {
+                if filled == 0 {
+                    *timestamp = Some(u64::from_be_bytes(cqe.timestamp));
+                }
                 self.take_received(ledger, room)
+            } else if let Some(buffer) = ledger.completions().take() {
+                // The `wqe_counter` of an error CQE may be invalid.
+                room[0].write(Received::failed(buffer, failure(cqe)));
+                1
             } else {
-                // A receive that failed is not sure to have its counter.
-                let buffer = ledger.completions().take();
-                buffer.map(|it| room[0].write(Received::failed(it, failure(cqe)))).iter().len()
+                0
             };
             if count == 0 {
                 self.receive_cq.release(1);

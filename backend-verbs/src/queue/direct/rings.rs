@@ -79,7 +79,7 @@ impl Mlx5 {
     ///
     /// # Safety
     /// The CQ must be an unused one of mlx5. It must outlive the result, and be polled and armed
-    /// through that alone.
+    /// through that alone. If it ignores overruns, it must have an entry for each request.
     pub(super) unsafe fn cq_ring(&self, cq: *mut ibv_cq) -> Option<CqRing> {
         // SAFETY: the caller vouches for the CQ.
         let cq =
@@ -92,19 +92,28 @@ impl Mlx5 {
     ///
     /// # Safety
     /// The QP must be an unused one of mlx5, in a thread domain of its own, so that nobody else
-    /// writes its BlueFlame register. It must be posted to through the result alone, and only until
+    /// writes its BlueFlame register. (Without BlueFlame, QPs share a doorbell of one write.)
+    /// It must be posted to through the result alone, and only until
     /// it is destroyed.
     pub(super) unsafe fn qp_rings(&self, qp: *mut ibv_qp) -> Option<QpRings> {
         // SAFETY: the caller vouches for the QP.
         let qp =
             unsafe { self.expose::<abi::Qp>(abi::OBJECT_QP, |it, out| it.qp = InOut(qp, out))? };
+        // The provider's switches for BlueFlame, which `bf_size` does not show.
+        let switch = |name| std::env::var_os(name).map(|value| value != "0");
+        let is_off = switch("MLX5_SHUT_UP_BF") == Some(true)
+            || switch("MLX5_POST_SEND_PREFER_BF") == Some(false);
+        let most_blue_flame = if is_off { 0 } else { qp.bf_size as usize };
         let is_usual = |queue: &abi::WorkQueue, stride: usize| {
             queue.stride as usize == stride
                 && queue.wqe_cnt.is_power_of_two()
                 && queue.wqe_cnt <= MOST_WQES
         };
-        (is_usual(&qp.sq, BLOCK) && is_usual(&qp.rq, SEGMENT))
-            .then_some(QpRings { qp, bf_offset: 0 })
+        (is_usual(&qp.sq, BLOCK) && is_usual(&qp.rq, SEGMENT)).then_some(QpRings {
+            qp,
+            bf_offset: 0,
+            most_blue_flame,
+        })
     }
 }
 
@@ -146,7 +155,7 @@ impl CqRing {
                 let cqe = self.cq.buf.add(first as usize).add(at);
                 (cqe, (&raw const (*cqe).op_own).read_volatile())
             };
-            // With the whole kind in a constant mask, the second test costs nothing.
+            // A mask of 0 takes any opcode but INVALID. One with 0xe0 excludes that already.
             if last & (mask | abi::CQE_OWNER) != expected
                 || mask & 0xe0 != 0xe0 && last >> 4 == abi::CQE_INVALID
             {
@@ -156,8 +165,8 @@ impl CqRing {
             // `udma_from_device_barrier` is an `lfence`. UCX's `ucs_memory_cpu_load_fence` binds
             // only the compiler, as this does: the ring is ordinary memory, whose loads keep order.
             compiler_fence(Acquire);
-            // SAFETY: the CQE is ours until it is released, which takes `&mut self`. The CQ has an
-            // entry for each request that can be posted, so it cannot overrun meanwhile.
+            // SAFETY: the CQE is ours until it is released, which takes `&mut self`. An adapter does
+            // not overwrite it: it fails a full CQ, and one that ignores overruns is never full.
             Some(unsafe { &*cqe })
         })
     }
@@ -173,7 +182,7 @@ impl CqRing {
     pub(super) fn release(&mut self, count: usize) {
         self.taken = self.taken.wrapping_add(count as u32);
         // Rule: CQEs are read before the adapter may overwrite them. No store passes an earlier
-        // load, so `update_cons_index` and `uct_ib_mlx5_update_db_cq_ci` have no fence either.
+        // load, so the provider's `update_cons_index` has no fence either.
         compiler_fence(Release);
         let record = (self.taken & 0xff_ffff).to_be();
         // SAFETY: the record lives as long as the CQ.
@@ -203,6 +212,8 @@ pub(super) struct QpRings {
     qp: abi::Qp,
     /// The half of the BlueFlame register that is written next.
     bf_offset: usize,
+    /// The bytes of the longest WQE that goes through it.
+    most_blue_flame: usize,
 }
 
 /// Where WQEs go, for a loop to keep in registers.
@@ -254,9 +265,10 @@ impl QpRings {
             // `ucs_memory_bus_store_fence` are an `sfence` too.
             store_fence();
             let register = self.qp.bf_reg.add(self.bf_offset);
-            if alone && blocks * BLOCK <= self.qp.bf_size as usize {
+            if alone && blocks * BLOCK <= self.most_blue_flame {
                 // Rule: whole blocks, in ascending words that the compiler may not merge or
-                // reorder. They have 8 bytes in `mmio_memcpy_x64`, and 16 in `uct_ib_mlx5_bf_copy`.
+                // reorder. They have 8 bytes in `mmio_memcpy_x64`, and 16 in
+                // `uct_ib_mlx5_bf_copy` with SSE4.2.
                 for block in 0..blocks {
                     let from = ring.at(last.wrapping_add(block as u32)).cast::<Word>();
                     let to = register.add(block * BLOCK).cast::<Word>();

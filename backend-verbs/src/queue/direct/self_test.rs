@@ -22,9 +22,12 @@ const DEPTH: usize = 8;
 /// Each kind of WQE, and each number of blocks. The last two fit the smallest MTU.
 const LENGTHS: [u16; 9] = [0, 1, 60, 61, 124, 125, 188, 189, 256];
 
-/// With chains of every length, this many take each ring round several times, and put WQEs of
-/// several blocks across the end of the send queue.
-const CHAINS: usize = 5 * DEPTH;
+/// The length of each chain. Only a single send goes through the BlueFlame register, so singles
+/// come first: four of each length, with and without immediate data.
+fn chains() -> impl Iterator<Item = usize> {
+    let singles = std::iter::repeat_n(1, 4 * LENGTHS.len());
+    singles.chain((2..=DEPTH).cycle().take(4 * DEPTH))
+}
 
 /// An adapter takes microseconds. The side does not forward yet, so the wait costs nothing.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -74,13 +77,12 @@ impl Test {
         path.qkey = domain.initial_attributes()?.0.qkey;
         let address = Address::new(domain, &path)?;
         self.queue.install_address(GroupId(0), address).map_err(|_| "an AH has no vector")?;
-        for chain in 0..CHAINS {
+        for count in chains() {
             self.queue.post_receives(&mut self.for_receives)?;
             self.queue.arm(Cq::Receive)?;
-            let count = 1 + chain % DEPTH;
             self.send(count)?;
-            self.until("no CQ event came", |queue| Ok(queue.take_events()?.receive))?;
             self.check(count)?;
+            self.until("no CQ event came", |queue| Ok(queue.take_events()?.receive))?;
             self.sent += count;
         }
         Ok(())
@@ -111,9 +113,10 @@ impl Test {
         self.for_sends.extend(sent.into_iter().map(|it| it.buffer));
 
         let mut received = Vec::new();
-        self.until("a packet did not come back", |queue| {
-            queue.poll_receives(DEPTH, &mut received).map(|()| received.len() >= count)
-        })?;
+        self.until(
+            "a packet did not come back, as for a limited member of a partition",
+            |queue| queue.poll_receives(DEPTH, &mut received).map(|()| received.len() >= count),
+        )?;
         for (number, it) in (self.sent..).zip(received) {
             let (payload, immediate) = packet(number);
             let is_intact =
@@ -146,5 +149,32 @@ impl Test {
             }
             std::thread::yield_now();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::super::{blocks, segments};
+    use super::*;
+
+    #[test]
+    fn singles_and_chains_have_every_kind_of_wqe_and_cross_the_end_of_the_ring() {
+        // Inline sends take up to four blocks.
+        const RING: u32 = 4 * DEPTH as u32;
+        let mut numbers = 0..;
+        let mut position = 0;
+        let mut kinds = BTreeSet::new();
+        let mut crossings = BTreeSet::new();
+        for count in chains() {
+            for (payload, immediate) in numbers.by_ref().take(count).map(packet) {
+                let blocks = blocks(segments(payload.len() as u16, 188));
+                kinds.insert((count == 1, payload.len(), immediate.is_some()));
+                crossings.extend((position % RING + blocks > RING).then_some(count == 1));
+                position += blocks;
+            }
+        }
+        assert_eq!((kinds.len(), crossings.len()), (2 * LENGTHS.len() * 2, 2));
     }
 }
