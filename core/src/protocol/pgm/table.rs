@@ -1,6 +1,6 @@
 //! A lane's streams: a chained hash table of fixed size, with one writer and any readers.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::stream::{Cold, Entry, Hot};
@@ -14,6 +14,11 @@ const NONE: u32 = u32::MAX;
 
 /// No chain is followed further. With a secret hash and two chains an entry, none gets this long.
 const LONGEST_CHAIN: usize = 32;
+
+/// While streams are few, so are the chains in use, whose heads then stay in the cache. Each
+/// doubling rehashes all streams, so beyond `MOST_REHASHED` of them the whole table is in use.
+const CHAINS_PER_STREAM: usize = 8;
+const MOST_REHASHED: usize = 1024;
 
 /// The entries among which a full table looks for one to give up.
 const CANDIDATES: usize = 8;
@@ -29,6 +34,8 @@ pub struct Streams {
     hot: Box<[Hot]>,
     cold: Box<[Cold]>,
     chains: Box<[AtomicU32]>,
+    /// The last chain in use: one less than a power of two.
+    last_chain: AtomicUsize,
     /// The wire chooses the keys, and must not be able to make them collide.
     secret: [u64; 2],
     /// Streams that have ever had an entry. Entries are handed out in turn until all are in use.
@@ -100,9 +107,8 @@ impl Streams {
 
     #[inline(always)]
     pub(super) fn index(&self) -> Index<'_> {
-        // Known here, it spares each lookup a check.
-        assert!(!self.chains.is_empty());
-        Index { hot: &self.hot, chains: &self.chains, secret: self.secret }
+        let chains = &self.chains[..=self.last_chain.load(Relaxed)];
+        Index { hot: &self.hot, chains, secret: self.secret }
     }
 
     /// The links of the chain of `words`, from its head.
@@ -127,12 +133,30 @@ impl Streams {
         self.serials.add(1);
         self.entry(index).begin(key, self.serials.get(), now);
         if found.is_none() {
-            let head = self.index().chain(key.words());
-            self.hot[index as usize].next.store(head.load(Relaxed), Relaxed);
-            head.store(index, Relaxed);
+            self.link(index);
             self.begun.add(1);
+            self.add_chains();
         }
         index
+    }
+
+    fn link(&self, index: u32) {
+        let hot = &self.hot[index as usize];
+        let head = self.index().chain(hot.words());
+        hot.next.store(head.load(Relaxed), Relaxed);
+        head.store(index, Relaxed);
+    }
+
+    fn add_chains(&self) {
+        let streams = self.begun.get().min(self.room() as u64) as usize;
+        let wanted = if streams < MOST_REHASHED { CHAINS_PER_STREAM * streams } else { usize::MAX };
+        let last = wanted.min(self.chains.len()).next_power_of_two() - 1;
+        let in_use = self.index().chains;
+        if last >= in_use.len() {
+            in_use.iter().for_each(|head| head.store(NONE, Relaxed));
+            self.last_chain.store(last, Relaxed);
+            (0..streams as u32).for_each(|index| self.link(index));
+        }
     }
 
     /// An entry that is in no chain. A flood of one-packet streams mostly displaces its own kind.
@@ -159,6 +183,7 @@ impl Streams {
 }
 
 /// What a lookup needs of a table, as a copy that a loop need not read again after each store.
+/// Once chains have been added it may miss a stream, and never finds a wrong one.
 #[derive(Clone, Copy)]
 pub(super) struct Index<'a> {
     hot: &'a [Hot],
