@@ -152,7 +152,8 @@ impl Default for Profile {
     }
 }
 
-/// The virtual time that a host's work takes. The defaults are assumptions, not measurements.
+/// The virtual time that a host's work takes. A packet's default is what `tests/mlx5/bench` gives
+/// for the direct path, rounded up. The other defaults are assumptions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Costs {
