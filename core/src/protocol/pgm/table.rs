@@ -236,3 +236,30 @@ fn fold(one: u64, other: u64) -> u64 {
     let product = u128::from(one) * u128::from(other);
     product as u64 ^ (product >> 64) as u64
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Side;
+    use crate::protocol::pgm::Tsi;
+
+    #[test]
+    fn streams_keep_their_entries_while_chains_are_added() {
+        let key = |number: usize| StreamKey {
+            side: Side::Roce,
+            group: [239, 1, 2, 3].into(),
+            tsi: Tsi((number as u64).to_be_bytes()),
+        };
+        for room in [1, 5, MOST_REHASHED, 8 * MOST_REHASHED] {
+            let streams = Streams::new(room, 7);
+            let mut entries = Vec::new();
+            for number in 0..room.min(MOST_REHASHED + 1) {
+                entries.push(streams.claim(key(number), Time::ZERO));
+                let found = (0..=number).filter_map(|number| streams.find(key(number)));
+                assert!(found.map(|(index, _)| index).eq(entries.iter().copied()), "{number}");
+            }
+            assert_eq!(streams.index().chains.len(), streams.chains.len());
+            assert_eq!(streams.evictions(), 0);
+        }
+    }
+}
