@@ -24,14 +24,15 @@ pub mod wire;
 #[doc(hidden)]
 pub use compat::{Ailment, Duty};
 pub use config::{
-    Config, ConfigError, Flow, Group, NotMulticast, PgmConfig, PollMode, PortChoice,
-    PortSyntaxError, Ring, Role,
+    BadFeedName, Config, ConfigError, Feed, FeedName, Flow, Group, NotMulticast, PgmConfig,
+    PollMode, PortChoice, PortSyntaxError, Protocol, ProtocolSyntaxError, RateLimit, Ring, Role,
+    SequenceField,
 };
 pub use control::failover;
 pub use control::{
-    Bridge, Changes, ChoiceError, Control, Endpoint, Grant, GroupView, HUNG_AFTER, HealthIssue,
-    JoinState, LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError, choose,
-    choose_interface, start,
+    Bridge, Changes, ChoiceError, Control, Endpoint, FeedView, Grant, GroupView, HUNG_AFTER,
+    HealthIssue, JoinState, LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError,
+    choose, choose_interface, start,
 };
 pub use forward::{Application, Next, Offer, Worker};
 pub use protocol::pgm;

@@ -12,7 +12,7 @@ use ipnet::Ipv4Net;
 pub use crate::compat::Fate;
 use crate::forward::{Classifier, Exception, IngressFilter, PortRules, Routes};
 use crate::stats::DropReason;
-use crate::verbs::{GroupId, Lid, LinkLayer, Path, Qpn};
+use crate::verbs::{Lid, LinkLayer, Path, Qpn};
 use crate::wire::{
     Deth, Envelope, Frame, FrameError, Gid, MAX_PAYLOAD, MgidFormat, PREFIX_LEN, Prefix, Source,
 };
@@ -140,7 +140,7 @@ impl Translator {
         let mut filter = IngressFilter::new(config, from, &port);
         filter.marker_check = options.filter_marker;
         let source = Source { gid: own_gid(options.to), lid: Lid(1), qpn: Qpn(0x100), psn: 0 };
-        let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
+        let routes = Routes::of_all(config);
         Ok(Translator {
             config: config.clone(),
             finds_groups: config.groups.is_empty(),
@@ -212,7 +212,7 @@ impl Translator {
         });
         if self.config.groups != found.as_slice() {
             self.config.groups.splice(.., found);
-            self.routes = Routes::new((0..).map(GroupId).zip(&self.config.groups));
+            self.routes = Routes::of_all(&self.config);
         }
     }
 }

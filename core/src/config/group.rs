@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::Ipv4Addr;
 
+use super::{FeedName, Protocol};
 use crate::Side;
 use crate::verbs::{JoinTarget, LinkLayer, Membership};
 use crate::wire::{Gid, MgidFormat};
@@ -42,6 +43,10 @@ pub struct Group {
     pub flow: Flow,
     /// The lane that carries it. By default, the one with the fewest groups.
     pub lane: Option<u8>,
+    /// Its feed, which need not be among [`Config::feeds`](crate::Config::feeds).
+    pub feed: FeedName,
+    /// What its payloads are read as. See [`effective_protocol`](Self::effective_protocol).
+    pub protocol: Option<Protocol>,
 }
 
 /// An address that cannot be a [`Group`].
@@ -66,6 +71,8 @@ impl Group {
             priority: 0,
             flow: Flow::Both,
             lane: None,
+            feed: FeedName::default(),
+            protocol: None,
         };
         address.is_multicast().then_some(group).ok_or(NotMulticast(address))
     }
@@ -81,6 +88,32 @@ impl Group {
             LinkLayer::InfiniBand => self.format.mgid(self.address, self.port),
             LinkLayer::Ethernet => self.address.into(),
         }
+    }
+
+    /// Its protocol. If it has none, then as in the C tool, that is PGM for the format `PORT`.
+    pub fn effective_protocol(&self) -> Protocol {
+        let usual = if self.format == MgidFormat::Port { Protocol::Pgm } else { Protocol::None };
+        self.protocol.unwrap_or(usual)
+    }
+
+    /// Whether the memberships and address handles of this group serve `other` too.
+    pub(crate) fn joins_as(&self, other: &Group) -> bool {
+        // Without `..`, a new field does not compile until it is considered here.
+        let of_fabric = |group: &Group| {
+            let Group {
+                address,
+                port,
+                format,
+                traffic_class,
+                priority,
+                flow,
+                lane: _,
+                feed: _,
+                protocol: _,
+            } = *group;
+            (address, format, format.mgid(address, port), traffic_class, priority, flow)
+        };
+        of_fabric(self) == of_fabric(other)
     }
 
     /// What to join on `link_layer`.

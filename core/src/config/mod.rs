@@ -1,7 +1,10 @@
 //! What a bridge is asked to do.
 
+mod feed;
 mod group;
+mod lanes;
 mod port;
+mod protocol;
 mod ring;
 
 use std::collections::HashSet;
@@ -12,8 +15,10 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 
+pub use feed::{BadFeedName, Feed, FeedName, RateLimit};
 pub use group::{Flow, Group, NotMulticast};
 pub use port::{PortChoice, PortSyntaxError};
+pub use protocol::{Protocol, ProtocolSyntaxError, SequenceField};
 pub use ring::Ring;
 
 use crate::PerSide;
@@ -61,7 +66,7 @@ impl Role {
     }
 }
 
-/// What is done with PGM, which is looked for in the groups whose format is `PORT`.
+/// What is done with PGM, in the groups that have that [protocol](Group::effective_protocol).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PgmConfig {
@@ -75,7 +80,7 @@ pub struct PgmConfig {
     pub nak_port: u16,
     /// The Ethernet priority of the NAKs that are sent on RoCE. 0 keeps that of their route.
     pub nak_priority: u8,
-    /// The most streams that one lane tracks.
+    /// The most streams that one lane tracks, of all protocols.
     pub streams: usize,
 }
 
@@ -98,6 +103,8 @@ impl Default for PgmConfig {
 pub struct Config {
     /// The groups, which are dealt to the lanes in turn.
     pub groups: Vec<Group>,
+    /// The feeds that have settings of their own, or may have no groups.
+    pub feeds: Vec<Feed>,
     /// Each side's port. `None` switches the side off, and so forwarding.
     pub ports: PerSide<Option<PortChoice>>,
     /// Lanes, each with its own queues and buffers. They are dealt to the workers in turn.
@@ -159,7 +166,7 @@ pub struct Config {
     pub pgm: PgmConfig,
     /// The most groups at any one time. Room for them is made at the start.
     pub max_groups: usize,
-    /// Whether the workers' turns are timed.
+    /// Whether the workers' turns are timed, and the packets' latency sampled.
     pub meter: bool,
     /// The shortest stall that the meter counts.
     pub stall_threshold: Duration,
@@ -174,6 +181,7 @@ impl Default for Config {
     fn default() -> Config {
         Config {
             groups: Vec::new(),
+            feeds: Vec::new(),
             ports: PerSide::from_fn(|_| Some(PortChoice::default())),
             lanes: 1,
             workers: 1,
@@ -281,6 +289,31 @@ pub enum ConfigError {
     /// No RDMA port has such an MTU.
     #[error("{0} is not an InfiniBand MTU: give 256, 512, 1024, 2048 or 4096")]
     IbMtu(u16),
+    /// Two feeds have one name.
+    #[error("feed {0} is given twice: keep one, or rename the other")]
+    DuplicateFeed(FeedName),
+    /// The feeds that have their own lanes leave none for the rest.
+    #[error(
+        "too few lanes ({lanes}): {own} must be kept for feeds with rate-limit or own-lane, and \
+         the other groups need theirs. Start the bridge with more (--lanes)"
+    )]
+    TooFewLanes {
+        /// The lanes.
+        lanes: usize,
+        /// See [`Config::own_lanes`].
+        own: usize,
+    },
+    /// A group of another feed is pinned to a feed's own lane.
+    #[error("feed {feed} has lane {lane} to itself, and another feed is pinned there: move one")]
+    PinnedToOwnLane {
+        /// Whose lane it is.
+        feed: FeedName,
+        /// The lane.
+        lane: usize,
+    },
+    /// A feed that has its own lane has groups pinned to several.
+    #[error("feed {0} has one lane to itself, and its groups are pinned to several: keep one pin")]
+    OwnLanePinnedTwice(FeedName),
 }
 
 impl Config {
@@ -292,11 +325,19 @@ impl Config {
     /// The most groups that one bridge carries.
     pub const MAX_GROUPS: usize = 16_384;
 
+    /// The most feeds.
+    pub const MAX_FEEDS: usize = Config::MAX_GROUPS;
+
     /// The most lanes, and so the most workers.
     pub const MAX_LANES: usize = 256;
 
     /// The largest [`PgmConfig::streams`].
     pub const MAX_STREAMS: usize = 1 << 20;
+
+    /// The settings of the feed `name`, if it has any.
+    pub fn feed(&self, name: FeedName) -> Option<&Feed> {
+        self.feeds.iter().find(|feed| feed.name == name)
+    }
 
     /// Checks what can be checked without a device.
     pub fn validate(&self) -> Result<(), ConfigError> {
@@ -304,6 +345,7 @@ impl Config {
         let pinned = self.groups.iter().filter_map(|group| group.lane).max();
         let priority =
             self.groups.iter().map(|it| it.priority).fold(self.pgm.nak_priority, u8::max);
+        let feed_sources = self.feeds.iter().map(|feed| feed.sources.len()).max().unwrap_or(0);
         for (setting, value, allowed) in [
             ("--max-groups", self.max_groups, 1..=Self::MAX_GROUPS),
             ("the number of groups", self.groups.len(), 0..=self.max_groups),
@@ -317,6 +359,8 @@ impl Config {
             ("a priority", priority.into(), 0..=Group::MAX_PRIORITY.into()),
             ("the number of peers", self.peers.len(), 0..=1024),
             ("the number of source prefixes", self.sources.len(), 0..=1024),
+            ("the number of a feed's source prefixes", feed_sources, 0..=1024),
+            ("the number of feeds", self.feeds.len(), 0..=Self::MAX_FEEDS),
         ] {
             if !allowed.contains(&value) {
                 return Err(ConfigError::OutOfRange { setting, value, allowed });
@@ -328,13 +372,14 @@ impl Config {
         if self.ports == PerSide([None, None]) {
             return Err(ConfigError::NoSide);
         }
-        if let Some(age) = self.max_age.filter(|&age| age < Duration::from_micros(100)) {
+        let max_age = self.feeds.iter().filter_map(|it| it.max_age).chain(self.max_age).min();
+        if let Some(age) = max_age.filter(|&age| age < Duration::from_micros(100)) {
             return Err(ConfigError::MaxAge(age));
         }
         // A worker that never arms its CQs sees completions at once.
         let moderation = self.moderation.filter(|_| self.poll != PollMode::Busy);
         let period = moderation.map(|it| Duration::from_micros(it.micros.into()));
-        if let Some((period, max_age)) = period.zip(self.max_age)
+        if let Some((period, max_age)) = period.zip(max_age)
             && period >= max_age
         {
             return Err(ConfigError::ModerationOutlastsMaxAge { period, max_age });
@@ -343,10 +388,14 @@ impl Config {
             return Err(ConfigError::IbMtu(mtu));
         }
         let mut seen = HashSet::with_hasher(rustc_hash::FxBuildHasher);
-        match self.groups.iter().map(Group::address).find(|&address| !seen.insert(address)) {
-            Some(address) => Err(ConfigError::Duplicate(address)),
-            None => Ok(()),
+        if let Some(address) = self.groups.iter().map(Group::address).find(|&it| !seen.insert(it)) {
+            return Err(ConfigError::Duplicate(address));
         }
+        let mut seen = HashSet::with_hasher(rustc_hash::FxBuildHasher);
+        if let Some(feed) = self.feeds.iter().find(|feed| !seen.insert(feed.name)) {
+            return Err(ConfigError::DuplicateFeed(feed.name));
+        }
+        self.assign_lanes(|_| None).map(drop)
     }
 
     /// The path that sends to `group` take, given the one that its join was `granted`.

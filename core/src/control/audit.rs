@@ -143,7 +143,7 @@ impl Audit {
                 Some(BacklogAge::AtMost(age)) => ("at most ", age),
                 None => continue,
             };
-            if age >= NOTABLE_AGE {
+            if age >= NOTABLE_AGE && !stats.directions[side].is_paced() {
                 let text = format!(
                     "lane {lane} is behind: its oldest arriving packet has waited {bound}{age:.1?}"
                 );

@@ -3,8 +3,9 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use super::reconfigure::{Merged, merge};
 use super::step::Phase;
-use super::{Changes, Control, HUNG_AFTER, HealthIssue, Notice, reconfigure};
+use super::{Changes, Control, HUNG_AFTER, HealthIssue, Notice};
 use crate::forward::Lease;
 use crate::telemetry::timeline::TimelineEvent;
 use crate::verbs::Verbs;
@@ -32,23 +33,33 @@ impl<V: Verbs> Control<V> {
     }
 
     /// Takes over what can change of `config` while the bridge runs, beginning with the next
-    /// [`step`](Self::step). Groups that are the same in both lose no packet.
+    /// [`step`](Self::step). Only the groups that are [changed](Changes::changed) or removed lose packets.
     ///
     /// After an error, nothing has changed.
     pub fn reconfigure(&mut self, config: &Config) -> Result<Changes, ConfigError> {
         let cx = &mut self.cx;
-        let (config, changes) = reconfigure::merge(&cx.config, config)?;
-        cx.config = config;
+        let Merged { config, lanes, changes } = merge(&cx.config, &cx.groups.lanes(), config)?;
+        let old = std::mem::replace(&mut cx.config, config);
         if !changes.applied.is_empty() {
             cx.lanes.outdate_rules();
         }
-        if [&changes.added, &changes.removed, &changes.changed].iter().any(|it| !it.is_empty()) {
-            cx.groups.change_to(&cx.config.groups);
-            if matches!(self.phase, Phase::Ready(_)) {
-                self.phase = Phase::Joining;
-            }
+        let rejoins =
+            [&changes.added, &changes.removed, &changes.changed].iter().any(|it| !it.is_empty());
+        if rejoins || !changes.updated.is_empty() {
+            cx.groups.change_to(&old, &cx.config, &lanes, &cx.stats, cx.now);
+        }
+        if !changes.updated.is_empty() || !changes.feeds.is_empty() {
+            cx.lanes.iter_mut().for_each(|lane| lane.outdate_routes(false));
+        }
+        if rejoins && matches!(self.phase, Phase::Ready(_)) {
+            self.phase = Phase::Joining;
         }
         Ok(changes)
+    }
+
+    /// What [`reconfigure`](Self::reconfigure) would return. Nothing changes.
+    pub fn preview(&self, config: &Config) -> Result<Changes, ConfigError> {
+        merge(&self.cx.config, &self.cx.groups.lanes(), config).map(|merged| merged.changes)
     }
 
     /// Has the lanes forget their peaks, and begins a new epoch for [`Counts::since`](crate::pgm::Counts::since).

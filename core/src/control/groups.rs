@@ -9,11 +9,12 @@ use std::ops::Index;
 
 use rustc_hash::FxHashMap;
 
+use super::feeds::{self, FeedBalances, FeedView, Member};
 use super::lanes::Lanes;
 use crate::forward::Routes;
-use crate::telemetry::stats::{Outcomes, Stats};
+use crate::telemetry::stats::{GroupCounts, Outcomes, Stats};
 use crate::verbs::{GroupId, Queue};
-use crate::{Config, Group, PerSide, Side};
+use crate::{Config, Group, PerSide, Side, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -33,13 +34,23 @@ pub(super) struct Slot {
     pub(super) lane: usize,
     stage: Stage,
     /// What earlier groups with this number had counted.
-    inherited: Option<Box<PerSide<Outcomes>>>,
+    inherited: Option<Box<PerSide<GroupCounts>>>,
+    /// When it was last given another protocol.
+    tracked_since: Time,
 }
 
 impl Slot {
     pub(super) fn outcomes(&self, id: GroupId, side: Side, stats: &Stats) -> Outcomes {
-        let outcomes = stats.group(id, side).unwrap_or_default();
-        self.inherited.as_ref().map_or(outcomes, |before| outcomes.since(&before[side]))
+        self.counts_on(id, side, stats).outcomes
+    }
+
+    pub(super) fn counts(&self, id: GroupId, stats: &Stats) -> PerSide<GroupCounts> {
+        PerSide::from_fn(|side| self.counts_on(id, side, stats))
+    }
+
+    fn counts_on(&self, id: GroupId, side: Side, stats: &Stats) -> GroupCounts {
+        let counts = stats.group_counts(id, side).unwrap_or_default();
+        self.inherited.as_ref().map_or(counts, |before| counts.without(&before[side]))
     }
 }
 
@@ -50,8 +61,8 @@ pub(super) struct Groups {
     /// Every slot that is not vacant.
     by_address: FxHashMap<Ipv4Addr, GroupId>,
     /// Groups of the settings that wait for a number, or for their former selves to leave, which
-    /// keeps their packets in order.
-    wanted: Vec<Group>,
+    /// keeps their packets in order. Each has its lane.
+    wanted: Vec<(Group, usize)>,
     /// Whether `wanted` or `vacant` has grown since they were last matched.
     may_assign: bool,
     arriving: Vec<GroupId>,
@@ -60,6 +71,7 @@ pub(super) struct Groups {
     left: Vec<GroupId>,
     leaving: Vec<GroupId>,
     vacant: BTreeSet<GroupId>,
+    balances: FeedBalances,
 }
 
 impl Index<GroupId> for Groups {
@@ -70,30 +82,21 @@ impl Index<GroupId> for Groups {
     }
 }
 
-/// The lane for `group`, given how many groups each has. It is counted there.
-pub(super) fn assign_lane(group: &Group, loads: &mut [usize]) -> usize {
-    let lightest = || (0..loads.len()).min_by_key(|&lane| loads[lane]).unwrap_or(0);
-    let lane = group.lane.map_or_else(lightest, usize::from);
-    loads[lane] += 1;
-    lane
-}
-
 impl Groups {
     /// The groups that a bridge starts with, which their lanes know from the first.
-    pub(super) fn new(config: &Config, stats: &Stats) -> Groups {
+    pub(super) fn new(config: &Config, lanes: &[usize], stats: &Stats) -> Groups {
         let mut all = Groups::default();
-        let mut loads = vec![0; config.lanes];
         for (id, group) in (0..).map(GroupId).zip(&config.groups) {
-            all.occupy(id, *group, assign_lane(group, &mut loads), Stage::Present, stats);
+            all.occupy(id, *group, lanes[id.index()], Stage::Present, stats);
         }
         all
     }
 
     fn occupy(&mut self, id: GroupId, group: Group, lane: usize, stage: Stage, stats: &Stats) {
         self.by_address.insert(group.address(), id);
-        let mut slot = Slot { group, lane, stage, inherited: None };
+        let mut slot = Slot { group, lane, stage, inherited: None, tracked_since: Time::ZERO };
         if let Some(vacant) = self.slots.get_mut(id.index()) {
-            let counted = |side| stats.group(id, side).unwrap_or_default();
+            let counted = |side| stats.group_counts(id, side).unwrap_or_default();
             slot.inherited = Some(Box::new(PerSide::from_fn(counted)));
             *vacant = slot;
         } else {
@@ -131,11 +134,32 @@ impl Groups {
         self.by_address.get(&address).map(|&id| &self[id])
     }
 
-    pub(super) fn routes(&self, lane: usize) -> Routes {
+    pub(super) fn routes(&self, config: &Config, lane: usize) -> Routes {
         let own = self
             .at(&[Stage::Arriving, Stage::Present, Stage::Dismissed])
             .filter(|(_, slot)| slot.lane == lane);
-        Routes::new(own.map(|(id, slot)| (id, &slot.group)))
+        Routes::new(config, own.map(|(id, slot)| (id, &slot.group, slot.tracked_since)))
+    }
+
+    /// The lane of each group of the settings.
+    pub(super) fn lanes(&self) -> FxHashMap<Ipv4Addr, usize> {
+        let numbered = self.iter().map(|(_, slot)| (slot.group.address(), slot.lane));
+        numbered.chain(self.wanted.iter().map(|(group, lane)| (group.address(), *lane))).collect()
+    }
+
+    pub(super) fn feeds(
+        &self,
+        config: &Config,
+        stats: &Stats,
+        is_joined: impl Fn(GroupId) -> bool,
+    ) -> Vec<FeedView> {
+        let slots = self.at(&[Stage::Arriving, Stage::Present, Stage::Dismissed, Stage::Leaving]);
+        let members = slots.map(|(id, slot)| {
+            let stays = matches!(slot.stage, Stage::Arriving | Stage::Present);
+            let state = stays.then(|| (slot.lane, is_joined(id)));
+            Member { group: &slot.group, counts: slot.counts(id, stats), state }
+        });
+        self.balances.views(config, members)
     }
 
     /// Whether no group is on its way in or out.
@@ -144,22 +168,47 @@ impl Groups {
         self.wanted.is_empty() && lists.iter().all(|list| list.is_empty())
     }
 
-    /// Begins to change over to `groups`.
-    pub(super) fn change_to(&mut self, groups: &[Group]) {
-        let mut missing: FxHashMap<_, _> = groups.iter().map(|it| (it.address(), it)).collect();
+    /// Begins to change over from `old` to the groups of `new`, each on its one of `lanes`.
+    pub(super) fn change_to(
+        &mut self,
+        old: &Config,
+        new: &Config,
+        lanes: &[usize],
+        stats: &Stats,
+        now: Time,
+    ) {
+        let old_feeds = feeds::names(old);
+        self.balances.retain(&old_feeds);
+        let all = || new.groups.iter().zip(lanes.iter().copied());
+        let mut missing: FxHashMap<_, _> = all().map(|it| (it.0.address(), it)).collect();
         for (id, slot) in (0..).map(GroupId).zip(&mut self.slots) {
             if !matches!(slot.stage, Stage::Arriving | Stage::Present) {
                 continue;
-            } else if missing.get(&slot.group.address()) == Some(&&slot.group) {
-                missing.remove(&slot.group.address());
-            } else {
+            }
+            let address = slot.group.address();
+            let stays = |it: &&(&Group, usize)| it.0.joins_as(&slot.group) && it.1 == slot.lane;
+            let Some(&(group, _)) = missing.get(&address).filter(stays) else {
                 slot.stage = Stage::Dismissed;
                 self.to_leave.push(id);
+                continue;
+            };
+            missing.remove(&address);
+            if group.feed != slot.group.feed {
+                let counts = slot.counts(id, stats);
+                self.balances.group_left(slot.group.feed, &counts);
+                // A new feed starts with its groups' counts, so a renamed one keeps them.
+                if old_feeds.contains(&group.feed) {
+                    self.balances.group_came(group.feed, &counts);
+                }
             }
+            if group.effective_protocol() != slot.group.effective_protocol() {
+                slot.tracked_since = now;
+            }
+            slot.group = *group;
         }
         self.arriving.retain(|id| self.slots[id.index()].stage == Stage::Arriving);
-        self.wanted =
-            groups.iter().filter(|it| missing.contains_key(&it.address())).copied().collect();
+        let wanted = all().filter(|(group, _)| missing.contains_key(&group.address()));
+        self.wanted = wanted.map(|(group, lane)| (*group, lane)).collect();
         self.may_assign = true;
     }
 
@@ -195,6 +244,7 @@ impl Groups {
             let slot = &mut self.slots[id.index()];
             if lanes[slot.lane].routes_confirmed() && ah_returned(id) {
                 slot.stage = Stage::Vacant;
+                self.balances.group_left(slot.group.feed, &slot.counts(id, stats));
                 self.by_address.remove(&slot.group.address());
                 self.vacant.insert(id);
                 self.may_assign = true;
@@ -208,25 +258,22 @@ impl Groups {
             self.assign_ids(config, stats, lanes);
         }
         for (lane, link) in lanes.iter_mut().enumerate() {
-            link.update_routes(|| self.routes(lane));
+            link.update_routes(|| self.routes(config, lane));
         }
         arrived
     }
 
     fn assign_ids<Q: Queue>(&mut self, config: &Config, stats: &Stats, lanes: &mut Lanes<Q>) {
-        let mut loads = vec![0; config.lanes];
-        self.iter().for_each(|(_, slot)| loads[slot.lane] += 1);
-        for group in std::mem::take(&mut self.wanted) {
+        for (group, lane) in std::mem::take(&mut self.wanted) {
             let unused = Some(self.slots.len()).filter(|&next| next < config.max_groups);
             if self.find(group.address()).is_none()
                 && let Some(id) = self.vacant.pop_first().or(unused.map(|it| GroupId(it as u16)))
             {
-                let lane = assign_lane(&group, &mut loads);
                 self.occupy(id, group, lane, Stage::Arriving, stats);
                 self.arriving.push(id);
                 lanes[lane].outdate_routes(false);
             } else {
-                self.wanted.push(group);
+                self.wanted.push((group, lane));
             }
         }
     }

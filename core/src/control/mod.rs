@@ -22,6 +22,7 @@ mod commands;
 mod context;
 mod endpoint;
 pub mod failover;
+mod feeds;
 mod follow;
 mod groups;
 mod health;
@@ -46,6 +47,7 @@ mod view;
 
 pub use commands::LeaseState;
 pub use endpoint::{Endpoint, Lookup};
+pub use feeds::FeedView;
 pub use health::HUNG_AFTER;
 pub use health_issue::HealthIssue;
 pub use notice::{Notice, Severity};

@@ -1,15 +1,14 @@
 //! What a bridge would do, worked out without starting one.
 
-use super::groups::assign_lane;
 use super::{ChoiceError, select};
 use crate::protocol::pgm::Streams;
-use crate::telemetry::stats::{Dropped, Forwarded, LaneStats};
+use crate::telemetry::stats::{Forwarded, GroupCounters, LaneStats};
 use crate::telemetry::timeline::TimelineEvent;
 use crate::verbs::{
     Buffer, GroupId, Inventory, Limits, Outgoing, PortInfo, PortName, QueueSpec, Received, Sent,
     VerbsError,
 };
-use crate::{Config, ConfigError, PerSide, Ring, Side};
+use crate::{Config, ConfigError, Group, PerSide, Ring, Side};
 
 /// What the adapter's driver takes for a buffer: a work request and a CQ entry, rounded up.
 const ADAPTER_BYTES: u64 = 256;
@@ -28,7 +27,7 @@ const ADDRESS_BYTES: usize = 32;
 const MESSAGE_BYTES: usize = 40;
 
 /// The control plane's records of a group that it has: its settings, joins, route and counters.
-const GROUP_BYTES: usize = 448 + size_of::<PerSide<Dropped>>();
+const GROUP_BYTES: usize = 448 + 2 * size_of::<Group>() + size_of::<PerSide<GroupCounters>>();
 
 /// How a [`Config`] would run on adapters with the limits of mlx5.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,8 +70,7 @@ impl Plan {
         let of_room = 2 * (size_of::<usize>() + size_of::<u16>());
         let shared = config.max_groups * of_room + config.groups.len() * GROUP_BYTES;
         let table_bytes = of_all_lanes(&tables) + shared as u64;
-        let mut loads = vec![0; config.lanes];
-        let lanes = config.groups.iter().map(|group| assign_lane(group, &mut loads)).collect();
+        let lanes = config.assign_lanes(|_| None)?;
         Ok(Plan {
             ring,
             locked_bytes: (LockedMemory { buffers, sides }.bytes() + spare_entries)

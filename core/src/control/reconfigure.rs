@@ -1,8 +1,11 @@
 //! New settings for a bridge that runs.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
-use crate::{Config, ConfigError, Flow, Group, PerSide, PgmConfig, Role, Side};
+use rustc_hash::FxHashMap;
+
+use crate::{Config, ConfigError, Feed, FeedName, Flow, Group, PerSide, PgmConfig, Role, Side};
 
 /// How new settings differ from those that a bridge had.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,8 +15,13 @@ pub struct Changes {
     pub added: Vec<Group>,
     /// Groups that are left.
     pub removed: Vec<Group>,
-    /// Groups, as they are now, that are left and joined again because something of them differs.
+    /// Groups, as they are now, that are left and joined again because their lane, MGID, direction,
+    /// TOS or priority differs.
     pub changed: Vec<Group>,
+    /// Groups, as they are now, that differ and are not interrupted.
+    pub updated: Vec<Group>,
+    /// Feeds whose own settings differ.
+    pub feeds: Vec<FeedName>,
     /// Other settings that took effect.
     pub applied: Vec<&'static str>,
     /// Settings that stay as they were until the next start.
@@ -32,8 +40,20 @@ pub(super) fn restrict_to_side(config: &mut Config, side: Side) {
     }
 }
 
-/// The settings of a bridge that had `old` and is asked for `new`, and what that changes.
-pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), ConfigError> {
+/// What a bridge goes on with.
+pub(super) struct Merged {
+    pub(super) config: Config,
+    /// By group of `config`.
+    pub(super) lanes: Vec<usize>,
+    pub(super) changes: Changes,
+}
+
+/// For a bridge that has `old`, with its groups on the `current` lanes, and is asked for `new`.
+pub(super) fn merge(
+    old: &Config,
+    current: &FxHashMap<Ipv4Addr, usize>,
+    new: &Config,
+) -> Result<Merged, ConfigError> {
     new.validate()?;
     let mut new = Config { role: old.role, ..new.clone() };
     if old.role != Role::Bridge {
@@ -42,7 +62,7 @@ pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), Con
             if old.ports[Side::Ib].is_some() { Side::Ib } else { Side::Roce },
         );
     }
-    let mut changes = Changes::of_groups(&old.groups, &new.groups);
+    let mut changes = Changes::default();
     macro_rules! take {
         ($from:ident, $list:ident, $name:literal, $($field:tt)+) => {{
             changes.$list.extend((old.$($field)+ != new.$($field)+).then_some($name));
@@ -100,23 +120,40 @@ pub(super) fn merge(old: &Config, new: &Config) -> Result<(Config, Changes), Con
         seed: old.seed,
         timeline: old.timeline,
         groups: new.groups,
+        feeds: new.feeds,
     };
     config.validate()?;
-    Ok((config, changes))
+    let lanes = config.assign_lanes(|address| current.get(&address).copied())?;
+    let moves = |at: usize| current.get(&config.groups[at].address()) != Some(&lanes[at]);
+    changes.compare_groups(&old.groups, &config.groups, moves);
+    changes.compare_feeds(&old.feeds, &config.feeds);
+    Ok(Merged { config, lanes, changes })
 }
 
 impl Changes {
-    fn of_groups(old: &[Group], new: &[Group]) -> Changes {
-        let mut changes = Changes::default();
-        let mut before: BTreeMap<_, _> = old.iter().map(|it| (it.address(), *it)).collect();
-        for group in new {
+    /// `moves` tells whether the group at a place in `new` gets another lane.
+    fn compare_groups(&mut self, old: &[Group], new: &[Group], moves: impl Fn(usize) -> bool) {
+        let mut before: BTreeMap<_, _> = old.iter().map(|it| (it.address(), it)).collect();
+        for (at, group) in new.iter().enumerate() {
             match before.remove(&group.address()) {
-                None => changes.added.push(*group),
-                Some(old) if old != *group => changes.changed.push(*group),
+                None => self.added.push(*group),
+                Some(old) if !old.joins_as(group) || moves(at) => self.changed.push(*group),
+                Some(old) if old != group => self.updated.push(*group),
                 Some(_) => {}
             }
         }
-        changes.removed = before.into_values().collect();
-        changes
+        self.removed = before.into_values().copied().collect();
+    }
+
+    /// A feed that is not listed has the default settings.
+    fn compare_feeds(&mut self, old: &[Feed], new: &[Feed]) {
+        let mut before: BTreeMap<_, _> = old.iter().map(|it| (it.name, it)).collect();
+        let is_plain = |feed: &Feed| *feed == Feed::new(feed.name);
+        for feed in new {
+            if !before.remove(&feed.name).map_or(is_plain(feed), |old| old == feed) {
+                self.feeds.push(feed.name);
+            }
+        }
+        self.feeds.extend(before.into_values().filter(|it| !is_plain(it)).map(|it| it.name));
     }
 }

@@ -56,7 +56,7 @@ pub fn start<V: Verbs>(mut verbs: V, config: &Config, now: Time) -> Result<Bridg
     let stats = Arc::new(Stats::new(&config));
     let mut cx = Context {
         now,
-        groups: Groups::new(&config, &stats),
+        groups: Groups::new(&config, &config.assign_lanes(|_| None)?, &stats),
         lanes: Lanes::new(&config),
         log: Log::default(),
         history: History::new(config.timeline),
@@ -197,7 +197,7 @@ fn lane_parts<V: Verbs>(
         pool,
         buffers: PerSide([buffers, roce_buffers]),
         credits: PerSide(sizes.sends.0.map(|sends| sends as usize)),
-        routes: cx.groups.routes(index),
+        routes: cx.groups.routes(&cx.config, index),
         mailbox,
         limits: cx.lanes.limits.clone(),
         stats: cx.stats.clone(),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::side::SideControl;
 use super::step::Phase;
-use super::{Control, Endpoint};
+use super::{Control, Endpoint, FeedView};
 use crate::telemetry::meter::Stall;
-use crate::telemetry::stats::{Outcomes, Stats};
+use crate::telemetry::stats::{GroupCounts, Outcomes, Stats};
 use crate::verbs::{
     Features, GroupId, Inventory, Lid, LinkLayer, PortName, Qpn, Verbs, VerbsError,
 };
@@ -56,6 +56,8 @@ pub struct GroupView {
     pub grants: PerSide<Option<Grant>>,
     /// What became of its packets since it was added, by the side on which they arrived.
     pub fates: PerSide<Outcomes>,
+    /// The same, with its loss and its congestion marks.
+    pub counts: PerSide<GroupCounts>,
 }
 
 /// One side's port. What is optional is known only while the port is open.
@@ -115,14 +117,32 @@ impl<V: Verbs> Control<V> {
 
     /// The groups, in the order of their numbers.
     pub fn groups(&self) -> impl Iterator<Item = GroupView> {
-        self.cx.groups.iter().map(|(id, slot)| GroupView {
-            id,
-            group: slot.group,
-            lane: slot.lane,
-            joins: PerSide::from_fn(|side| self.sides[side].as_ref().map(|it| join_state(it, id))),
-            grants: PerSide::from_fn(|side| grant(self.sides[side].as_ref()?, id)),
-            fates: PerSide::from_fn(|side| slot.outcomes(id, side, &self.cx.stats)),
+        self.cx.groups.iter().map(|(id, slot)| {
+            let counts = slot.counts(id, &self.cx.stats);
+            GroupView {
+                id,
+                group: slot.group,
+                lane: slot.lane,
+                joins: PerSide::from_fn(|side| {
+                    self.sides[side].as_ref().map(|it| join_state(it, id))
+                }),
+                grants: PerSide::from_fn(|side| grant(self.sides[side].as_ref()?, id)),
+                fates: PerSide::from_fn(|side| counts[side].outcomes),
+                counts,
+            }
         })
+    }
+
+    /// The lane of the group at `address`, also while it waits to be joined.
+    pub fn lane_of(&self, address: Ipv4Addr) -> Option<usize> {
+        self.cx.groups.lanes().get(&address).copied()
+    }
+
+    /// The feeds, in the order of the settings. Groups that were given none are in `default`.
+    pub fn feeds(&self) -> Vec<FeedView> {
+        let is_joined =
+            |id| self.sides.0.iter().flatten().all(|it| it.attachments.is_in_service(id));
+        self.cx.groups.feeds(&self.cx.config, &self.cx.stats, is_joined)
     }
 
     /// How many groups are in service on `side`.

@@ -61,7 +61,8 @@ impl IngressFilter {
 #[derive(Clone, Copy)]
 pub(crate) struct Classifier<'a> {
     filter: &'a IngressFilter,
-    routes: RouteTable<'a>,
+    routes: &'a Routes,
+    table: RouteTable<'a>,
     own_qpn: Qpn,
     has_peers: bool,
     side: Side,
@@ -71,21 +72,21 @@ impl<'a> Classifier<'a> {
     #[inline(always)]
     pub(crate) fn new(filter: &'a IngressFilter, routes: &'a Routes, own_qpn: Qpn) -> Self {
         let has_peers = !filter.peers.is_empty();
-        Classifier { filter, routes: routes.table(), own_qpn, has_peers, side: filter.side }
+        Classifier { filter, routes, table: routes.table(), own_qpn, has_peers, side: filter.side }
     }
 
-    /// The route and the payload of a completion whose buffer is `slot`.
+    /// The route, the prefix and the payload of a completion whose buffer is `slot`.
     #[inline(always)]
     pub(super) fn completion<'b>(
         self,
         link_layer: LinkLayer,
         packet: &Received,
         slot: &'b [u8],
-    ) -> Result<(&'a Route, &'b [u8]), Exception> {
+    ) -> Result<(&'a Route, &'b [u8; PREFIX_LEN], &'b [u8]), Exception> {
         let bytes = slot.get(..packet.length as usize).and_then(<[u8]>::split_first_chunk);
         match (packet.status, bytes) {
             (Status::SUCCESS, Some((prefix, payload))) if packet.has_prefix => {
-                Ok((self.packet(link_layer, packet.source, prefix)?, payload))
+                Ok((self.packet(link_layer, packet.source, prefix)?, prefix, payload))
             }
             (Status::SUCCESS, _) => Err(dropped(None, DropReason::Malformed)),
             (Status::FLUSHED, _) => Err(Exception::Flushed),
@@ -105,7 +106,7 @@ impl<'a> Classifier<'a> {
             return Err(dropped(None, DropReason::Malformed));
         };
         let infiniband = prefix.is_infiniband();
-        let entry = self.routes.find(prefix.group()).filter(|(_, signature)| {
+        let entry = self.table.find(prefix.group()).filter(|(_, signature)| {
             !infiniband || *signature == MgidSignature::of(prefix.destination())
         });
         let Some((route, _)) = entry else { return Err(dropped(None, DropReason::UnknownGroup)) };
@@ -117,7 +118,10 @@ impl<'a> Classifier<'a> {
         } else if infiniband && prefix.hop_limit() == BRIDGED_HOP_LIMIT && self.filter.marker_check
         {
             DropReason::BridgedMarker
-        } else if !infiniband && !self.filter.sources.contain(prefix.ipv4_source()) {
+        } else if !infiniband
+            && !self.filter.sources.contain(prefix.ipv4_source())
+            && !self.routes.lists_source(route.group, prefix.ipv4_source())
+        {
             DropReason::ForeignSource
         } else if !route.flow.accepts(self.side) {
             DropReason::WrongDirection

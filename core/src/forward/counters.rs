@@ -2,6 +2,7 @@
 
 use crate::Side;
 use crate::drop_reason::DropReason;
+use crate::protocol::SequenceCounters;
 use crate::telemetry::stats::{DirectionStats, LaneStats, Stats};
 use crate::verbs::{Buffer, GroupId, Sent, Status};
 
@@ -24,9 +25,21 @@ impl<'a> Counters<'a> {
     #[inline]
     pub(super) fn dropped(self, group: Option<GroupId>, reason: DropReason) {
         self.direction.dropped.add(reason);
-        if let Some(drops) = group.and_then(|group| self.stats.group_drops(group, self.side)) {
-            drops.add(reason);
+        if let Some(group) = group.and_then(|group| self.stats.group_counters(group, self.side)) {
+            group.dropped.add(reason);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn ecn_marked(&self, group: GroupId) {
+        self.stats.group_counters(group, self.side).inspect(|group| group.ecn_marked.add(1));
+    }
+
+    /// Where the sequence numbers of `group` count.
+    pub(super) fn sequence(self, group: GroupId) -> [Option<&'a SequenceCounters>; 2] {
+        let group = self.stats.group_counters(group, self.side);
+        [group.map(|it| &it.sequence), Some(&self.direction.sequence)]
     }
 
     /// Counts each of `sent` as forwarded or failed, and frees its buffer. Returns the first failure.

@@ -4,12 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::admit::Admission;
-use super::backlog::Backlog;
+use super::backlog::{Backlog, Shed};
 use super::counters::Counters;
 use super::lane_qp::LaneQp;
+use super::pacer::{PACED_BUDGET, Pacer};
+use super::probe::Probe;
+use super::routes::AgeLimits;
 use super::{EgressLimits, Fault, Routes, Rules, pipeline};
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
+use crate::telemetry::stats::DirectionStats;
 use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent};
 use crate::{Config, Side, Time};
 
@@ -50,13 +54,19 @@ pub(super) struct Turn {
 /// A buffer goes round: posted to the ingress, `pending`, posted to the egress, `free`.
 pub(super) struct Direction {
     pub(super) side: Side,
+    /// The most packets of a turn, and what that is without a rate limit.
     pub(super) budget: usize,
+    full_budget: usize,
     pub(super) batch: usize,
     pub(super) free: Vec<Buffer>,
     /// At most one batch, which is its capacity. The rest of a backlog waits in the adapter's ring, at no cost to us.
     pub(super) pending: Vec<Outgoing>,
     pub(super) admission: Admission,
     backlog: Backlog,
+    pacer: Option<Pacer>,
+    /// The packets that the pacer allowed the last poll.
+    allowance: usize,
+    pub(super) probe: Probe,
     /// Whether the oldest packet has changed since its age was sampled.
     head_changed: bool,
     last_turn_had_packets: bool,
@@ -69,8 +79,12 @@ impl Direction {
         Direction {
             side,
             budget: config.budget,
+            full_budget: config.budget,
             batch: config.batch,
-            backlog: Backlog::new(config.max_age, free.len(), now),
+            backlog: Backlog::new(AgeLimits::default(), free.len(), now),
+            pacer: None,
+            allowance: 0,
+            probe: Probe::new(config.seed ^ side as u64, now),
             free,
             pending: Vec::with_capacity(config.batch),
             admission: Admission::new(config),
@@ -78,6 +92,17 @@ impl Direction {
             last_turn_had_packets: false,
             taking_over: false,
         }
+    }
+
+    /// Takes over the limits of the feeds in `routes`.
+    pub(super) fn set_limits(&mut self, routes: &Routes, now: Time, stats: &DirectionStats) {
+        self.backlog.set_limits(routes.ages);
+        if self.pacer.as_ref().map(Pacer::limit) != routes.rate_limit {
+            self.pacer = routes.rate_limit.map(|limit| Pacer::new(limit, now));
+        }
+        let most = if self.pacer.is_some() { PACED_BUDGET } else { usize::MAX };
+        self.budget = self.full_budget.min(most);
+        stats.paced.store(self.pacer.is_some(), Relaxed);
     }
 
     /// A bridge's turn: reaps sends, then forwards batches until the CQ is empty, the egress is
@@ -107,11 +132,14 @@ impl Direction {
                     ingress.fail(Fault::Flushed);
                 }
             }
-            turn.worked |= self.shed(now, found, &shared.limits, counters);
+            turn.worked |= self.shed(now, found, shared, counters);
+            if self.pacer.is_some() && found > 0 {
+                self.charge(shared, counters);
+            }
             let sent = egress.as_mut().is_some_and(|egress| self.post(egress));
             turn.worked |= sent;
             if let Some(ingress) = &mut ingress {
-                self.sample_age(now, ingress, &mut turn);
+                self.sample_age(now, ingress, counters, &mut turn);
             }
             if found == 0 || turn.taken == self.budget {
                 break;
@@ -140,40 +168,81 @@ impl Direction {
         turn.worked |= ingress.repost(&mut self.free);
         // A failed QP is drained whatever the egress does.
         let held = if ingress.fault().is_some() { 0 } else { self.pending.len() };
-        let limit = (self.batch - held).min(self.budget - turn.taken);
+        let mut limit = self.probe.cap((self.batch - held).min(self.budget - turn.taken));
+        if self.pacer.is_some() {
+            limit = self.paced(limit, now, ingress.fault().is_some());
+        }
         if limit > 0 {
             ingress.receive(limit, received, &counters.lane.polling);
         }
         let found = received.len();
         turn.drained = found < limit;
         turn.taken += found;
-        if found > 0
-            && self.backlog.wants_sample(now)
-            && (self.head_changed || self.pending.is_empty())
-        {
+        let Some(Received { buffer: first, .. }) = received.first() else { return 0 };
+        self.probe.took(found, first, now);
+        if self.backlog.wants_sample(now) && (self.head_changed || self.pending.is_empty()) {
             self.head_changed = false;
             // Reading the adapter's clock is slow, so it comes after the post unless it decides that.
+            let mut age = None;
             if self.backlog.has_limit() {
-                self.backlog.sample(now, ingress.receive_age());
+                age = ingress.receive_age();
+                self.backlog.sample(now, age);
             } else {
                 turn.owes_sample = true;
             }
+            self.probe.note_backlog(first, age, now);
         }
         found
     }
 
-    /// Takes the sample that [`poll`](Self::poll) has put off.
+    /// What the rate limit leaves of `limit`. Taking nothing while packets are pending keeps the
+    /// backlog in the ring, where its age is known.
+    #[inline(never)]
+    fn paced(&mut self, limit: usize, now: Time, is_draining: bool) -> usize {
+        let Some(pacer) = &mut self.pacer else { return limit };
+        let allowance = pacer.allowance(now);
+        self.allowance = if self.pending.is_empty() { allowance } else { 0 };
+        if is_draining { limit } else { limit.min(self.allowance) }
+    }
+
+    /// Charges a batch to the rate limit. A failed QP is drained beyond it, and that is dropped.
+    #[inline(never)]
+    fn charge<P>(&mut self, shared: &Shared<P>, counters: Counters<'_>) {
+        if self.allowance == 0 {
+            self.discard(|_| true, DropReason::QueueDown, counters);
+        } else if let Some(pacer) = &mut self.pacer {
+            pacer.charge(&self.pending, shared.rules.filters[self.side.other()].link_layer);
+        }
+    }
+
+    /// Reads the age that [`poll`](Self::poll) has put off, for the backlog and for the latency.
     #[inline]
     pub(super) fn sample_age<Q: Queue>(
         &mut self,
         now: Time,
         ingress: &mut LaneQp<Q>,
+        counters: Counters<'_>,
         turn: &mut Turn,
     ) {
-        if turn.owes_sample {
-            turn.owes_sample = false;
-            self.backlog.sample(now, ingress.receive_age());
+        if turn.owes_sample | self.probe.is_timing() {
+            let for_backlog = std::mem::take(&mut turn.owes_sample);
+            self.read_age(now, ingress, for_backlog, counters.direction);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_age<Q: Queue>(
+        &mut self,
+        now: Time,
+        ingress: &mut LaneQp<Q>,
+        for_backlog: bool,
+        stats: &DirectionStats,
+    ) {
+        let read = for_backlog.then(|| ingress.receive_age());
+        read.inspect(|&age| self.backlog.sample(now, age));
+        let age = || read.unwrap_or_else(|| ingress.receive_age());
+        self.probe.follow(now, &self.pending, &self.free, age, &stats.latency);
     }
 
     /// Drops what is pending if the lease has changed or the backlog is too old, with `found`
@@ -181,25 +250,38 @@ impl Direction {
     ///
     /// It comes last before the post, so that a stall leaves the least room to send without a lease.
     #[inline]
-    pub(super) fn shed(
+    pub(super) fn shed<P>(
         &mut self,
         now: Time,
         found: usize,
-        limits: &EgressLimits,
+        shared: &Shared<P>,
         counters: Counters<'_>,
     ) -> bool {
-        let term = limits.lease.term(now);
+        let term = shared.limits.lease.term(now);
         let new_term = term != self.admission.term;
         if new_term {
             self.change_term(term, now, counters);
         }
-        let too_old = !self.pending.is_empty() && self.backlog.must_shed(now);
-        if too_old {
-            let reason = if self.taking_over { DropReason::Standby } else { DropReason::TooOld };
-            self.discard(|_| true, reason, counters);
-        }
+        let too_old = !self.pending.is_empty()
+            && self
+                .backlog
+                .must_shed(now)
+                .is_some_and(|it| self.drop_old(it, &shared.routes, counters));
         self.backlog.took(found);
         new_term || too_old
+    }
+
+    /// Returns whether it dropped any.
+    #[cold]
+    fn drop_old(&mut self, shed: Shed, routes: &Routes, counters: Counters<'_>) -> bool {
+        let is_old = |send: &Outgoing| match shed {
+            Shed::All => true,
+            Shed::Limited(age) => routes.max_age(send.group).is_some_and(|limit| limit <= age),
+        };
+        let before = self.pending.len();
+        let reason = if self.taking_over { DropReason::Standby } else { DropReason::TooOld };
+        self.discard(is_old, reason, counters);
+        self.pending.len() < before
     }
 
     /// Drops the backlog when the lease changes: the other bridge may have sent it.
@@ -280,13 +362,18 @@ impl Direction {
     ) {
         for send in self.pending.extract_if(.., |send| which(send)) {
             counters.dropped(Some(send.group), reason);
+            self.probe.cancel(&send.buffer);
             self.free.push(send.buffer);
         }
     }
 
-    /// Whether it would take a packet. If not, it is blocked until its egress moves.
+    /// Whether it would take a packet. If not, it is blocked until its egress moves, or until
+    /// its [`deadline`](Self::deadline).
     pub(super) fn can_receive(&self) -> bool {
-        self.pending.len() < self.batch
+        match &self.pacer {
+            Some(pacer) => self.pending.is_empty() && pacer.ready_at().is_none(),
+            None => self.pending.len() < self.batch,
+        }
     }
 
     /// Whether packets wait for its egress.
@@ -295,18 +382,20 @@ impl Direction {
     }
 
     pub(super) fn woke(&mut self, now: Time) {
-        if self.pending.is_empty() {
+        if self.pending.is_empty() && self.can_receive() {
             self.backlog.woke(now);
         }
     }
 
     pub(super) fn new_ingress(&mut self, now: Time, timestamps: bool) {
+        self.probe.restart();
         self.backlog.restart(self.pending.is_empty().then_some(now), timestamps);
     }
 
     /// When it must run again, even if nothing happens.
     pub(super) fn deadline(&self, has_ingress: bool) -> Option<Time> {
         let holding = !self.pending.is_empty();
-        self.backlog.deadline(holding).filter(|_| holding || has_ingress)
+        let ready_at = self.pacer.as_ref().and_then(Pacer::ready_at).filter(|_| !holding);
+        ready_at.or_else(|| self.backlog.deadline(holding)).filter(|_| holding || has_ingress)
     }
 }

@@ -70,7 +70,10 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             index,
             qps: PerSide([None, None]),
             directions: PerSide::from_fn(|side| {
-                Direction::new(side, config, std::mem::take(&mut buffers[side]), now)
+                let mut direction =
+                    Direction::new(side, config, std::mem::take(&mut buffers[side]), now);
+                direction.set_limits(&routes, now, &stats.lanes[index].directions[side]);
+                direction
             }),
             jobs: PerSide::from_fn(|side| match config.role {
                 Role::Bridge => Job::Forward,
@@ -181,6 +184,9 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             Command::Routes { routes, shrank } => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
                 let directions = &self.stats.lanes[self.index].directions;
+                for side in Side::BOTH {
+                    self.directions[side].set_limits(&self.shared.routes, now, &directions[side]);
+                }
                 let drain_mark =
                     |side| directions[side].received() + u64::from(directions[side].ring());
                 self.old_routes =
@@ -303,8 +309,11 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
         self.directions.0.iter().any(Direction::is_holding)
     }
 
-    pub(super) fn report_gaps(&mut self, sampler: &mut Sampler) {
+    /// Called in the first turn of each millisecond.
+    pub(super) fn tick(&mut self, now: Time, sampler: &mut Sampler) {
         sampler.report_gaps(self.shared.pgm.take_gaps());
+        let is_metered = self.is_metered();
+        self.directions.0.iter_mut().for_each(|it| it.probe.tick(now, is_metered));
     }
 
     pub(super) fn is_stopped(&self) -> bool {

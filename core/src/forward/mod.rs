@@ -6,7 +6,7 @@
 //!
 //! | Stage | Reads | Gives |
 //! |---|---|---|
-//! | poll | the CQ | completions |
+//! | poll | the CQ, as far as a rate limit allows | completions |
 //! | `classify` | headers only | the group, or a reason to drop |
 //! | `inspect` | the payload, by the group's protocol | counts, perhaps an edit or a reason to drop |
 //! | `admit` | the egress: MTU, address handle, lease | a send, or a reason to drop |
@@ -24,7 +24,9 @@ mod lane;
 mod lane_qp;
 mod limits;
 mod mailbox;
+mod pacer;
 mod pipeline;
+mod probe;
 mod routes;
 mod rules;
 mod sampler;

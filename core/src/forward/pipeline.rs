@@ -9,7 +9,7 @@ use crate::Time;
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
 use crate::verbs::{Buffer, GroupId, LinkLayer, Outgoing, Pool, Qpn, Received};
-use crate::wire::{PREFIX_LEN, Prefix};
+use crate::wire::{PREFIX_LEN, Prefix, is_ecn_marked, short_source};
 
 /// Empties the batch that the QP `own_qpn` has received into `pending` and `free`. `deliver` sees
 /// each payload that passes the filters. Returns whether any completion was a flush.
@@ -49,8 +49,9 @@ fn run_on<const INFINIBAND: bool, P: Pool>(
     let classifier = Classifier::new(&rules.filters[side], routes, own_qpn);
     let streams = &counters.lane.streams;
     let totals = &counters.direction.pgm;
-    let pgm = pgm::Inspector::new(now, side, &rules.pgm[side], streams, totals, pgm);
-    let mut inspectors = Inspectors { tracks_pgm: rules.tracks_pgm, pgm };
+    let tracker = pgm::Tracker::new(now, side, streams, pgm);
+    let pgm = pgm::Inspector::new(tracker, &rules.pgm[side], totals);
+    let mut inspectors = Inspectors { tracks_pgm: rules.tracks_pgm, pgm, routes, counters };
     let egress = Egress::new(admission, rules, &limits.mtus[side.other()]);
     let count_drop = |buffer: &Buffer, group, reason| {
         let is_active = admission.term.is_some() && !*taking_over;
@@ -66,8 +67,15 @@ fn run_on<const INFINIBAND: bool, P: Pool>(
             &packet.buffer,
             #[inline(always)]
             |slot| {
-                let (route, payload) = classifier.completion(link_layer(), &packet, slot)?;
-                inspectors.inspect(route, payload)?;
+                let (route, prefix, payload) =
+                    classifier.completion(link_layer(), &packet, slot)?;
+                if !INFINIBAND && is_ecn_marked(prefix) {
+                    counters.ecn_marked(route.group);
+                }
+                let sender = || {
+                    u64::from(short_source(link_layer(), prefix)) << 32 | u64::from(packet.source.0)
+                };
+                inspectors.inspect(route, sender, payload)?;
                 deliver(route.group, payload);
                 Ok(route)
             },

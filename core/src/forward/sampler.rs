@@ -127,7 +127,8 @@ impl Sampler {
         let Some((_, ended)) = self.open else { return };
         let at = self.meter.last();
         let lanes = self.marks.iter().map(|(lane, _)| &self.stats.lanes[*lane]);
-        if lanes.flat_map(|lane| &lane.directions.0).all(|it| it.backlog_age(at).is_none()) {
+        let has_caught_up = |it: &DirectionStats| it.is_paced() || it.backlog_age(at).is_none();
+        if lanes.flat_map(|lane| &lane.directions.0).all(has_caught_up) {
             self.close_stall(Some(at.since(ended)));
         } else if at >= ended + LONGEST_DRAIN {
             self.close_stall(None);
@@ -221,7 +222,7 @@ impl Mark {
     ) -> Option<Sample> {
         let received = direction.received();
         let outcomes = direction.outcomes();
-        let skipped = direction.pgm().counts().skipped;
+        let skipped = direction.sequence().skipped;
         let new = outcomes.since(&std::mem::replace(&mut self.outcomes, outcomes));
         // On standby, an unlisted sender's packets would not have crossed anyway.
         let is_loss = |reason: DropReason| {
@@ -248,6 +249,7 @@ impl Mark {
             skipped: narrow(skipped - std::mem::replace(&mut self.skipped, skipped)),
             backlog_age: age.map(BacklogAge::span).unwrap_or_default(),
             blocked: direction.held() > 0,
+            paced: direction.is_paced(),
         };
         (sample.received > 0 || new.total() > 0 || age.is_some()).then_some(sample)
     }

@@ -27,7 +27,7 @@ pub(super) fn listen<Q: Queue, P: Pool>(
             if pipeline::run(direction, now, ingress.number(), shared, &counters, deliver) {
                 ingress.fail(Fault::Flushed);
             }
-            direction.sample_age(now, ingress, &mut turn);
+            direction.sample_age(now, ingress, counters, &mut turn);
         }
     }
     direction.end_turn(now, turn, counters)
@@ -63,7 +63,7 @@ impl Sender {
             counters.direction.received.add(written as u64);
             turn.taken += written;
             turn.drained = written < limit;
-            turn.worked |= direction.shed(now, written, &shared.limits, counters);
+            turn.worked |= direction.shed(now, written, shared, counters);
             turn.worked |= egress.as_mut().is_some_and(|egress| direction.post(egress));
             if written == 0 || turn.drained || turn.taken == direction.budget {
                 return direction.end_turn(now, turn, counters);

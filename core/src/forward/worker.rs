@@ -104,7 +104,7 @@ impl<Q: Queue, P: Pool> Worker<Q, P> {
 
     #[cold]
     fn tick(&mut self, now: Time) {
-        self.lanes.iter_mut().for_each(|lane| lane.report_gaps(&mut self.sampler));
+        self.lanes.iter_mut().for_each(|lane| lane.tick(now, &mut self.sampler));
         self.sampler.tick(now, self.last_work, self.lanes.iter().all(Lane::is_metered));
     }
 

@@ -4,14 +4,18 @@
 //! A stream's state has two parts. Its [`Position`] is all that an in-order packet touches, and any
 //! thread may read it. Its [`History`] is the worker's own, and places every other packet.
 
+mod messages;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+
+pub(super) use messages::{MessageHistory, Messages};
 
 use crate::Time;
 use crate::counter::Counter;
 
 /// The numbers behind the highest of which it is known whether they came.
-const WINDOW: u32 = u64::BITS;
+pub(super) const WINDOW: u32 = u64::BITS;
 
 /// After this long without progress, an old number is a restart and not a duplicate.
 const RESTART_SILENCE: Duration = Duration::from_secs(1);
@@ -56,9 +60,15 @@ impl Position {
     /// Takes `number` if it is the next in order. If not, [`History::place`] must.
     #[inline(always)]
     pub(super) fn advance(&self, number: u32, now: Time) -> bool {
-        let in_order = self.next.load(Relaxed) == u64::from(number);
+        self.advance_by(number, 1, now)
+    }
+
+    /// The same for a packet with `count` numbers, of a stream that has a [`MessageHistory`].
+    #[inline(always)]
+    pub(super) fn advance_by(&self, first: u32, count: u32, now: Time) -> bool {
+        let in_order = self.next.load(Relaxed) == u64::from(first);
         if in_order {
-            self.next.store(number.wrapping_add(1).into(), Relaxed);
+            self.next.store(first.wrapping_add(count).into(), Relaxed);
             self.count.add(1);
             self.advanced_at.store(now.as_nanos(), Relaxed);
         }
@@ -70,13 +80,18 @@ impl Position {
         self.next.store(self.next.load(Relaxed) | NEEDS_HISTORY, Relaxed);
     }
 
+    #[inline(always)]
+    pub(super) fn next(&self) -> u32 {
+        self.next.load(Relaxed) as u32
+    }
+
     pub(super) fn count(&self) -> u64 {
         self.count.get()
     }
 
     /// The highest number, and when it came.
     pub(super) fn last(&self) -> Option<(u32, Time)> {
-        let last = (self.next.load(Relaxed) as u32).wrapping_sub(1);
+        let last = self.next().wrapping_sub(1);
         (self.count() > 0).then(|| (last, Time::from_nanos(self.advanced_at.load(Relaxed))))
     }
 }
@@ -88,8 +103,8 @@ pub(super) struct Arrival {
     pub(super) duplicate: bool,
     /// The sender has started over.
     pub(super) restart: bool,
-    /// It was counted as skipped.
-    pub(super) late: bool,
+    /// Its numbers that were counted as skipped.
+    pub(super) late: u32,
     /// The first number that it shows to be missing, and how many are.
     pub(super) gap: Option<(u32, u32)>,
     /// Numbers that were counted as skipped because of packets that have proved strays.
@@ -321,7 +336,12 @@ impl Run {
         let late = self.missing & bit(behind) != 0;
         let earlier = late && self.missing_earlier & bit(behind) != 0;
         self.missing &= !bit(behind);
-        Arrival { duplicate: !late, late, from_earlier_epoch: earlier.into(), ..Arrival::default() }
+        Arrival {
+            duplicate: !late,
+            late: late.into(),
+            from_earlier_epoch: earlier.into(),
+            ..Arrival::default()
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 #[doc(hidden)]
 pub use crate::compat::Happening;
 use crate::meter::Stall;
-pub use crate::pgm::inspector::Gap;
+pub use crate::pgm::tracker::Gap;
 use crate::stats::DropReason;
 use crate::{Side, Time};
 
@@ -17,7 +17,7 @@ pub enum TimelineEvent {
     Stall(usize, Stall),
     /// A direction had traffic or a backlog.
     Sample(Sample),
-    /// A PGM stream jumped.
+    /// A stream's sequence numbers jumped.
     Gap(Gap),
     /// A port's `out_of_buffer` counter grew by this much between these two times.
     OutOfBuffer(Side, u64, Time, Time),
@@ -43,10 +43,12 @@ pub struct Sample {
     pub lost: u32,
     /// The commonest of those reasons, or else of the intended ones.
     pub reason: Option<DropReason>,
-    /// PGM sequence numbers that were passed over.
+    /// Sequence numbers that were passed over, in any protocol.
     pub skipped: u32,
     /// At its end, how long the oldest waiting packet had waited at most.
     pub backlog_age: Duration,
     /// Whether packets were then waiting for room in the other side's send queue.
     pub blocked: bool,
+    /// Whether the lane has a rate limit, so that its backlog is intended.
+    pub paced: bool,
 }

@@ -35,8 +35,8 @@ pub use ipv4::Ipv4;
 pub use lrh::Lrh;
 pub(crate) use mgid::MgidSignature;
 pub use mgid::{MgidFormat, UnknownFormat};
-pub(crate) use prefix::PrefixView;
 pub use prefix::{Prefix, PrefixError};
+pub(crate) use prefix::{PrefixView, is_ecn_marked, short_source};
 pub(crate) use subnets::Subnets;
 pub use udp::Udp;
 

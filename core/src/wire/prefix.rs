@@ -21,6 +21,7 @@ mod grh {
 
 mod ipv4 {
     pub(super) const VERSION: usize = 20;
+    pub(super) const TOS: usize = 21;
     pub(super) const TTL: usize = 28;
     pub(super) const SOURCE: usize = 32;
     pub(super) const DESTINATION: usize = 36;
@@ -136,6 +137,19 @@ impl<'a> PrefixView<'a> {
         field.copy_from_slice(&self.bytes[at..at + N]);
         field
     }
+}
+
+/// Whether a switch has set the ECN field of a RoCE packet with this prefix to Congestion Experienced.
+#[inline(always)]
+pub(crate) fn is_ecn_marked(prefix: &[u8; PREFIX_LEN]) -> bool {
+    !prefix[ipv4::TOS] & 0b11 == 0
+}
+
+/// The last four bytes of the sender's address: its IPv4 address, or those of its port GUID.
+#[inline(always)]
+pub(crate) fn short_source(link_layer: LinkLayer, prefix: &[u8; PREFIX_LEN]) -> u32 {
+    let at = if link_layer == LinkLayer::InfiniBand { grh::SOURCE + 12 } else { ipv4::SOURCE };
+    u32::from_be_bytes(std::array::from_fn(|byte| prefix[at + byte]))
 }
 
 #[cfg(test)]

@@ -42,9 +42,9 @@ fn judge_raw(
         ),
     ]);
     let rules = Rules::new(config, &ports);
-    let routes = Routes::new((0..).map(GroupId).zip(&config.groups));
+    let routes = Routes::of_all(config);
     let classifier = Classifier::new(&rules.filters[side], &routes, OWN);
-    let (route, payload) = classifier.completion(side.usual_link_layer(), packet, slot)?;
+    let (route, _, payload) = classifier.completion(side.usual_link_layer(), packet, slot)?;
 
     let mtus = [PerSide([4096, 1024])[side.other()]; 3].map(Into::into);
     let mut admission = Admission::new(config);

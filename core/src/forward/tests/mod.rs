@@ -74,7 +74,7 @@ impl<Q: Queue<Address = ()>> Rig<Q> {
             pool: SamePacket,
             buffers: PerSide::from_fn(|_| Buffer::mint(RING as u32).1),
             credits: PerSide([credits; 2]),
-            routes: Routes::new((0..).map(GroupId).zip(&config.groups)),
+            routes: Routes::of_all(&config),
             mailbox,
             limits: limits.clone(),
             stats: stats.clone(),

@@ -6,9 +6,10 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng};
 
 use super::*;
+use crate::forward::counters::Counters;
 use crate::forward::inspect::Inspectors;
 use crate::forward::{Classifier, Exception};
-use crate::pgm::{self, Inspector, Kind, LaneState, Streams};
+use crate::pgm::{self, Inspector, Kind, LaneState, Streams, Tracker};
 use crate::stats::{DropReason, PgmStats};
 use crate::wire::MgidFormat;
 
@@ -22,6 +23,7 @@ struct Filter {
     rules: Rules,
     routes: Routes,
     streams: Streams,
+    stats: Stats,
     state: LaneState,
     now: Time,
 }
@@ -39,9 +41,10 @@ impl Filter {
         Filter {
             group: config.groups[0],
             rules: Rules::new(&config, &ports),
-            routes: Routes::new((0..).map(GroupId).zip(&config.groups)),
+            routes: Routes::of_all(&config),
             state: LaneState::new(0, &streams),
             streams,
+            stats: Stats::new(&Config { max_groups: 1, ..config }),
             now: Time::from_nanos(1),
         }
     }
@@ -59,9 +62,19 @@ impl Filter {
             classifier.packet(side.usual_link_layer(), Qpn(2), prefix.first_chunk().unwrap());
         let totals = PgmStats::default();
         let policy = &self.rules.pgm[side];
-        let pgm = Inspector::new(self.now, side, policy, &self.streams, &totals, &mut self.state);
-        match (Inspectors { tracks_pgm: self.rules.tracks_pgm, pgm })
-            .inspect(route.unwrap(), payload)
+        let pgm = Inspector::new(
+            Tracker::new(self.now, side, &self.streams, &mut self.state),
+            policy,
+            &totals,
+        );
+        let counters = &Counters::new(&self.stats, 0, side);
+        match (Inspectors {
+            tracks_pgm: self.rules.tracks_pgm,
+            pgm,
+            routes: &self.routes,
+            counters,
+        })
+        .inspect(route.unwrap(), || 0, payload)
         {
             Ok(()) => true,
             Err(Exception::Drop(_, DropReason::BridgedOrigin)) => false,

@@ -4,22 +4,25 @@
 //! read. Forwarding never waits for that table, or depends on room in it.
 
 pub(crate) mod counts;
-pub(crate) mod inspector;
+mod inspector;
 mod origin;
 mod packet;
 mod policy;
 mod stream;
 mod table;
+pub(crate) mod tracker;
 
 #[cfg(test)]
 mod tests;
 
 pub use counts::Counts;
-pub(crate) use inspector::{Inspector, LaneState};
+pub(crate) use inspector::Inspector;
 pub(crate) use packet::Edit;
 pub use packet::{
     Body, Kind, Malformed, Options, Packet, Tsi, checksum_is_right, option, set_checksum,
 };
 pub(crate) use policy::Policy;
+pub(super) use stream::Key;
 pub use stream::{State, Stream, StreamKey};
 pub use table::Streams;
+pub(crate) use tracker::{LaneState, Tracker};

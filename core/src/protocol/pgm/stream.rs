@@ -23,20 +23,39 @@ pub struct StreamKey {
     pub tsi: Tsi,
 }
 
-impl StreamKey {
-    pub(super) fn words(self) -> [u64; 2] {
-        StreamKey::words_of(self.side, self.group.to_bits(), self.tsi.word())
-    }
+/// A stream's identity in the table: its TSI or other id, then its side, group and tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::protocol) struct Key(pub(super) [u64; 2]);
+
+impl Key {
+    const TAG_SHIFT: u32 = 33;
 
     #[inline(always)]
-    pub(super) fn words_of(side: Side, group: u32, tsi: u64) -> [u64; 2] {
-        [tsi, u64::from(group) << 1 | side as u64]
+    pub(super) fn pgm(side: Side, group: u32, tsi: u64) -> Key {
+        Key::numbered(side, group, tsi, 0)
     }
 
-    fn from_words([tsi, place]: [u64; 2]) -> StreamKey {
+    /// That of a stream of another protocol, whose `tag` of up to 31 bits is not 0.
+    #[inline(always)]
+    pub(in crate::protocol) fn numbered(side: Side, group: u32, id: u64, tag: u32) -> Key {
+        Key([id, u64::from(tag) << Key::TAG_SHIFT | u64::from(group) << 1 | side as u64])
+    }
+
+    fn is_pgm(self) -> bool {
+        self.0[1] >> Key::TAG_SHIFT == 0
+    }
+
+    pub(super) fn stream(self) -> StreamKey {
+        let Key([tsi, place]) = self;
         let side = Side::BOTH[place as usize & 1];
         let group = Ipv4Addr::from((place >> 1) as u32);
         StreamKey { side, group, tsi: Tsi(tsi.to_le_bytes()) }
+    }
+}
+
+impl StreamKey {
+    pub(super) fn key(self) -> Key {
+        Key::pgm(self.side, self.group.to_bits(), self.tsi.word())
     }
 }
 
@@ -137,12 +156,12 @@ pub(super) struct Entry<'a> {
 
 impl Hot {
     #[inline]
-    pub(super) fn words(&self) -> [u64; 2] {
-        self.key.each_ref().map(|word| word.load(Relaxed))
+    pub(super) fn key(&self) -> Key {
+        Key(self.key.each_ref().map(|word| word.load(Relaxed)))
     }
 
     #[inline(always)]
-    pub(super) fn has(&self, [tsi, place]: [u64; 2]) -> bool {
+    pub(super) fn has(&self, Key([tsi, place]): Key) -> bool {
         self.key[0].load(Relaxed) == tsi && self.key[1].load(Relaxed) == place
     }
 }
@@ -159,11 +178,11 @@ impl Cold {
 
 impl Entry<'_> {
     /// Gives the entry to a new stream.
-    pub(super) fn begin(self, key: StreamKey, serial: u64, now: Time) {
+    pub(super) fn begin(self, key: Key, serial: u64, now: Time) {
         let Entry { hot, cold } = self;
         cold.serial.store(0, Relaxed);
         fence(Release);
-        hot.key.iter().zip(key.words()).for_each(|(word, value)| word.store(value, Relaxed));
+        hot.key.iter().zip(key.0).for_each(|(word, value)| word.store(value, Relaxed));
         hot.position.reset();
         cold.set_state(State::Init);
         cold.counters.clear();
@@ -203,10 +222,11 @@ impl Entry<'_> {
         }
     }
 
-    /// Reads the entry, unless it is unused or changes hands meanwhile.
+    /// Reads the entry, unless it is unused, is not PGM's or changes hands meanwhile.
     pub(super) fn read(self) -> Option<Stream> {
         let Entry { hot, cold } = self;
         let serial = cold.serial.load(Acquire);
+        let key = Some(hot.key()).filter(|key| key.is_pgm())?;
         let counts = cold.counters.read(hot.position.count());
         let time = |at: &AtomicU64| Time::from_nanos(at.load(Relaxed));
         let (last, advanced_at) = hot.position.last().unzip();
@@ -214,7 +234,7 @@ impl Entry<'_> {
         let [low, high] = cold.ignored_options.each_ref().map(|it| u128::from(it.load(Relaxed)));
         let label = cold.label.iter().map(|byte| byte.load(Relaxed));
         let stream = Stream {
-            key: StreamKey::from_words(hot.words()),
+            key: key.stream(),
             serial,
             label: label.take_while(|&byte| byte != 0).collect(),
             state: cold.state(),

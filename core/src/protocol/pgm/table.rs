@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::stream::{Cold, Entry, Hot};
+use super::stream::{Cold, Entry, Hot, Key};
+use super::tracker::AnyHistory;
 use super::{Stream, StreamKey};
 use crate::Time;
 use crate::counter::Counter;
-use crate::protocol::sequence::History;
 
 /// The end of a chain, and an index that no table has.
 const NONE: u32 = u32::MAX;
@@ -23,12 +23,12 @@ const MOST_REHASHED: usize = 1024;
 /// The entries among which a full table looks for one to give up.
 const CANDIDATES: usize = 8;
 
-const ENTRY_BYTES: usize = size_of::<Hot>() + size_of::<Cold>() + size_of::<History>();
+const ENTRY_BYTES: usize = size_of::<Hot>() + size_of::<Cold>() + size_of::<AnyHistory>();
 
 // The manual states what a stream takes.
 const _: () = assert!(ENTRY_BYTES + 2 * size_of::<u32>() <= 450);
 
-/// The streams of one lane. Reading them neither stops nor slows it.
+/// The streams of one lane, of any protocol. Reading them neither stops nor slows it.
 #[derive(Debug, Default)]
 pub struct Streams {
     hot: Box<[Hot]>,
@@ -85,7 +85,7 @@ impl Streams {
         self.epoch.get() as u32
     }
 
-    /// The streams that have not expired at `now`.
+    /// The PGM streams that have not expired at `now`.
     pub fn iter(&self, now: Time) -> impl Iterator<Item = Stream> {
         let used = self.begun.get().min(self.room() as u64) as u32;
         (0..used).filter_map(move |index| self.read(index, now))
@@ -111,21 +111,21 @@ impl Streams {
         Index { hot: &self.hot, chains, secret: self.secret }
     }
 
-    /// The links of the chain of `words`, from its head.
+    /// The links of the chain of `key`, from its head.
     #[inline]
-    fn links(&self, words: [u64; 2]) -> impl Iterator<Item = &AtomicU32> {
+    fn links(&self, key: Key) -> impl Iterator<Item = &AtomicU32> {
         let next =
             |link: &&AtomicU32| self.hot.get(link.load(Relaxed) as usize).map(|hot| &hot.next);
-        std::iter::successors(Some(self.index().chain(words)), next)
+        std::iter::successors(Some(self.index().chain(key)), next)
     }
 
     pub(super) fn find(&self, key: StreamKey) -> Option<(u32, &Hot)> {
-        self.index().find(key.words())
+        self.index().find(key.key())
     }
 
     /// The entry of `key`, which is a fresh one if the stream is new or had expired.
-    pub(super) fn claim(&self, key: StreamKey, now: Time) -> u32 {
-        let found = self.find(key).map(|(index, _)| index);
+    pub(super) fn claim(&self, key: Key, now: Time) -> u32 {
+        let found = self.index().find(key).map(|(index, _)| index);
         if let Some(index) = found.filter(|&index| !has_expired(self.entry(index), now)) {
             return index;
         }
@@ -142,7 +142,7 @@ impl Streams {
 
     fn link(&self, index: u32) {
         let hot = &self.hot[index as usize];
-        let head = self.index().chain(hot.words());
+        let head = self.index().chain(hot.key());
         hot.next.store(head.load(Relaxed), Relaxed);
         head.store(index, Relaxed);
     }
@@ -175,7 +175,7 @@ impl Streams {
         let index = candidates.min_by_key(worth).unwrap_or_default();
         let entry = self.entry(index);
         self.evicted.add((!has_expired(entry, now)).into());
-        if let Some(link) = self.links(entry.hot.words()).find(|link| link.load(Relaxed) == index) {
+        if let Some(link) = self.links(entry.hot.key()).find(|link| link.load(Relaxed) == index) {
             link.store(entry.hot.next.load(Relaxed), Relaxed);
         }
         index
@@ -193,17 +193,17 @@ pub(super) struct Index<'a> {
 
 impl<'a> Index<'a> {
     #[inline(always)]
-    fn chain(self, [one, other]: [u64; 2]) -> &'a AtomicU32 {
+    fn chain(self, Key([one, other]): Key) -> &'a AtomicU32 {
         let hash = fold(one ^ self.secret[0], other ^ self.secret[1]);
         &self.chains[hash as usize & (self.chains.len() - 1)]
     }
 
     #[inline(always)]
-    pub(super) fn find(self, words: [u64; 2]) -> Option<(u32, &'a Hot)> {
-        let first = self.chain(words).load(Relaxed);
+    pub(super) fn find(self, key: Key) -> Option<(u32, &'a Hot)> {
+        let first = self.chain(key).load(Relaxed);
         match self.hot.get(first as usize)? {
-            hot if hot.has(words) => Some((first, hot)),
-            hot => follow_chain(self.hot, hot, words),
+            hot if hot.has(key) => Some((first, hot)),
+            hot => follow_chain(self.hot, hot, key),
         }
     }
 }
@@ -211,11 +211,11 @@ impl<'a> Index<'a> {
 /// Most streams are the first of their chain.
 #[cold]
 #[inline(never)]
-fn follow_chain<'a>(all: &'a [Hot], mut hot: &'a Hot, words: [u64; 2]) -> Option<(u32, &'a Hot)> {
+fn follow_chain<'a>(all: &'a [Hot], mut hot: &'a Hot, key: Key) -> Option<(u32, &'a Hot)> {
     for _ in 1..LONGEST_CHAIN {
         let index = hot.next.load(Relaxed);
         hot = all.get(index as usize)?;
-        if hot.has(words) {
+        if hot.has(key) {
             return Some((index, hot));
         }
     }
@@ -254,7 +254,7 @@ mod tests {
             let streams = Streams::new(room, 7);
             let mut entries = Vec::new();
             for number in 0..room.min(MOST_REHASHED + 1) {
-                entries.push(streams.claim(key(number), Time::ZERO));
+                entries.push(streams.claim(key(number).key(), Time::ZERO));
                 let found = (0..=number).filter_map(|number| streams.find(key(number)));
                 assert!(found.map(|(index, _)| index).eq(entries.iter().copied()), "{number}");
             }

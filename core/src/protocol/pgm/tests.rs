@@ -4,7 +4,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
-use crate::protocol::Inspection;
+use crate::protocol::{GroupTracking, Inspection};
 use crate::stats::DropReason::{self, PgmDuplicate, PgmOptions, PgmOrigin, PgmType};
 use crate::stats::PgmStats;
 use crate::wire::Subnets;
@@ -73,11 +73,14 @@ impl Rig {
     /// What goes out for `packet`.
     fn pass(&mut self, mut packet: Vec<u8>) -> Result<Vec<u8>, DropReason> {
         let Rig { policy, streams, state, totals, now, in_order } = self;
-        let mut inspector = Inspector::new(*now, Side::Ib, policy, streams, totals, state);
+        let mut inspector =
+            Inspector::new(Tracker::new(*now, Side::Ib, streams, state), policy, totals);
         if *in_order && inspector.take_in_order(GROUP.to_bits(), &packet) {
             return Ok(packet);
         }
-        match inspector.inspect(GROUP, &packet) {
+        let group =
+            GroupTracking { address: GROUP, counters: [None; 2], sources: None, since: Time::ZERO };
+        match inspector.inspect(&group, &packet) {
             Inspection::Pass => {}
             Inspection::Edit(edit) => edit.apply(&mut packet),
             Inspection::Drop(reason) => return Err(reason),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 const FINE_BITS: u32 = 4;
 /// Up to 2⁴⁰ ns, which is 18 minutes. The last bucket takes all that is longer.
-pub(super) const BUCKETS: usize = (41 - FINE_BITS as usize) << FINE_BITS;
+pub(in crate::telemetry) const BUCKETS: usize = (41 - FINE_BITS as usize) << FINE_BITS;
 
 /// How many turns took how long.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct Histogram(pub(super) Vec<u64>);
 
 impl Histogram {
     #[inline]
-    pub(super) fn bucket(nanos: u64) -> usize {
+    pub(in crate::telemetry) fn bucket(nanos: u64) -> usize {
         let shift = (nanos | 1 << FINE_BITS).ilog2() - FINE_BITS;
         (((shift as usize) << FINE_BITS) + (nanos >> shift) as usize).min(BUCKETS - 1)
     }
@@ -23,6 +23,12 @@ impl Histogram {
     fn limit(bucket: usize) -> Duration {
         let shift = (bucket >> FINE_BITS).saturating_sub(1);
         Duration::from_nanos((((bucket - (shift << FINE_BITS) + 1) as u64) << shift) - 1)
+    }
+
+    /// The time in the middle of `bucket`.
+    pub(in crate::telemetry) fn middle(bucket: usize) -> Duration {
+        let shift = (bucket >> FINE_BITS).saturating_sub(1);
+        Histogram::limit(bucket) - Duration::from_nanos(((1 << shift) - 1) / 2)
     }
 
     /// All turns.

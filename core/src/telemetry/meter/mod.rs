@@ -19,6 +19,7 @@ use std::time::Duration;
 
 pub use headroom::Headroom;
 pub(crate) use headroom::Pace;
+pub(super) use histogram::BUCKETS;
 pub use histogram::Histogram;
 pub use reading::{MeterStats, Reading};
 

@@ -1,5 +1,7 @@
 //! Counters. Each has one writer, and any thread reads them without stopping it.
 
+mod group;
+mod latency;
 mod outcomes;
 mod port;
 mod unlisted;
@@ -8,6 +10,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use group::GroupCounters;
+pub use group::GroupCounts;
+pub use latency::Latency;
+pub(crate) use latency::LatencyCounters;
 pub use outcomes::Outcomes;
 pub(crate) use outcomes::{Dropped, Forwarded};
 pub use port::{PortStats, UnicastStats};
@@ -19,6 +25,8 @@ pub use crate::drop_reason::DropReason;
 use crate::meter::{Headroom, MeterStats};
 pub use crate::pgm::counts::PgmStats;
 use crate::pgm::{self, Streams};
+use crate::protocol::SequenceCounters;
+pub use crate::protocol::SequenceCounts;
 use crate::verbs::GroupId;
 use crate::{Config, PerSide, Side, Time};
 
@@ -79,6 +87,9 @@ pub struct DirectionStats {
     /// Packets from a listed peer, while this bridge was active too.
     pub(crate) from_active_peer: Counter,
     pub(crate) unlisted: unlisted::UnlistedSamples,
+    pub(crate) sequence: SequenceCounters,
+    pub(crate) paced: AtomicBool,
+    pub(crate) latency: LatencyCounters,
 }
 
 impl DirectionStats {
@@ -122,9 +133,24 @@ impl DirectionStats {
         &self.pgm
     }
 
+    /// What the sequence numbers of its groups have shown, in all protocols.
+    pub fn sequence(&self) -> SequenceCounts {
+        self.sequence.read()
+    }
+
+    /// Whether it has a rate limit, so that its backlog is intended.
+    pub fn is_paced(&self) -> bool {
+        self.paced.load(Relaxed)
+    }
+
+    /// The time that its packets have spent in the bridge, since the start.
+    pub fn latency(&self) -> Latency {
+        self.latency.read()
+    }
+
     /// What became of the packets taken.
     pub fn outcomes(&self) -> Outcomes {
-        self.forwarded.with(&self.dropped)
+        self.dropped.with([&self.forwarded])
     }
 
     /// The backlog's age, or `None` if the direction had caught up when it last ran.
@@ -162,7 +188,7 @@ pub struct LaneStats {
     pub directions: PerSide<DirectionStats>,
     /// Its polling.
     pub polling: Polling,
-    /// Its PGM streams.
+    /// Its streams.
     pub streams: Streams,
     /// Its turns, which show that its worker is alive.
     pub turns: Counter,
@@ -173,7 +199,7 @@ pub struct LaneStats {
 pub struct Stats {
     pub(crate) lanes: Box<[LaneStats]>,
     /// By group. The control plane makes each before any lane knows of the group.
-    group_drops: Box<[OnceLock<Box<PerSide<Dropped>>>]>,
+    groups: Box<[OnceLock<Box<PerSide<GroupCounters>>>]>,
     pub(crate) ports: PerSide<PortStats>,
     pub(crate) workers: Box<[WorkerStats]>,
 }
@@ -194,19 +220,19 @@ impl Stats {
                     ..LaneStats::default()
                 })
                 .collect(),
-            group_drops: (0..groups).map(|_| OnceLock::new()).collect(),
+            groups: (0..groups).map(|_| OnceLock::new()).collect(),
             ports: PerSide::default(),
             workers: (0..config.workers).map(|_| WorkerStats::default()).collect(),
         }
     }
 
     pub(crate) fn make_room(&self, group: GroupId) {
-        self.group_drops[group.index()].get_or_init(Box::default);
+        self.groups[group.index()].get_or_init(Box::default);
     }
 
     #[inline]
-    pub(crate) fn group_drops(&self, group: GroupId, side: Side) -> Option<&Dropped> {
-        Some(&self.group_drops.get(group.index())?.get()?[side])
+    pub(crate) fn group_counters(&self, group: GroupId, side: Side) -> Option<&GroupCounters> {
+        Some(&self.groups.get(group.index())?.get()?[side])
     }
 
     /// The lanes.
@@ -249,12 +275,18 @@ impl Stats {
     /// A removed group's number goes to a later one, which counts on from here.
     /// [`Control::groups`](crate::Control::groups) has each group's own counts.
     pub fn group(&self, group: GroupId, side: Side) -> Option<Outcomes> {
-        let dropped = self.group_drops(group, side)?;
-        let forwarded = self
-            .lanes
-            .iter()
-            .map(|lane| lane.directions[side].groups[group.index()].with(&Dropped::default()));
-        Some(forwarded.chain([Forwarded::default().with(dropped)]).sum())
+        self.group_counts(group, side).map(|counts| counts.outcomes)
+    }
+
+    /// The same, with all else that is counted for a group.
+    pub fn group_counts(&self, group: GroupId, side: Side) -> Option<GroupCounts> {
+        let counters = self.group_counters(group, side)?;
+        let forwarded = self.lanes.iter().map(|lane| &lane.directions[side].groups[group.index()]);
+        Some(GroupCounts {
+            outcomes: counters.dropped.with(forwarded),
+            sequence: counters.sequence.read(),
+            ecn_marked: counters.ecn_marked.get(),
+        })
     }
 
     /// The PGM that arrived on `side`, over all lanes.

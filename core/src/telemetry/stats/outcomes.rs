@@ -74,22 +74,24 @@ impl Forwarded {
         self.packets.add(packets);
         self.bytes.add(bytes);
     }
-
-    pub(super) fn with(&self, dropped: &Dropped) -> Outcomes {
-        Outcomes {
-            forwarded: self.packets.get(),
-            bytes: self.bytes.get(),
-            dropped: dropped.0.each_ref().map(Counter::get),
-        }
-    }
 }
 
-/// Drops by reason. Aligned so that no two lanes write to one cache line.
+/// Drops by reason.
 #[derive(Debug, Default)]
-#[repr(align(64))]
 pub(crate) struct Dropped([Counter; REASONS]);
 
 impl Dropped {
+    /// These drops, beside the sum of `forwarded`.
+    pub(super) fn with<'a>(&self, forwarded: impl IntoIterator<Item = &'a Forwarded>) -> Outcomes {
+        let mut sum =
+            Outcomes { dropped: self.0.each_ref().map(Counter::get), ..Outcomes::default() };
+        for part in forwarded {
+            sum.forwarded += part.packets.get();
+            sum.bytes += part.bytes.get();
+        }
+        sum
+    }
+
     #[inline]
     pub(crate) fn add(&self, reason: DropReason) {
         self.0[reason as usize].add(1);
