@@ -48,3 +48,4 @@ pub use scenario::{
     PollingOutcome, Sample, Scenario, SecondBridge,
 };
 pub use scheduler::{Process, Task, Threads};
+pub use world::SentCounts;

@@ -1,13 +1,14 @@
 //! The simulator on real threads, paced to the wall clock.
 //!
 //! A [`LiveHost`] and its queues have descriptors that become readable as an adapter's do, so the
-//! code that runs a real bridge runs on them unchanged. Senders on both networks send PGM to
+//! code that runs a real bridge runs on them unchanged. Senders on both networks send to
 //! every group that the host receives. No two runs are alike.
 
 mod host;
 mod pacer;
 mod queue;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -15,20 +16,20 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use ib2roce_core::verbs::{Errno, VerbsError};
-use ib2roce_core::{PerSide, Time};
+use ib2roce_core::{Group, PerSide, Side, Time};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub use host::LiveHost;
 pub use queue::LiveQueue;
 
-use crate::world::{Feed, Instant, QueueId, Signals, World};
-use crate::{Costs, Fabric, Fault, Networks, Profile};
+use crate::world::{Instant, Publisher, QueueId, Signals, World};
+use crate::{Costs, Fabric, Fault, Networks, Profile, SentCounts};
 
 /// What each network's sender sends, shared evenly among its groups.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Data packets a second. At zero there are no SPMs either.
+    /// Data packets a second. At zero there are no SPMs or heartbeats either.
     pub per_second: f64,
     /// Their payload, which is at least PGM's 24 bytes of headers.
     pub size: u16,
@@ -69,8 +70,8 @@ struct Shared {
 struct State {
     traffic: Traffic,
     totals: Totals,
-    feeds: PerSide<Feed>,
-    /// The host's groups may have changed since the feeds last looked.
+    publishers: PerSide<Publisher>,
+    /// The host's groups may have changed since the publishers last looked.
     stale: bool,
     stopped: bool,
     /// When the pacing thread wakes by itself.
@@ -172,7 +173,7 @@ impl Live {
         let state = State {
             traffic,
             totals: Totals::default(),
-            feeds: PerSide::from_fn(Feed::new),
+            publishers: PerSide::from_fn(Publisher::new),
             stale: false,
             stopped: false,
             pacer_due: Instant::default(),
@@ -229,14 +230,37 @@ impl Live {
         });
     }
 
+    /// Makes loss, corruption, duplication or reordering happen to these of the
+    /// [groups](Self::set_groups) alone. Any other `fault` does nothing.
+    pub fn impair(&self, fault: Fault, groups: &BTreeSet<Ipv4Addr>) {
+        self.0.sync(|state, world| {
+            for publisher in &mut state.publishers.0 {
+                publisher.impair(fault, world.now, |group| groups.contains(&group));
+            }
+        });
+    }
+
+    /// Tells the senders the host's groups. One that names a protocol is sent that, and not PGM.
+    pub fn set_groups(&self, groups: &[Group]) {
+        self.0.sync(|state, world| {
+            state.publishers.0.iter_mut().for_each(|it| it.set_groups(world, groups));
+            state.stale = true;
+        });
+    }
+
+    /// What the sender of `side` has sent to each of those groups since it was added.
+    pub fn sent(&self, side: Side) -> BTreeMap<Ipv4Addr, SentCounts> {
+        self.0.state().publishers[side].counts().collect()
+    }
+
     /// Has another bridge forward every packet too, for `span`. Returns its addresses.
     pub fn add_peer(&self, span: Duration) -> PerSide<Ipv4Addr> {
         self.0.sync(|state, world| {
-            for feed in &mut state.feeds.0 {
-                feed.peer_until = feed.peer_until.max(world.now + span);
+            for publisher in &mut state.publishers.0 {
+                publisher.peer_until = publisher.peer_until.max(world.now + span);
             }
         });
-        PerSide::from_fn(Feed::peer)
+        PerSide::from_fn(Publisher::peer)
     }
 
     /// What the senders send.

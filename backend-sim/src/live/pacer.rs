@@ -14,9 +14,9 @@ pub(super) const TICK: Duration = Duration::from_millis(4);
 const LONGEST_ROUND: Duration = Duration::from_micros(1500);
 /// Packets that are later than this are shed, as after the process was stopped.
 const MAX_LAG: Duration = Duration::from_millis(50);
-/// Packets sent under one hold of the locks, and SPMs in one round, on each network.
+/// Packets sent under one hold of the locks, and heartbeats in one round, on each network.
 const CHUNK: u32 = 32;
-const MAX_SPMS: usize = 128;
+const MAX_HEARTBEATS: usize = 128;
 /// How often the groups are looked at: while they change, and otherwise.
 const FOLLOW_SOON: Duration = Duration::from_millis(20);
 const FOLLOW_LATER: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ struct Pacer {
     rates: PerSide<f64>,
     last_follow: Instant,
     next_follow: Instant,
-    next_spm: Instant,
+    next_heartbeat: Instant,
 }
 
 pub(super) fn run(shared: &Shared, expired: impl FnOnce()) {
@@ -64,21 +64,22 @@ impl Pacer {
         }
         if self.next_follow <= now {
             world.remove_unused_groups();
-            let starting = state.feeds.0.each_mut().map(|feed| feed.follow(world)).contains(&true);
+            let starting = state.publishers.0.each_mut().map(|it| it.follow(world)).contains(&true);
             self.next_follow = now + if starting { FOLLOW_SOON } else { FOLLOW_LATER };
-            (self.last_follow, self.next_spm) = (now, now);
+            (self.last_follow, self.next_heartbeat) = (now, now);
         }
         let rate = state.traffic.per_second.max(0.0);
         if rate == 0.0 {
-            self.next_spm = Instant::NEVER;
-        } else if self.next_spm <= now {
-            let [ib, roce] = state.feeds.0.each_mut().map(|feed| feed.send_spms(world, MAX_SPMS));
-            self.next_spm = ib.min(roce);
+            self.next_heartbeat = Instant::NEVER;
+        } else if self.next_heartbeat <= now {
+            let [ib, roce] =
+                state.publishers.0.each_mut().map(|it| it.send_heartbeats(world, MAX_HEARTBEATS));
+            self.next_heartbeat = ib.min(roce);
         }
         for side in Side::BOTH {
             let owed = self.owed[side] + self.rates[side] * elapsed;
             let changed = self.rates[side] != rate;
-            self.rates[side] = if state.feeds[side].is_idle() { 0.0 } else { rate };
+            self.rates[side] = if state.publishers[side].is_idle() { 0.0 } else { rate };
             let most =
                 if self.rates[side] == 0.0 { 0.0 } else { 2.0 + rate * MAX_LAG.as_secs_f64() };
             self.owed[side] = owed.min(most);
@@ -93,7 +94,7 @@ impl Pacer {
     fn send_chunk(&mut self, state: &mut State, world: &mut World) -> bool {
         for side in Side::BOTH {
             let count = CHUNK.min(self.owed[side] as u32);
-            (0..count).for_each(|_| state.feeds[side].send_data(world, state.traffic.size));
+            (0..count).for_each(|_| state.publishers[side].send_data(world, state.traffic.size));
             self.owed[side] -= f64::from(count);
             state.totals.sent += u64::from(count);
         }
@@ -106,6 +107,6 @@ impl Pacer {
             Duration::try_from_secs_f64(wait).map_or(Instant::NEVER, |wait| self.last_round + wait)
         };
         let follow = if state.stale { self.last_round } else { self.next_follow };
-        follow.min(self.next_spm).min(next_packet(Side::Ib)).min(next_packet(Side::Roce))
+        follow.min(self.next_heartbeat).min(next_packet(Side::Ib)).min(next_packet(Side::Roce))
     }
 }

@@ -84,10 +84,12 @@ impl World {
                 self.schedule(until, Timer::Recover(on(side)));
                 self.journal.hazards.note(Hazard::Pause);
             }
-            Fault::Loss(side, _) => extend(&mut self.network_state[side].loss),
-            Fault::Corruption(side, _) => extend(&mut self.network_state[side].corruption),
-            Fault::Duplication(side, _) => extend(&mut self.network_state[side].duplication),
-            Fault::Reordering(side, _) => extend(&mut self.network_state[side].reordering),
+            Fault::Loss(side, _)
+            | Fault::Corruption(side, _)
+            | Fault::Duplication(side, _)
+            | Fault::Reordering(side, _) => {
+                self.network_state[side].impairments.begin(side, fault, self.now)
+            }
             Fault::FailedCall(after) => self.hosts[host].calls_to_failure = Some(after),
             Fault::BondMove(side) => self.move_bond(on(side)),
             Fault::InterfaceRename(side) => {

@@ -9,7 +9,6 @@ mod checks;
 mod clock;
 mod cq;
 mod device;
-mod feed;
 mod frame;
 mod groups;
 mod head;
@@ -20,7 +19,9 @@ mod joins;
 mod memory;
 mod packets;
 mod payload;
+mod publisher;
 mod queue_pair;
+mod sent;
 mod traffic;
 mod unicast;
 mod wire;
@@ -38,11 +39,12 @@ use adapter::{Adapter, AddressRecord};
 pub(crate) use adapter::{AdapterId, QueueId};
 pub(crate) use audit::{Audit, Counters, Signals};
 pub(crate) use clock::{Instant, Span, Stall};
-pub(crate) use feed::Feed;
 use frame::Frame;
 pub(crate) use groups::GroupHistory;
 pub(crate) use memory::Slot;
+pub(crate) use publisher::Publisher;
 pub(crate) use queue_pair::{ReceiveRequest, SendRequest};
+pub use sent::SentCounts;
 pub(crate) use traffic::Sender;
 pub(crate) use wire::Wire;
 
@@ -115,10 +117,7 @@ struct NetworkState {
     joins_time_out: Instant,
     joins_vanish: Instant,
     refused: Vec<(Gid, Instant)>,
-    loss: Instant,
-    corruption: Instant,
-    duplication: Instant,
-    reordering: Instant,
+    impairments: impairment::Impairments,
     mlids: FxHashMap<Gid, Lid>,
     mlids_issued: u16,
 }

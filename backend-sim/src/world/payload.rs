@@ -2,6 +2,8 @@
 
 use std::net::Ipv4Addr;
 
+use bytes::BufMut;
+use ib2roce_core::Protocol;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt};
 
@@ -41,8 +43,110 @@ pub(super) fn market_data(
     lead[..4].copy_from_slice(&sequence.to_le_bytes());
     rng.fill_bytes(&mut lead[4..8]);
     lead[8..12].copy_from_slice(&far.octets());
-    // The message's size, then its block length, template, schema and version.
-    let fields = [length.saturating_sub(12), 11, 46, 1, 9];
-    lead[12..22].copy_from_slice(fields.map(u16::to_le_bytes).as_flattened());
+    lead[12..22].copy_from_slice(mdp3_message(length).as_flattened());
     lead
+}
+
+/// The header of a packet's only message: its size, block length, template, schema and version.
+fn mdp3_message(packet: u16) -> [[u8; 2]; 5] {
+    [packet.saturating_sub(12), 11, 46, 1, 9].map(u16::to_le_bytes)
+}
+
+/// A data packet of a protocol other than PGM.
+pub(super) struct Data {
+    pub(super) head: Head,
+    pub(super) length: u16,
+    /// The sequence numbers that it takes.
+    pub(super) numbers: u64,
+}
+
+/// The packet that begins at `number`. It is longer than `size` only if its headers are.
+pub(super) fn data(protocol: Protocol, number: u64, size: u16, nanos: u64) -> Data {
+    let mut length = size.max(Head::LEAD as u16);
+    let mut head = Vec::with_capacity(Head::LEAD);
+    let mut numbers = 1;
+    match protocol {
+        Protocol::MoldUdp64 => {
+            let body = length - MOLD_HEADER;
+            let count = (2 + (number % 5) as u16).min(body / 3);
+            head = mold_header(number, count);
+            // Short messages, and a last one that takes the rest.
+            let each = (body / count).min(MOLD_MESSAGE);
+            for _ in 1..count {
+                head.put_u16(each - 2);
+                head.put_bytes(0, usize::from(each - 2));
+            }
+            head.put_u16(body - each * (count - 1) - 2);
+            numbers = count.into();
+        }
+        Protocol::Mdp3 => {
+            head.put_u32_le(number as u32);
+            head.put_u64_le(nanos);
+            head.put_slice(mdp3_message(length).as_flattened());
+        }
+        Protocol::Sequence(field) => {
+            let (place, bytes) = (field.range(), field.range().len());
+            length = length.max(place.end as u16);
+            head.put_bytes(0, place.start);
+            if field.is_big_endian() {
+                head.put_uint(number, bytes);
+            } else {
+                head.put_uint_le(number, bytes);
+            }
+        }
+        _ => {
+            head.put_slice(b"no sequence number");
+            numbers = 0;
+        }
+    }
+    Data { head: Head::from(&head[..]), length, numbers }
+}
+
+const MOLD_HEADER: u16 = 20;
+/// With its length, as ITCH's Add Order.
+const MOLD_MESSAGE: u16 = 38;
+
+/// MoldUDP64's header. Without messages, it is a heartbeat.
+pub(super) fn mold_header(number: u64, count: u16) -> Vec<u8> {
+    let mut head = b"SIMULATED ".to_vec();
+    head.put_u64(number);
+    head.put_u16(count);
+    head
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Buf;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn bytes(protocol: &str, number: u64, size: u16) -> (Vec<u8>, u64) {
+        let Data { head, length, numbers } = data(protocol.parse().unwrap(), number, size, 7);
+        (head.payload(length), numbers)
+    }
+
+    proptest! {
+        #[test]
+        fn moldudp64_messages_fill_their_packet(number: u64, size in 24..=4096_u16) {
+            let (payload, numbers) = bytes("moldudp64", number, size);
+            let mut rest = &payload[10..];
+            prop_assert_eq!((rest.get_u64(), u64::from(rest.get_u16())), (number, numbers));
+            for _ in 0..numbers {
+                let length = rest.get_u16();
+                prop_assert!(length > 0);
+                rest.advance(length.into());
+            }
+            prop_assert!(rest.is_empty() && payload.len() == size.into());
+            prop_assert!(numbers > 1 || size < 26);
+        }
+    }
+
+    #[test]
+    fn a_number_is_where_its_protocol_has_it() {
+        assert_eq!(bytes("mdp3", 0x102, 64).0[..14], [2, 1, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 52, 0]);
+        assert_eq!(bytes("seq:1:2:be", 0x30102, 64).0[..4], [0, 1, 2, 0]);
+        assert_eq!(bytes("seq:100:3:le", 0x30102, 64).0[100..], [2, 1, 3]);
+        assert_eq!(bytes("none", 1, 64), bytes("none", 2, 64));
+    }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use ib2roce_backend_sim::Fault::{self, *};
 use ib2roce_backend_sim::live::Live;
-use ib2roce_core::Side;
 use ib2roce_core::verbs::Cq;
+use ib2roce_core::{Group, Side};
 
 use crate::sim::bounded;
 use crate::{options, units};
@@ -21,6 +21,8 @@ enum Constructor {
     For(fn(Duration) -> Fault),
     On(fn(Side) -> Fault),
     OnFor(fn(Side, Duration) -> Fault),
+    /// The same, and it can be aimed at a feed or a group.
+    Aimed(fn(Side, Duration) -> Fault),
     Mtu,
     Peer,
 }
@@ -31,10 +33,10 @@ use Constructor::*;
 const FAULTS: &[(&str, Constructor, &str)] = &[
     ("stall", For(Stall), "the workers do not run"),
     ("port-flap", OnFor(PortFlap), "the link is down"),
-    ("loss", OnFor(Loss), "the network loses a tenth of the packets"),
-    ("corruption", OnFor(Corruption), "a tenth of them is damaged, and fails its CRC"),
-    ("duplication", OnFor(Duplication), "a tenth of them arrives twice"),
-    ("reordering", OnFor(Reordering), "a tenth of them is delayed past the rest of its burst"),
+    ("loss", Aimed(Loss), "the network loses a tenth of the packets"),
+    ("corruption", Aimed(Corruption), "a tenth of them is damaged, and fails its CRC"),
+    ("duplication", Aimed(Duplication), "a tenth of them arrives twice"),
+    ("reordering", Aimed(Reordering), "a tenth of them is delayed past the rest of its burst"),
     ("pause", OnFor(Pause), "flow control stops the bridge's sending"),
     ("peer", Peer, "another bridge forwards every packet too"),
     ("manager-restart", For(ManagerRestart), "the subnet manager restarts, and forgets all joins"),
@@ -67,6 +69,7 @@ impl Constructor {
             For(_) | Peer => "[DURATION]",
             On(_) => "[SIDE]",
             OnFor(_) => "[SIDE] [DURATION]",
+            Aimed(_) => "[SIDE] [DURATION] [FEED]",
             Mtu => "[SIDE] BYTES",
         }
     }
@@ -75,14 +78,15 @@ impl Constructor {
 fn list() -> String {
     let mut text = String::new();
     for (name, make, help) in FAULTS {
-        _ = writeln!(text, "fault {:<34}{help}", format!("{name} {}", make.usage()));
+        _ = writeln!(text, "fault {:<37}{help}", format!("{name} {}", make.usage()));
     }
-    text + "SIDE is ib (the default) or roce. DURATION is such as 20ms or 5s, and 1s by default.\n"
+    text + "SIDE is ib (the default) or roce. DURATION is such as 20ms or 5s, and 1s by default.\n\
+            FEED is a feed or a group: it alone is hit, by default on each side that sends it.\n"
 }
 
 /// The fault that `word` is the name of, or the start of no other's name.
 fn find(word: &str) -> Result<(&'static str, Constructor, &'static str)> {
-    let word = word.replace('_', "-");
+    let word = word.to_ascii_lowercase().replace('_', "-");
     let found: Vec<_> = FAULTS.iter().filter(|(name, ..)| name.starts_with(&word)).collect();
     let names = FAULTS.iter().map(|&(name, ..)| name);
     match (found.as_slice(), options::nearest(&word, names)) {
@@ -103,27 +107,46 @@ fn mtu(text: Option<&str>) -> Result<u16> {
 }
 
 /// Injects what `parameters` ask for and says so, or lists the faults if they are empty.
-pub(super) fn execute(live: &Live, parameters: &str) -> Result<String> {
-    let parameters = parameters.to_ascii_lowercase();
+pub(super) fn execute(live: &Live, groups: &[Group], parameters: &str) -> Result<String> {
     let mut words = parameters.split_whitespace();
     let Some(word) = words.next() else { return Ok(list()) };
     let (name, make, help) = find(word)?;
     let usage = || format!("fault {name} {}", make.usage()).trim_end().to_owned();
 
-    let takes_side = matches!(make, On(_) | OnFor(_) | Mtu);
-    let timed = matches!(make, For(_) | OnFor(_) | Peer);
+    let takes_side = matches!(make, On(_) | OnFor(_) | Aimed(_) | Mtu);
+    let timed = matches!(make, For(_) | OnFor(_) | Aimed(_) | Peer);
     let mut side = None;
     let mut value = None;
+    let mut target = None;
     for word in words {
-        let fits = match word {
+        let lower = word.to_ascii_lowercase();
+        let names_groups = matches!(make, Aimed(_)) && !super::named(groups, word).is_empty();
+        // A feed may be called `ib` or `5s`. The first such word is the side or the duration.
+        let is_taken = match &*lower {
+            "ib" | "infiniband" | "roce" => side.is_some(),
+            _ => value.is_some() || bounded(&lower).is_err(),
+        };
+        let fits = match &*lower {
+            _ if names_groups && is_taken => target.replace(word).is_none(),
             "ib" | "infiniband" => takes_side && side.replace(Side::Ib).is_none(),
             "roce" => takes_side && side.replace(Side::Roce).is_none(),
-            _ => (timed || matches!(make, Mtu)) && value.replace(word).is_none(),
+            _ if matches!(make, Aimed(_)) && !looks_like_duration(word) => {
+                bail!("there is no feed or group {word:?}: give `{}`", usage())
+            }
+            _ => (timed || matches!(make, Mtu)) && value.replace(lower).is_none(),
         };
         ensure!(fits, "'{word}' has no place in `{}`, where a side is ib or roce", usage());
     }
-    let side = side.unwrap_or(Side::Ib);
+    let value = value.as_deref();
     let span = value.filter(|_| timed).map_or(Ok(DEFAULT_DURATION), bounded).with_context(usage)?;
+    if let (Aimed(make), Some(target)) = (make, target) {
+        let sides = aim(live, &super::named(groups, target), side, |side| make(side, span))?;
+        let span = units::span(span);
+        return Ok(format!(
+            "{name} of {target} on {sides} for {span}: {help}. `sent` counts them\n"
+        ));
+    }
+    let side = side.unwrap_or(Side::Ib);
 
     let mut text = name.to_owned();
     if takes_side {
@@ -137,7 +160,7 @@ pub(super) fn execute(live: &Live, parameters: &str) -> Result<String> {
         Plain(fault) => live.inject(fault),
         For(make) => live.inject(make(span)),
         On(make) => live.inject(make(side)),
-        OnFor(make) => live.inject(make(side, span)),
+        OnFor(make) | Aimed(make) => live.inject(make(side, span)),
         Mtu => live.inject(MtuChange(side, mtu(value)?)),
         Peer => {
             let [ib, roce] = live.add_peer(span).0;
@@ -147,15 +170,45 @@ pub(super) fn execute(live: &Live, parameters: &str) -> Result<String> {
     Ok(text + "\n")
 }
 
+/// An address begins with a digit too, but has more dots.
+fn looks_like_duration(word: &str) -> bool {
+    word.starts_with(|it: char| it.is_ascii_digit() || "-.".contains(it))
+        && word.matches('.').count() < 2
+}
+
+/// Impairs `groups` on `side`, or else wherever they are sent. Returns where that is.
+fn aim(
+    live: &Live,
+    groups: &[&Group],
+    side: Option<Side>,
+    make: impl Fn(Side) -> Fault,
+) -> Result<String> {
+    let is_sent = |side: &Side| groups.iter().any(|group| group.flow.accepts(*side));
+    let asked = Side::BOTH.into_iter().filter(|&it| side.is_none_or(|side| side == it));
+    let sides: Vec<_> = asked.filter(is_sent).collect();
+    ensure!(!sides.is_empty(), "it is not sent on that side: leave the side out");
+    let addresses = groups.iter().map(|group| group.address()).collect();
+    sides.iter().for_each(|&side| live.impair(make(side), &addresses));
+    Ok(sides.iter().map(Side::to_string).collect::<Vec<_>>().join(" and "))
+}
+
 #[cfg(test)]
 mod tests {
     use ib2roce_backend_sim::live::Traffic;
+    use ib2roce_core::Flow;
 
     use super::*;
 
     fn fault(parameters: &str) -> Result<String, String> {
         let live = Live::new(Default::default(), 1, Traffic::new(0.0, 64));
-        execute(&live, parameters).map_err(|error| format!("{error:#}"))
+        let groups = [(1, "Prices", Flow::From(Side::Roce)), (2, "ib", Flow::Both)].map(
+            |(at, feed, flow)| {
+                let mut group = Group::new([239, 0, 0, at].into()).unwrap();
+                (group.feed, group.flow) = (feed.parse().unwrap(), flow);
+                group
+            },
+        );
+        execute(&live, &groups, parameters).map_err(|error| format!("{error:#}"))
     }
 
     #[test]
@@ -172,6 +225,14 @@ mod tests {
         assert_eq!(fault("port-flap roce 5s").unwrap(), flap);
         assert_eq!(fault(" PORT_F  5s RoCE").unwrap(), flap);
         assert!(fault("pause").unwrap().starts_with("pause on InfiniBand for 1 s"));
+        for (parameters, start) in [
+            ("loss Prices", "loss of Prices on RoCE for 1 s"),
+            ("dup 239.0.0.2 2s", "duplication of 239.0.0.2 on InfiniBand and RoCE for 2 s"),
+            ("loss ib", "loss on InfiniBand for 1 s"),
+            ("loss roce ib", "loss of ib on RoCE"),
+        ] {
+            assert!(fault(parameters).unwrap().starts_with(start), "{parameters}");
+        }
         assert!(fault("peer 2s").unwrap().contains("198.51.100.2 on RoCE"));
     }
 
@@ -185,6 +246,10 @@ mod tests {
             ("stall 20", "with a unit"),
             ("stall 2h", "one hour"),
             ("loss ib roce", "'roce' has no place"),
+            ("loss prices", "no feed or group \"prices\""),
+            ("loss 239.0.0.3", "no feed or group"),
+            ("loss ib Prices", "not sent on that side"),
+            ("port-flap 1s Prices", "'Prices' has no place"),
             ("lid-change 1s", "'1s' has no place"),
             ("mtu-change roce 1500", "1024, 2048"),
         ] {

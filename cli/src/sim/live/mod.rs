@@ -1,6 +1,7 @@
 //! `ib2roce sim --live`: the real daemon on a simulated fabric that follows the wall clock.
 
 mod faults;
+mod sent;
 
 use std::process::ExitCode;
 
@@ -8,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches, value_parser};
 use ib2roce_backend_sim::live::{Live, LiveHost, Traffic};
 use ib2roce_backend_sim::{Network, Networks, Profile, Rate, Scenario};
-use ib2roce_core::{Config, Flow, Side};
+use ib2roce_core::{Config, Control, Flow, Group, Side, Time};
 use ib2roce_runtime as daemon;
 use ib2roce_settings::Settings;
 use nix::sys::signal::{Signal, kill};
@@ -22,7 +23,8 @@ const SMALL_RING: u32 = 4096;
 const OWN_GROUPS: u16 = 4;
 
 const EXAMPLES: &str = "\
-On the console, `fault` lists what can be made to go wrong, and `load` changes the traffic.
+On the console, `fault` lists what can be made to go wrong, `load` changes the traffic,
+and `sent` counts what each feed was sent and what the network lost of it.
 
 Examples:
   ib2roce sim --live -x                             four groups, and a console
@@ -92,7 +94,8 @@ pub(super) fn run(matches: &ArgMatches) -> Result<()> {
         }
         Ok(host)
     };
-    daemon::run(settings, backend, Console { live: live.clone(), pace: arguments.rate }).map(drop)
+    let console = Console { live: live.clone(), pace: arguments.rate, groups: Vec::new() };
+    daemon::run(settings, backend, console).map(drop)
 }
 
 /// The bridge's settings, with `count` groups of the simulator's own.
@@ -118,12 +121,28 @@ fn settings(matches: &ArgMatches, count: Option<u16>) -> Result<Settings> {
 struct Console {
     live: Live,
     pace: Pace,
+    /// As the senders know them.
+    groups: Vec<Group>,
 }
 
 impl daemon::Extension<LiveHost> for Console {
     type Application = ();
 
     fn application(&mut self) {}
+
+    fn step(
+        &mut self,
+        control: &mut Control<LiveHost>,
+        _: &Settings,
+        _: Time,
+        stopping: bool,
+    ) -> daemon::Step {
+        if self.groups != control.config().groups {
+            self.groups.clone_from(&control.config().groups);
+            self.live.set_groups(&self.groups);
+        }
+        daemon::Step { finished: stopping, ..daemon::Step::default() }
+    }
 
     fn finish(self) -> Result<ExitCode> {
         let broken = self.live.violations();
@@ -139,12 +158,14 @@ impl daemon::Extension<LiveHost> for Console {
         &[
             ("fault", "Make something go wrong: fault NAME [SIDE] [DURATION]; alone, list them"),
             ("load", "Show the simulated traffic, or change it: load RATE [SIZE]"),
+            ("sent", "Show what was sent, and lost before the bridge: sent [FEED|GROUP]"),
         ]
     }
 
     fn execute(&mut self, name: &str, parameters: &str) -> Result<String> {
         match name {
-            "fault" => faults::execute(&self.live, parameters),
+            "fault" => faults::execute(&self.live, &self.groups, parameters),
+            "sent" => sent::execute(&self.live, &self.groups, parameters),
             _ => self.load(parameters),
         }
     }
@@ -171,6 +192,12 @@ impl Console {
             units::count(totals.shed),
         ))
     }
+}
+
+/// Those of `groups` that `word` names: a feed's, or the one at an address.
+fn named<'a>(groups: &'a [Group], word: &str) -> Vec<&'a Group> {
+    let address = word.parse().ok();
+    groups.iter().filter(|it| it.feed.as_str() == word || Some(it.address()) == address).collect()
 }
 
 fn pace(text: &str) -> Result<Pace> {
@@ -218,7 +245,8 @@ mod tests {
     #[test]
     fn load_takes_bits_or_packets_and_a_mistake_changes_nothing() {
         let live = Live::new(Networks::default(), 1, Traffic::new(7.0, 100));
-        let mut console = Console { live: live.clone(), pace: Pace::Packets(7.0) };
+        let mut console =
+            Console { live: live.clone(), pace: Pace::Packets(7.0), groups: Vec::new() };
         for (parameters, per_second, size) in [
             ("", 7.0, 100),
             ("2.5kpps", 2500.0, 100),
