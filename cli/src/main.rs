@@ -52,7 +52,8 @@ const TOOLS: [&str; 3] = ["bcom", "mcsender", "mclisten"];
 
 fn command() -> Command {
     let version = env!("IB2ROCE_VERSION");
-    let subcommands = SUBCOMMANDS.iter().map(|(command, _)| match command() {
+    let subcommands = SUBCOMMANDS.iter().map(|(command, _)| options::keep_abbreviations(command()));
+    let subcommands = subcommands.map(|command| match command {
         tool if TOOLS.contains(&tool.get_name()) => tool.version(version),
         other => other,
     });

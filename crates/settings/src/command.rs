@@ -1,5 +1,7 @@
 //! The flags as clap knows them.
 
+use std::collections::HashSet;
+
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use ib2roce_core::Role;
 
@@ -8,6 +10,7 @@ use crate::flags::{C_FLAGS, FLAGS, Flag, Takes};
 
 const AFTER_HELP: &str = "\
 A group is ADDRESS[:PORT][/FORMAT][#TOS], such as 239.1.2.3, 239.1.2.3:5000/IPv4 or 239.1.2.3#106.
+A range such as 239.1.2.1-150 or 239.1.2.250-239.1.3.9:5000-5015 stands for each of its groups.
 
 Examples:
   ib2roce sim                                     try it without hardware
@@ -19,14 +22,36 @@ Examples:
 
 /// The definition of the command line, without its subcommands.
 pub fn command() -> Command {
-    Command::new("ib2roce")
+    let command = Command::new("ib2roce")
         .version(env!("CARGO_PKG_VERSION"))
         .about("Forwards UD multicast between InfiniBand and RoCEv2")
         .after_help(AFTER_HELP)
         .infer_long_args(true)
         .args_conflicts_with_subcommands(true)
         .disable_help_subcommand(true)
-        .args(bridge_arguments())
+        .args(bridge_arguments());
+    keep_abbreviations(command)
+}
+
+/// The flags that begin as an older one does, here or in a command that has these flags too.
+const LATER_FLAGS: [&str; 7] =
+    ["feed", "ib-to-roce", "own-lane", "protocol", "rate-limit", "roce-to-ib", "strict"];
+
+/// Keeps the abbreviations that the later flags of `command` would make ambiguous, such as `--ra`
+/// for its own `--rate`. It must have all its flags by now.
+pub fn keep_abbreviations(command: Command) -> Command {
+    let longs = command.get_arguments().filter_map(Arg::get_long).map(str::to_owned);
+    let (later, older): (Vec<_>, Vec<_>) = longs.partition(|it| LATER_FLAGS.contains(&&**it));
+    let aliases = command.get_arguments().filter_map(Arg::get_all_aliases).flatten();
+    let mut taken: HashSet<_> = aliases.map(str::to_owned).chain(older.clone()).collect();
+    let later = LATER_FLAGS.into_iter().filter(|flag| later.iter().any(|it| it == flag));
+    let starts = later.flat_map(|flag| (1..flag.len()).map(move |length| &flag[..length]));
+    let is_unique = |start: &&str| older.iter().filter(|it| it.starts_with(start)).count() == 1;
+    let kept: Vec<_> = starts.filter(is_unique).filter(|&it| taken.insert(it.to_owned())).collect();
+    command.mut_args(|arg| {
+        let long = arg.get_long().filter(|it| !LATER_FLAGS.contains(it)).unwrap_or("").to_owned();
+        arg.aliases(kept.iter().copied().filter(|start| long.starts_with(start)))
+    })
 }
 
 /// The positional groups, and the flags that are `wanted`, by their long names.
@@ -58,8 +83,20 @@ pub fn bridge_arguments() -> impl Iterator<Item = Arg> {
 /// The [`bridge_arguments`] for mcsender and mclisten, whose help leaves out what only a bridge
 /// uses.
 pub fn tool_arguments() -> impl Iterator<Item = Arg> {
-    let hidden =
-        ["inbound", "outbound", "lanes", "debug", "systemd", "socket", "state-dir", "test"];
+    let hidden = [
+        "inbound",
+        "outbound",
+        "lanes",
+        "debug",
+        "systemd",
+        "socket",
+        "state-dir",
+        "test",
+        "ib-to-roce",
+        "roce-to-ib",
+        "rate-limit",
+        "own-lane",
+    ];
     bridge_arguments().map(move |arg| match arg.get_id().as_str() {
         "group" => arg.help("Groups to join; the last -l and -t apply"),
         "multicast" => arg.help("Join a group"),
@@ -71,7 +108,11 @@ pub fn tool_arguments() -> impl Iterator<Item = Arg> {
 }
 
 pub(crate) fn config_flag() -> &'static Flag {
-    FLAGS.iter().find(|flag| flag.long == "config").expect("--config is in the table")
+    flag("config")
+}
+
+fn flag(long: &str) -> &'static Flag {
+    FLAGS.iter().find(|flag| flag.long == long).expect("it is in the table")
 }
 
 /// The flags in the order in which they were given.
@@ -82,11 +123,19 @@ pub(crate) fn input(matches: &ArgMatches, role: Role) -> Input {
         let positions = matches.indices_of(flag.long).into_iter().flatten();
         positions.zip(values).map(move |(position, value)| (position, (flag, value.clone())))
     });
-    let mut uses: Vec<_> = uses.collect();
+    // A group without a flag is in the feed that it follows. The others are read last.
+    let first_feed = values("feed").and_then(|_| matches.index_of("feed")).unwrap_or(usize::MAX);
+    let groups =
+        values("group").map(|it| matches.indices_of("group").into_iter().flatten().zip(it));
+    let (outside, inside): (Vec<_>, Vec<_>) =
+        groups.into_iter().flatten().partition(|&(position, _)| position < first_feed);
+    let inside =
+        inside.into_iter().map(|(position, it)| (position, (flag("multicast"), it.clone())));
+    let mut uses: Vec<_> = uses.chain(inside).collect();
     uses.sort_by_key(|&(position, _)| position);
     Input {
         uses: uses.into_iter().map(|(_, it)| it).collect(),
-        groups: values("group").into_iter().flatten().cloned().collect(),
+        groups: outside.into_iter().map(|(_, it)| it.clone()).collect(),
         role,
         ..Input::default()
     }

@@ -2,16 +2,18 @@
 
 use std::fmt::{self, Display};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use ib2roce_core::{Config, Flow, Group, PerSide, PollMode, Role, Side};
+use anyhow::{Result, anyhow, bail, ensure};
+use ib2roce_core::{Config, ConfigError, Flow, Group, PerSide, PollMode, Role, Side};
 
+use crate::feeds::{Declared, Section};
 use crate::file::Files;
 use crate::flags::{C_FLAGS, Flag};
 use crate::groups::Parts;
 use crate::host::{Host, System};
-use crate::{Mode, Settings, default_poll_mode, features};
+use crate::{Mode, Settings, default_poll_mode, features, values};
 
 /// The most warnings that are kept, and the most differences from the C tool.
 const MAX_NOTES: usize = 100;
@@ -56,6 +58,11 @@ pub(crate) struct Draft {
     pub(crate) systemd: bool,
     pub(crate) list_features: bool,
     pub(crate) files: Files,
+    pub(crate) section: Option<Section>,
+    /// By feed.
+    pub(crate) declared: Vec<Declared>,
+    /// By group: where it was given.
+    pub(crate) origins: Vec<Rc<str>>,
     /// The sides for which the last `-d` or `-r` named a port.
     named: PerSide<bool>,
     positional: Vec<String>,
@@ -76,6 +83,7 @@ impl Draft {
             let named = |error: anyhow::Error| error.context(format!("--{}", flag.long));
             outcome.map_err(|error| if flag.long == "config" { error } else { named(error) })?;
         }
+        self.section = None;
         for text in std::mem::take(&mut self.positional).iter().chain(&input.groups) {
             self.group(text, Flow::Both)?;
         }
@@ -109,7 +117,23 @@ impl Draft {
     }
 
     pub(crate) fn group(&mut self, text: &str, flow: Flow) -> Result<()> {
-        self.settings.add_group_within(text, flow, Config::MAX_GROUPS)?;
+        let feed = self.section.as_ref().map(|it| it.name).unwrap_or_default();
+        let added = self.settings.add_groups_within(text, flow, feed, Config::MAX_GROUPS);
+        let count = added.map_err(|error| self.with_first_place(error))?.len();
+        let places = self.origins.len()..self.origins.len() + count;
+        let origin = self.files.place().map_or("the command line".to_owned(), ToString::to_string);
+        self.origins.resize(places.end, origin.into());
+        if let Some(section) = &mut self.section {
+            section.groups.extend(places);
+        } else if let Some(feed) = self.files.included_by.take() {
+            self.warn(format_args!(
+                "{text} is in no feed, since an included file does not continue feed {feed}: start \
+                 this file with `feed NAME`, or include it above the first `feed`"
+            ));
+        }
+        if count > 1 {
+            self.depart(format_args!("'{text}' is a range, which the C tool refuses"));
+        }
         let parts = Parts::of(text);
         let port = self.settings.port;
         if parts.format.is_some() && parts.class.is_some() {
@@ -123,6 +147,32 @@ impl Draft {
                  is 4711. Write ADDRESS:{port} if that was meant, which is another MGID"
             ));
         }
+        Ok(())
+    }
+
+    /// Adds to the error of a group that is given twice where it was given first.
+    fn with_first_place(&self, error: anyhow::Error) -> anyhow::Error {
+        let Some(&ConfigError::Duplicate(address)) = error.downcast_ref() else { return error };
+        let mut groups = self.settings.config.groups.iter().zip(&self.origins);
+        match groups.find(|(group, _)| group.address() == address) {
+            Some((first, place)) if first.feed.is_default() => {
+                anyhow!("{error}. The first is from {place}")
+            }
+            Some((first, place)) => {
+                anyhow!("{error}. The first is in feed {}, from {place}", first.feed)
+            }
+            None => error,
+        }
+    }
+
+    /// `--port`.
+    pub(crate) fn port(&mut self, text: &str) -> Result<()> {
+        ensure!(
+            self.section.is_none(),
+            "`port` is the bridge's port for NAKs, and never a feed's: write the groups as \
+             ADDRESS:PORT, or move it above the first `feed`"
+        );
+        self.settings.port = values::port(text)?;
         Ok(())
     }
 
@@ -143,8 +193,11 @@ impl Draft {
         if !text.is_empty() && !is_group {
             return self.feature(text, true);
         }
-        self.positional.extend(is_group.then(|| text.to_owned()));
         self.list_features = true;
+        if is_group && self.section.is_some() {
+            return self.group(text, Flow::Both);
+        }
+        self.positional.extend(is_group.then(|| text.to_owned()));
         Ok(())
     }
 
@@ -181,17 +234,19 @@ impl Draft {
                 self.warn(format_args!("{name} has no effect while pgm is off"));
             }
         }
-        let Draft { mut settings, cores, .. } = self;
-        let config = &mut settings.config;
+        let cores = self.cores;
+        self.config().workers = cores.max(1);
+        self.config().lanes = self.count_lanes()?;
+        let config = &mut self.settings.config;
         config.role = role;
-        config.workers = cores.max(1);
-        config.lanes = self.lanes.unwrap_or(config.workers);
         config.poll = self.poll.unwrap_or(default_poll_mode(cores));
-        config.pgm.nak_port = settings.port.unwrap_or(Group::DEFAULT_PORT);
+        config.pgm.nak_port = self.settings.port.unwrap_or(Group::DEFAULT_PORT);
         let groups = config.groups.len();
         let most = config.max_groups;
         ensure!(groups <= most, "there are {groups} groups, and --max-groups is {most}: raise it");
-        config.validate()?;
+        self.validate()?;
+        let mut settings = self.settings;
+        let config = &settings.config;
         let cpus = settings.cpus.len();
         let workers = config.workers;
         ensure!(
@@ -218,6 +273,12 @@ impl Draft {
         }
         if self.cores > 1 || self.lanes.is_some_and(|lanes| lanes > 1) {
             self.warn("a tool has one worker and one lane, whatever --cores and --lanes say");
+        }
+        if self.config().own_lanes() > 0 {
+            self.warn("rate-limit and own-lane have no effect: only a bridge has them");
+        }
+        for feed in &mut self.config().feeds {
+            (feed.rate_limit, feed.own_lane) = (None, false);
         }
         self.cores = self.cores.min(1);
         self.lanes = None;

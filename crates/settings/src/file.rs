@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use ib2roce_core::FeedName;
 
 use crate::draft::Draft;
 use crate::line::{self, Line};
@@ -32,6 +33,10 @@ impl fmt::Display for Place {
 pub(crate) struct Files {
     /// Whether this is a reload, which must not wait for a pipe.
     pub(crate) again: bool,
+    /// The names that patterns have been tried on.
+    pub(crate) listed: usize,
+    /// The feed whose section includes the file that is being read, until a group is warned of it.
+    pub(crate) included_by: Option<FeedName>,
     open: Vec<Place>,
     count: usize,
     bytes: usize,
@@ -44,8 +49,21 @@ impl Files {
 }
 
 impl Draft {
-    /// `--config`.
-    pub(crate) fn include(&mut self, name: &str) -> Result<()> {
+    /// `--config`. Each file starts outside any section, and its last section ends with it.
+    pub(crate) fn include(&mut self, text: &str) -> Result<()> {
+        let section = self.section.take();
+        let outer = self.files.included_by;
+        for name in self.matching_files(text)? {
+            self.files.included_by = section.as_ref().map(|it| it.name).or(outer);
+            self.read_file(&name)?;
+            self.section = None;
+        }
+        self.files.included_by = outer;
+        self.section = section;
+        Ok(())
+    }
+
+    fn read_file(&mut self, name: &str) -> Result<()> {
         let (identity, text) = self.load(name)?;
         let depth = self.files.open.len();
         self.files.open.push(Place { name: name.to_owned(), identity, line: 0 });
@@ -121,6 +139,13 @@ impl Draft {
                     ));
                 }
                 self.apply(flag, &value)?;
+                if let Some(section) = self.section.as_ref().filter(|_| !flag.is_for_sections()) {
+                    let (long, feed) = (flag.long, section.name);
+                    self.warn(format_args!(
+                        "`{long}` applies to the whole bridge, and not to feed {feed} alone: move \
+                         it above the first `feed`"
+                    ));
+                }
             }
         }
         Ok(())

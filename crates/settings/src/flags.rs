@@ -7,8 +7,9 @@ use ib2roce_core::{Config, Flow, Group, Side};
 use self::Takes::{Nothing, Optional, Value};
 use crate::Recorder;
 use crate::draft::Draft;
+use crate::feeds::Choice;
 use crate::units::{cpu_list, duration, number};
-use crate::values::{self, moderation, poll_mode};
+use crate::values::{self, moderation, poll_mode, rate_limit};
 
 /// A flag's argument, with its name in the help. One that is left out is the empty string.
 #[derive(Clone, Copy)]
@@ -25,6 +26,14 @@ pub(crate) struct Flag {
     pub(crate) heading: &'static str,
     pub(crate) help: &'static str,
     pub(crate) apply: fn(&mut Draft, &str) -> Result<()>,
+}
+
+impl Flag {
+    /// Whether it belongs in a `feed` section, or else applies to the whole bridge even there.
+    pub(crate) fn is_for_sections(&self) -> bool {
+        matches!(self.heading, "Groups" | "Feeds") && self.long != "max-groups"
+            || matches!(self.long, "source" | "max-age" | "config")
+    }
 }
 
 /// The C tool's flags, whose abbreviations and config lines must keep their meaning.
@@ -72,26 +81,46 @@ pub(crate) static FLAGS: &[Flag] = flags! {
             |it, text| it.group(text, Flow::From(Side::Ib));
         "outbound" 'o': Value("GROUP"), "Forward a group from RoCE to InfiniBand only",
             |it, text| it.group(text, Flow::From(Side::Roce));
+        "ib-to-roce": Value("GROUP"), "The same as --inbound",
+            |it, text| it.group(text, Flow::From(Side::Ib));
+        "roce-to-ib": Value("GROUP"), "The same as --outbound",
+            |it, text| it.group(text, Flow::From(Side::Roce));
         "mgid" 'l': Optional("FORMAT"),
             "The MGID format of later groups: RDMA, IPv4, IPv6, PORT or IB [default: PORT]",
-            |it, text| set(&mut it.settings.format, crate::groups::format(text));
+            |it, text| it.choose(Choice::Format(crate::groups::format(text)?));
         "tos" 't': Value("BYTE"),
             "The traffic class of later groups; 0 keeps the fabric's [default: 0]",
-            |it, text| set(&mut it.settings.traffic_class, number(text, 0..=255));
+            |it, text| it.choose(Choice::TrafficClass(number(text, 0..=255)?));
         "priority": Value("0-7"),
-            "The Ethernet priority of later groups; the last one is also that of NAKs [default: 0]",
-            |it, text| {
-                set(&mut it.config().pgm.nak_priority, number(text, 0..=Group::MAX_PRIORITY))
-            };
+            "The Ethernet priority of later groups; the last one outside a feed is also that of \
+             NAKs [default: 0]",
+            |it, text| it.choose(Choice::Priority(number(text, 0..=Group::MAX_PRIORITY)?));
         "pin": Value("LANE"),
-            "The lane of later groups, from 0, or auto for the one with the fewest [default: auto]",
+            "The lane of later groups, from 0, or auto for the one with the fewest. Other groups \
+             may share it: see --own-lane [default: auto]",
             |it, text| {
-                let lane = values::unless("auto", text, |text| number(text, 0..=255));
-                set(&mut it.settings.lane, lane)
+                it.choose(Choice::Lane(values::unless("auto", text, |text| number(text, 0..=255))?))
             };
+        "protocol": Value("PROTOCOL"),
+            "What later groups carry, to count their loss: pgm, moldudp64, mdp3, \
+             seq:OFFSET:BYTES:be, the same with le, or none \
+             [default: pgm with the format PORT, else none]",
+            |it, text| it.choose(Choice::Protocol(text.parse()?));
         "max-groups": Value("N"),
             "The most groups at one time, those added later included [default: 16384]",
             |it, text| set(&mut it.config().max_groups, number(text, 1..=Config::MAX_GROUPS));
+    }
+    "Feeds" {
+        "feed": Value("NAME"),
+            "Start a feed. Up to the next --feed, groups are in it, and --tos, --priority, --mgid, \
+             --pin, --protocol, --source and --max-age apply to it alone",
+            Draft::open_section;
+        "rate-limit": Value("RATE"),
+            "Pace the feed, on a lane of its own: a wire rate such as 2G, or packets such as \
+             2000pps",
+            |it, text| set(&mut it.feed("rate-limit")?.rate_limit, rate_limit(text).map(Some));
+        "own-lane": Nothing, "Give the feed a lane that no other feed shares",
+            |it, _| set(&mut it.feed("own-lane")?.own_lane, Ok(true));
     }
     "Ports" {
         "device" 'd': Value("DEVICE[:PORT][/INTERFACE]"),
@@ -117,15 +146,15 @@ pub(crate) static FLAGS: &[Flag] = flags! {
             |it, _| set(&mut it.config().standby, Ok(true));
         "source": Value("PREFIX"),
             "Where RoCE senders may be besides the interface's subnets; repeatable",
-            |it, text| push(&mut it.config().sources, values::prefix(text));
+            Draft::source;
         "max-age": Value("DURATION"),
             "Drop a backlog that is older than this; 0 never does [default: 0]",
-            |it, text| set(&mut it.config().max_age, values::age(text));
+            Draft::max_age;
     }
     "PGM" {
         "port" 'p': Value("PORT"),
             "The port for NAKs, which also names the pid file. Never a group's [default: 4711]",
-            |it, text| set(&mut it.settings.port, values::port(text));
+            Draft::port;
         "streams": Value("N"), "The most PGM streams that one lane tracks [default: 16384]",
             |it, text| set(&mut it.config().pgm.streams, number(text, 1..=Config::MAX_STREAMS));
     }
@@ -143,7 +172,8 @@ pub(crate) static FLAGS: &[Flag] = flags! {
                 set(&mut it.settings.realtime, priority)
             };
         "lanes": Value("N"),
-            "Lanes, each with its own groups and a QP on each side [default: one for each worker]",
+            "Lanes, each with its own groups and a QP on each side \
+             [default: one for each worker, and for each feed with --rate-limit or --own-lane]",
             |it, text| set(&mut it.lanes, number(text, 1..=Config::MAX_LANES).map(Some));
         "poll": Value("MODE"),
             "What an idle worker does: event, adaptive or busy \
@@ -190,7 +220,8 @@ pub(crate) static FLAGS: &[Flag] = flags! {
     }
     "Config files and features" {
         "config" 'c': Value("FILE"),
-            "Apply the lines of a file here: each is a long flag without its dashes",
+            "Apply the lines of a file here, or of those that match a pattern such as \
+             feeds.d/*.cfg: each is a long flag without its dashes",
             Draft::include;
         "enable" 'e': Optional("FEATURE[=VALUE]"),
             "Switch a feature on or give it a value; alone, list the features",

@@ -5,37 +5,66 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::wire::MgidFormat;
-use ib2roce_core::{ConfigError, Flow, Group};
+use ib2roce_core::{ConfigError, FeedName, Flow, Group};
 
 use crate::Settings;
+use crate::feeds::Defaults;
+use crate::spelling::hint;
 use crate::units::number;
 
 impl Settings {
-    /// Adds a group, under the last `--mgid`, `--tos` and `--priority`. An error changes nothing.
+    /// Adds one group outside any feed, under the last `--mgid`, `--tos`, `--priority`, `--pin` and
+    /// `--protocol`. An error changes nothing.
     pub fn add_group(&mut self, text: &str, flow: Flow) -> Result<Group> {
-        self.input.host.hurry();
-        self.add_group_within(text.trim(), flow, self.config.max_groups)
+        ensure!(expand(text.trim())?.len() == 1, "'{}' is a range: give one group", text.trim());
+        Ok(self.add_groups(text, flow, FeedName::default())?[0])
     }
 
-    pub(crate) fn add_group_within(
+    /// Adds a group or a range of them, as a line at the end of the section of `feed` would. With
+    /// [`FeedName::default`], that is outside any section. An error changes nothing.
+    pub fn add_groups(&mut self, text: &str, flow: Flow, feed: FeedName) -> Result<Vec<Group>> {
+        self.input.host.hurry();
+        self.add_groups_within(text.trim(), flow, feed, self.config.max_groups)
+    }
+
+    pub(crate) fn add_groups_within(
         &mut self,
         text: &str,
         flow: Flow,
+        feed: FeedName,
         most: usize,
-    ) -> Result<Group> {
-        let mut group = self.read_group(text)?;
-        group.flow = flow;
-        group.lane = self.lane;
-        // The last --priority so far, which in the end is that of NAKs.
-        group.priority = self.config.pgm.nak_priority;
-        ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
+    ) -> Result<Vec<Group>> {
+        let defaults = self.defaults(feed).with_context(|| {
+            let hint = hint(feed.as_str(), self.config.feeds.iter().map(|it| it.name.as_str()));
+            format!("there is no feed {feed}: a feed starts with `feed NAME` in the config{hint}")
+        })?;
+        let (mut groups, texts) = self.read_groups(text, defaults)?;
+        for group in &mut groups {
+            group.flow = flow;
+            ensure!(self.typed(group.address()).is_none(), ConfigError::Duplicate(group.address()));
+        }
         ensure!(
-            self.config.groups.len() < most,
+            self.config.groups.len() + groups.len() <= most,
             "cannot add group '{text}': the limit is {most} groups (see --max-groups)"
         );
-        self.config.groups.push(group);
-        self.typed.insert(group.address(), text.to_owned());
-        Ok(group)
+        self.config.groups.extend(&groups);
+        self.typed.extend(groups.iter().map(Group::address).zip(texts));
+        Ok(groups)
+    }
+
+    /// Removes a group, or a range of them that are all there. An error changes nothing.
+    pub fn remove_groups(&mut self, text: &str) -> Result<Vec<Group>> {
+        if expand(text.trim())?.len() == 1 {
+            return self.remove_group(text).map(|group| vec![group]);
+        }
+        self.input.host.hurry();
+        let (range, _) = self.read_groups(text.trim(), self.outside())?;
+        if let Some(absent) = range.iter().find(|it| self.typed(it.address()).is_none()) {
+            bail!("there is no group {}", absent.address());
+        }
+        range.iter().for_each(|group| _ = self.typed.remove(&group.address()));
+        let range = range[0].address()..=range[range.len() - 1].address();
+        Ok(self.config.groups.extract_if(.., |it| range.contains(&it.address())).collect())
     }
 
     /// Removes the group with the address that `text` names. An error changes nothing.
@@ -51,7 +80,9 @@ impl Settings {
         let index = match groups.iter().position(same_name) {
             Some(index) => index,
             None => {
-                let address = self.read_group(text)?.address();
+                let (groups_read, _) = self.read_groups(text, self.outside())?;
+                let [group] = groups_read[..] else { bail!("'{text}' is a range: give one group") };
+                let address = group.address();
                 let index = groups.iter().position(|group| group.address() == address);
                 index.with_context(|| format!("there is no group {address}"))?
             }
@@ -66,21 +97,29 @@ impl Settings {
         self.typed.get(&address).map(String::as_str)
     }
 
-    fn read_group(&self, text: &str) -> Result<Group> {
-        let read = || {
-            let parts = Parts::of(text);
-            ensure!(
-                text.matches(':').count() <= 1,
-                "groups are IPv4, written ADDRESS[:PORT][/FORMAT][#TOS]"
-            );
-            let mut group = Group::new(self.address(parts.host)?)?;
-            group.port = parts.port.map_or(Ok(group.port), |service| self.service(service))?;
-            group.format = parts.format.map_or(Ok(self.format), format)?;
-            let class = |text| number(text, 1..=255).context("its TOS");
-            group.traffic_class = parts.class.map_or(Ok(self.traffic_class), class)?;
-            Ok(group)
-        };
-        read().with_context(|| format!("bad group '{text}'"))
+    /// The groups of `text`, and the text of each.
+    fn read_groups(&self, text: &str, defaults: Defaults) -> Result<(Vec<Group>, Vec<String>)> {
+        let texts = expand(text)?;
+        let groups = texts.iter().map(|text| self.read_group(text, defaults));
+        Ok((groups.collect::<Result<_>>().with_context(|| bad_group(text))?, texts))
+    }
+
+    fn read_group(&self, text: &str, defaults: Defaults) -> Result<Group> {
+        let parts = Parts::of(text);
+        ensure!(
+            text.matches(':').count() <= 1,
+            "groups are IPv4, written ADDRESS[:PORT][/FORMAT][#TOS]"
+        );
+        let mut group = Group::new(self.address(parts.host)?)?;
+        group.port = parts.port.map_or(Ok(group.port), |service| self.service(service))?;
+        group.format = parts.format.map_or(Ok(defaults.format), format)?;
+        let class = |text| number(text, 1..=255).context("its TOS");
+        group.traffic_class = parts.class.map_or(Ok(defaults.traffic_class), class)?;
+        group.priority = defaults.priority;
+        group.lane = defaults.lane;
+        group.protocol = defaults.protocol;
+        group.feed = defaults.feed;
+        Ok(group)
     }
 
     fn address(&self, name: &str) -> Result<Ipv4Addr> {
@@ -105,7 +144,7 @@ impl Settings {
 
 /// A group's text, cut up.
 pub(crate) struct Parts<'a> {
-    host: &'a str,
+    pub(crate) host: &'a str,
     pub(crate) port: Option<&'a str>,
     pub(crate) format: Option<&'a str>,
     pub(crate) class: Option<&'a str>,
@@ -124,7 +163,7 @@ impl Parts<'_> {
 pub(crate) fn format(text: &str) -> Result<MgidFormat> {
     if !text.is_empty() {
         let names: Vec<_> = MgidFormat::ALL.iter().map(MgidFormat::to_string).collect();
-        let hint = || crate::spelling::hint(text, names.iter().map(String::as_str));
+        let hint = || hint(text, names.iter().map(String::as_str));
         return text.parse().map_err(|error| anyhow::anyhow!("{error}{}", hint()));
     }
     let mut list = "name a format. For 239.1.2.3:4711 they give".to_owned();
@@ -136,6 +175,14 @@ pub(crate) fn format(text: &str) -> Result<MgidFormat> {
         )?;
     }
     bail!(list)
+}
+
+fn expand(text: &str) -> Result<Vec<String>> {
+    crate::range::expand(text).with_context(|| bad_group(text))
+}
+
+fn bad_group(text: &str) -> String {
+    format!("bad group '{}'", text.escape_debug())
 }
 
 fn suffix(text: &str, separator: char) -> (&str, Option<&str>) {

@@ -21,6 +21,12 @@ pub trait Host: Send + Sync {
     /// The first `most` bytes of a file.
     fn read(&self, path: &Path, most: usize) -> io::Result<Vec<u8>>;
 
+    /// The names of the first `most` files in a folder, in any order. Folders, pipes and devices
+    /// are left out.
+    fn list(&self, _folder: &Path, _most: usize) -> io::Result<Vec<String>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// One name for all the paths that lead to a file.
     fn identify(&self, path: &Path) -> PathBuf {
         path.components().collect()
@@ -73,6 +79,13 @@ impl Host for System {
         let mut bytes = Vec::new();
         File::open(path)?.take(most as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
+    }
+
+    fn list(&self, folder: &Path, most: usize) -> io::Result<Vec<String>> {
+        // A broken link stays, so that reading it fails and its feeds do not silently end.
+        let is_other = |it: &fs::DirEntry| fs::metadata(it.path()).is_ok_and(|it| !it.is_file());
+        let files = fs::read_dir(folder)?.filter(|entry| !entry.as_ref().is_ok_and(is_other));
+        files.take(most).map(|it| Ok(it?.file_name().to_string_lossy().into_owned())).collect()
     }
 
     fn identify(&self, path: &Path) -> PathBuf {

@@ -6,12 +6,15 @@
 mod command;
 mod draft;
 mod features;
+mod feeds;
 mod file;
 mod flags;
 mod groups;
 mod host;
 mod line;
 mod names;
+mod pattern;
+mod range;
 mod reload;
 mod spelling;
 pub mod units;
@@ -32,11 +35,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
 use ib2roce_core::wire::MgidFormat;
-use ib2roce_core::{Config, Role};
+use ib2roce_core::{Config, FeedName, Protocol, Role};
 
-pub use command::{arguments, bridge_arguments, command, tool_arguments};
+pub use command::{arguments, bridge_arguments, command, keep_abbreviations, tool_arguments};
 use draft::{Draft, Input};
 pub use features::{FeatureValue, Value};
+use feeds::Defaults;
 pub use host::Host;
 pub use spelling::nearest;
 pub use values::{default_poll_mode, moderation, poll_mode};
@@ -110,6 +114,10 @@ pub struct Settings {
     pub traffic_class: u8,
     /// The lane of later groups, if they are pinned to one.
     lane: Option<u8>,
+    /// The protocol of later groups, if they are given one.
+    protocol: Option<Protocol>,
+    /// What each feed's section has in place of those four and the priority.
+    feeds: HashMap<FeedName, Defaults>,
     /// As it was asked for: the config's is off while `pgm` is.
     origin_check: bool,
     groups_per_qp: u32,
@@ -142,6 +150,8 @@ impl Default for Settings {
             format: MgidFormat::default(),
             traffic_class: 0,
             lane: None,
+            protocol: None,
+            feeds: HashMap::new(),
             origin_check: true,
             groups_per_qp: 0,
             typed: HashMap::new(),

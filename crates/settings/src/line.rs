@@ -88,9 +88,15 @@ fn keyword(text: &str) -> Result<(&'static Flag, &str)> {
         };
         (is_named && after.chars().next().is_none_or(separates)).then_some((flag, after))
     });
-    found.max_by_key(|(flag, _)| flag.long.len()).ok_or_else(|| {
-        let end = text.find(|it: char| !it.is_alphanumeric() && !"-_".contains(it));
-        let word = &text[..end.unwrap_or(text.len())];
+    let end = text.find(|it: char| !it.is_alphanumeric() && !"-_".contains(it));
+    let word = &text[..end.unwrap_or(text.len())];
+    // `roce-to-id` is a mistyped `roce-to-ib`, and does not name the device `to-id`.
+    let is_meant = |(flag, _): &(&Flag, &str)| {
+        let longer = FLAGS.iter().map(|it| it.long).filter(|it| it.starts_with(flag.long));
+        word.len() == flag.long.len()
+            || spelling::nearest(word, longer.filter(|it| *it != flag.long)).is_none()
+    };
+    found.max_by_key(|(flag, _)| flag.long.len()).filter(is_meant).ok_or_else(|| {
         let hint = match features::names().find(|name| name.eq_ignore_ascii_case(word)) {
             Some(name) => format!(". It is a feature: write `enable {name}` or `disable {name}`"),
             None => spelling::hint(word, FLAGS.iter().map(|flag| flag.long)),

@@ -19,8 +19,8 @@ impl Settings {
             restart: cpus "cpus", mode "debug or systemd", socket "socket", state_dir "state-dir",
                 realtime "realtime", metrics "metrics", recorder "recorder";
             reload: log_level, pps_display, stat_interval, metrics_groups, send_rate, send_length,
-                format, traffic_class, lane, origin_check, groups_per_qp, typed, warnings,
-                departures, input;
+                format, traffic_class, lane, protocol, feeds, origin_check, groups_per_qp, typed,
+                warnings, departures, input;
         };
         differs.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }

@@ -1,12 +1,13 @@
 //! The arguments of single flags.
 
 use std::net::Ipv4Addr;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use ib2roce_core::PollMode;
+use anyhow::{Context, Result, bail, ensure};
 use ib2roce_core::verbs::{MTUS, Moderation};
 use ib2roce_core::wire::Gid;
+use ib2roce_core::{PollMode, RateLimit};
 use ipnet::Ipv4Net;
 
 use crate::units::{duration, number};
@@ -59,6 +60,36 @@ pub(crate) fn prefix(text: &str) -> Result<Ipv4Net> {
 
 pub(crate) fn age(text: &str) -> Result<Option<Duration>> {
     duration(text).map(|age| (!age.is_zero()).then_some(age))
+}
+
+/// A wire rate as `sim --rate` reads it, or packets a second.
+pub(crate) fn rate_limit(text: &str) -> Result<RateLimit> {
+    let end = text.find(|it: char| !it.is_ascii_digit() && it != '.');
+    let (digits, unit) = text.split_at(end.unwrap_or(text.len()));
+    let unit = unit.trim_start();
+    // A capital B would be bytes.
+    let bits = ["bit/s", "b/s", "bps", "bit", "b"].iter().find_map(|it| unit.strip_suffix(it));
+    let lower = bits.unwrap_or(unit).to_ascii_lowercase();
+    let (prefix, limit, allowed): (_, fn(_) -> _, _) = match lower.strip_suffix("pps") {
+        Some(prefix) if bits.is_none() => (prefix, RateLimit::Packets, 1.0..=1e9),
+        _ => (&*lower, RateLimit::Bits, 1e3..=3.2e12),
+    };
+    let scales = [("", 1.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("t", 1e12)];
+    let scale = scales.into_iter().find(|(name, _)| *name == prefix);
+    let rate = digits.parse::<f64>().ok().zip(scale).map(|(count, (_, scale))| count * scale);
+    let rate = rate.filter(|rate| allowed.contains(rate));
+    let rate = rate.and_then(|rate| NonZeroU64::new(rate.round() as u64)).with_context(|| {
+        format!(
+            "'{}' is not a limit: give a wire rate from 1k to 3200G, such as 2G or 500M, or \
+             packets a second, such as 2000pps or 1.5Mpps",
+            text.escape_debug()
+        )
+    })?;
+    ensure!(
+        !unit.is_empty() || rate.get() >= 1_000_000,
+        "'{text}' needs a unit: write {text}pps for packets, or {text}bps for bits"
+    );
+    Ok(limit(rate))
 }
 
 pub(crate) fn port(text: &str) -> Result<Option<u16>> {

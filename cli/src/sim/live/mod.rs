@@ -114,7 +114,7 @@ fn settings(matches: &ArgMatches, count: Option<u16>) -> Result<Settings> {
     // A reload reads the command line again, and keeps only the groups that it finds there.
     let own = own.iter().map(|group| format!("--multicast={group}").into());
     let line = ["sim".into()].into_iter().chain(own).chain(std::env::args_os().skip(2));
-    Settings::from_matches(&command().try_get_matches_from(line)?)
+    Settings::from_matches(&options::keep_abbreviations(command()).try_get_matches_from(line)?)
 }
 
 /// The commands that only a simulated fabric has.
