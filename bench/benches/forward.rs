@@ -1,7 +1,7 @@
 //! Nanoseconds a packet for the real core over the null backend, with all that is on by default,
 //! beside a loop that makes the same calls and only moves buffers.
 //!
-//! `-- --count PACKETS` forwards so many and times nothing, for `bench/instructions`.
+//! `-- --count PACKETS pgm|moldudp64` forwards so many and times nothing, for `bench/instructions`.
 
 use std::hint::black_box;
 use std::sync::Barrier;
@@ -9,8 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ib2roce_bench::{Null, groups};
+use ib2roce_core::stats::SequenceCounts;
 use ib2roce_core::verbs::{GroupId, Outgoing, Queue, QueueSpec, Received, Verbs};
-use ib2roce_core::{Config, PollMode, Side, Time};
+use ib2roce_core::{Config, Feed, PollMode, Protocol, Side, Time};
 
 const PACKETS: u64 = 5_000_000;
 const ROUNDS: usize = 9;
@@ -26,6 +27,8 @@ struct Case {
     /// The most packets that a poll finds, and that a turn takes.
     burst: usize,
     budget: usize,
+    /// With MoldUDP64, the groups are in feeds of ten.
+    protocol: Protocol,
 }
 
 const CACHED: Case = Case {
@@ -36,15 +39,17 @@ const CACHED: Case = Case {
     threads: 1,
     burst: usize::MAX,
     budget: 256,
+    protocol: Protocol::Pgm,
 };
 const DEEP: Case = Case { ring: 32_768, ..CACHED };
 
-const CASES: [Case; 9] = [
+const CASES: [Case; 10] = [
     Case { size: 64, ..CACHED },
     CACHED,
     Case { size: 4096, ..CACHED },
     DEEP,
     Case { groups: 200, streams: 200, ..DEEP },
+    Case { groups: 200, streams: 200, protocol: Protocol::MoldUdp64, ..DEEP },
     Case { groups: 16_000, streams: 16_000, ..DEEP },
     Case { streams: 10_000, ..DEEP },
     // With `pgm` off, the inspect stage is skipped.
@@ -55,17 +60,19 @@ const CASES: [Case; 9] = [
 fn main() {
     let mut arguments = std::env::args().skip_while(|argument| argument != "--count");
     if let Some(packets) = arguments.nth(1) {
-        Case { groups: 200, streams: 200, ..CACHED }.core(packets.parse().expect("a number"));
+        let protocol = arguments.next().and_then(|it| it.parse().ok()).unwrap_or(Protocol::Pgm);
+        Case { groups: 200, streams: 200, protocol, ..CACHED }
+            .core(packets.parse().expect("a number"));
         return;
     }
     println!(
         "One way, no adapter. The median of {ROUNDS} rounds of {PACKETS} packets, in ns a packet.\n"
     );
     println!(
-        "| Bytes | Groups | Streams | Ring | Threads | Moving buffers | The core | Difference |"
+        "| Protocol | Bytes | Groups | Streams | Ring | Threads | Moving buffers | The core | Difference |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
-    for case @ Case { size, groups, streams, ring, threads, .. } in CASES {
+    println!("|---|---|---|---|---|---|---|---|---|");
+    for case @ Case { size, groups, streams, ring, threads, protocol, .. } in CASES {
         // In turns, so that all see the same noise.
         let alone = Case { threads: 1, ..case };
         let round = |_| {
@@ -81,7 +88,7 @@ fn main() {
             [0, 1, 2].map(|which| median(rounds.iter().map(|round| round[which])));
         let more = core - floor;
         println!(
-            "| {size} | {groups} | {streams} | {ring} | {threads} | {floor:.1} | {core:.1} | {more:.1} |"
+            "| {protocol} | {size} | {groups} | {streams} | {ring} | {threads} | {floor:.1} | {core:.1} | {more:.1} |"
         );
         if threads > 1 {
             println!("\n{threads} threads forward {gain:.2} times what one does.");
@@ -111,6 +118,16 @@ impl Case {
     fn config(self) -> Config {
         let mut config = Config::default();
         config.groups = groups(self.groups * self.threads as u16);
+        if self.protocol != Protocol::Pgm {
+            for (number, groups) in config.groups.chunks_mut(10).enumerate() {
+                let feed = Feed::new(format!("feed-{number}").parse().unwrap());
+                for group in groups {
+                    group.feed = feed.name;
+                    group.protocol = Some(self.protocol);
+                }
+                config.feeds.push(feed);
+            }
+        }
         (config.lanes, config.workers) = (self.threads, self.threads);
         config.budget = self.budget;
         config.buffers = Some(2 * self.ring * self.threads as u32);
@@ -141,12 +158,14 @@ impl Case {
             let threads: Vec<_> = threads.collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
         });
-        let (outcomes, pgm) = (stats.direction(Side::Ib), stats.pgm(Side::Ib));
-        assert_eq!(outcomes.drops().count(), 0, "a dropped packet costs less");
-        assert!(
-            self.streams == 0 || pgm.odata >= outcomes.forwarded() && pgm.gaps == 0,
-            "every packet is tracked"
-        );
+        assert_eq!(stats.direction(Side::Ib).drops().count(), 0, "a dropped packet costs less");
+        for direction in stats.lanes().iter().map(|lane| &lane.directions[Side::Ib]) {
+            assert_eq!(direction.sequence(), SequenceCounts::default(), "every packet is in order");
+            assert!(direction.latency().samples() > 0, "latency is sampled");
+        }
+        let is_pgm = self.protocol == Protocol::Pgm && self.streams > 0;
+        let forwarded = stats.direction(Side::Ib).forwarded();
+        assert!(!is_pgm || stats.pgm(Side::Ib).odata >= forwarded, "every packet is tracked");
         nanos
     }
 

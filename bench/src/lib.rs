@@ -13,11 +13,15 @@ use ib2roce_core::verbs::{
     Status, Verbs, VerbsError, Withdrawal,
 };
 use ib2roce_core::wire::{Gid, PREFIX_LEN};
-use ib2roce_core::{Bridge, Config, Group, Next, Side, Time};
+use ib2roce_core::{Bridge, Config, Group, Next, Protocol, Side, Time};
 
 /// Slots overlap, two cache lines apart: no more of them is ever read.
 const SPACING: usize = 128;
-const SEQUENCE: usize = PREFIX_LEN + 16;
+
+/// PGM data from 192.0.2.50, and MoldUDP64 with one message. Each comes with the place of the low
+/// four bytes of its sequence number, and its first two bytes tell its streams apart.
+const PGM: (&[u8], usize) = (b"PO\x12\x67\x04\0\0\0\xc0\0\x02\x32", 16);
+const MOLD: (&[u8], usize) = (b"00SESSION1\0\0\0\0\0\0\0\0\0\x01", 14);
 
 /// `count` two-way groups from 239.1.0.0 upwards.
 pub fn groups(count: u16) -> Vec<Group> {
@@ -33,6 +37,7 @@ pub struct Null {
     /// The PGM streams of each lane, which are at least as many as its groups.
     streams: usize,
     size: u16,
+    header: (&'static [u8], usize),
     flowing: Arc<AtomicBool>,
     events: VecDeque<(Side, Event)>,
 }
@@ -43,6 +48,8 @@ pub struct NullPool {
     bytes: Arc<[AtomicU8]>,
     id: PoolId,
     streams: usize,
+    /// Where a slot has its sequence number.
+    sequence_at: usize,
 }
 
 /// A queue of the null backend.
@@ -66,7 +73,7 @@ pub struct NullQueue {
 
 impl Null {
     /// A backend with packets of `size` bytes for `groups`, each of which has one stream. They flow
-    /// while the flag is set.
+    /// while the flag is set, and are PGM unless the groups' protocol is MoldUDP64.
     pub fn new(groups: &[Group], size: u16) -> (Null, Arc<AtomicBool>) {
         Null::dealt(groups, 1, 1, size)
     }
@@ -88,11 +95,13 @@ impl Null {
         };
         let traffic = (0..lanes).map(gids).collect();
         let flowing = Arc::default();
+        let is_mold = groups.iter().all(|it| it.protocol == Some(Protocol::MoldUdp64));
         (
             Null {
                 traffic,
                 streams,
                 size,
+                header: if is_mold { MOLD } else { PGM },
                 flowing: Arc::clone(&flowing),
                 burst: usize::MAX,
                 events: VecDeque::new(),
@@ -128,7 +137,7 @@ impl NullPool {
     /// The part of an adapter: gives the packet in `buffer`, which it holds, its sequence number.
     #[inline]
     fn number(&self, buffer: &Buffer, sequence: u32) {
-        let field = &self.bytes[buffer.index() * SPACING + SEQUENCE..][..4];
+        let field = &self.bytes[buffer.index() * SPACING + self.sequence_at..][..4];
         // SAFETY: the bytes are interior-mutable. A lane's one thread both polls and reads, and no
         // slice of `read` outlives its call.
         unsafe { field.as_ptr().cast::<[u8; 4]>().cast_mut().write(sequence.to_be_bytes()) }
@@ -269,18 +278,23 @@ impl Verbs for Null {
 
     fn allocate(&mut self, count: u32) -> Result<(NullPool, Vec<Buffer>), VerbsError> {
         let gids = self.traffic.pop_front().expect("there is traffic for each lane");
+        let (header, sequence_at) = self.header;
         let (mut bytes, streams) =
             (vec![0; count as usize * SPACING + Buffer::SIZE], self.streams.max(gids.len()));
         for (slot, stream) in bytes.chunks_exact_mut(SPACING).zip((0..streams).cycle()) {
             slot[..10].copy_from_slice(b"\x60\0\0\0\0\0\x1b\0\xfe\x80");
             slot[24..PREFIX_LEN].copy_from_slice(&gids[stream % gids.len()].0);
-            // PGM data from 192.0.2.50, whose port tells its streams apart.
-            slot[PREFIX_LEN..][..12].copy_from_slice(b"PO\x12\x67\x04\0\0\0\xc0\0\x02\x32");
+            slot[PREFIX_LEN..][..header.len()].copy_from_slice(header);
             slot[PREFIX_LEN..][..2].copy_from_slice(&(stream as u16).to_be_bytes());
         }
         let (id, buffers) = Buffer::mint(count);
         Ok((
-            NullPool { bytes: bytes.into_iter().map(AtomicU8::new).collect(), id, streams },
+            NullPool {
+                bytes: bytes.into_iter().map(AtomicU8::new).collect(),
+                id,
+                streams,
+                sequence_at: PREFIX_LEN + sequence_at,
+            },
             buffers,
         ))
     }
