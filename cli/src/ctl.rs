@@ -22,6 +22,12 @@ pub(crate) fn command() -> Command {
         .arg(socket_argument())
         .arg(Arg::new("json").long("json").action(ArgAction::SetTrue).help("Answer in JSON"))
         .arg(
+            Arg::new("dry-run")
+                .long("dry-run")
+                .action(ArgAction::SetTrue)
+                .help("With reload: show what would change, and change nothing"),
+        )
+        .arg(
             Arg::new("timeout")
                 .long("timeout")
                 .value_name("TIME")
@@ -39,7 +45,10 @@ pub(crate) fn command() -> Command {
 pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let json = matches.get_flag("json");
     let timeout = matches.get_one("timeout").copied().unwrap_or(TIMEOUT);
-    let line = line(matches);
+    let mut line = line(matches);
+    if matches.get_flag("dry-run") {
+        line.push(" --dry-run");
+    }
     let (reply, failure) = match ask(&socket(matches), &line.to_string_lossy(), json, timeout) {
         Ok(reply) => (reply, ExitCode::FAILURE),
         Err(error) => {

@@ -1,14 +1,14 @@
 //! The counts at the last `zap`. The bridge's counters never fall, so the console subtracts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
 use ib2roce_core::meter::Reading;
 use ib2roce_core::pgm::{Counts, Stream};
-use ib2roce_core::stats::{Outcomes, PortStats, Stats};
+use ib2roce_core::stats::{GroupCounts, Latency, Outcomes, PortStats, Stats};
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Control, GroupView, PerSide, Side, Time};
+use ib2roce_core::{Changes, Config, Control, FeedName, FeedView, GroupView, PerSide, Side, Time};
 
 /// Counters by the names that they are shown under.
 pub(crate) type Named = Vec<(&'static str, u64)>;
@@ -75,7 +75,9 @@ pub(crate) struct Baseline {
     out_of_buffer: PerSide<u64>,
     evictions: u64,
     meters: Vec<Reading>,
-    groups: HashMap<Ipv4Addr, PerSide<Outcomes>>,
+    latencies: Vec<PerSide<Latency>>,
+    groups: HashMap<Ipv4Addr, PerSide<GroupCounts>>,
+    feeds: HashMap<FeedName, PerSide<GroupCounts>>,
     pub(crate) streams: Arc<StreamBaseline>,
     pub(crate) taken_at: Option<Time>,
 }
@@ -93,15 +95,33 @@ impl Baseline {
             out_of_buffer: PerSide::from_fn(|side| stats.port(side).out_of_buffer().unwrap_or(0)),
             evictions: Baseline::default().evictions(stats),
             meters: stats.workers().iter().map(|worker| worker.meter.read()).collect(),
-            groups: control.groups().map(|it| (it.group.address(), it.fates)).collect(),
+            latencies: stats
+                .lanes()
+                .iter()
+                .map(|it| PerSide::from_fn(|side| it.directions[side].latency()))
+                .collect(),
+            groups: control.groups().map(|it| (it.group.address(), it.counts)).collect(),
+            feeds: control.feeds().into_iter().map(|it| (it.feed.name, it.counts)).collect(),
             streams: Arc::default(),
             taken_at: Some(now),
         }
     }
 
-    /// A group that is joined anew counts from zero.
-    pub(crate) fn forget(&mut self, group: Ipv4Addr) {
-        self.groups.remove(&group);
+    /// A group that is joined anew counts from zero, and a new feed from where its groups were.
+    pub(crate) fn follow(&mut self, changes: &Changes, old: &Config, new: &Config) {
+        for group in changes.removed.iter().chain(&changes.changed) {
+            self.groups.remove(&group.address());
+        }
+        let [before, after] = [old, new].map(|config| -> HashSet<_> {
+            let names = config.feeds.iter().map(|it| it.name);
+            names.chain(config.groups.iter().map(|it| it.feed)).collect()
+        });
+        self.feeds.retain(|name, _| after.contains(name));
+        for group in changes.updated.iter().filter(|it| !before.contains(&it.feed)) {
+            let part = self.groups.get(&group.address()).copied().unwrap_or_default();
+            let sum = self.feeds.entry(group.feed).or_default();
+            *sum = PerSide::from_fn(|side| [sum[side], part[side]].into_iter().sum());
+        }
     }
 
     pub(crate) fn lane(&self, stats: &Stats, lane: usize, side: Side) -> Traffic {
@@ -140,9 +160,19 @@ impl Baseline {
         self.meters.get(worker).map(|before| reading.since(before)).unwrap_or(reading)
     }
 
-    pub(crate) fn group(&self, view: &GroupView, side: Side) -> Outcomes {
+    pub(crate) fn latency(&self, stats: &Stats, lane: usize, side: Side) -> Latency {
+        let latency = stats.lanes()[lane].directions[side].latency();
+        self.latencies.get(lane).map(|before| latency.since(&before[side])).unwrap_or(latency)
+    }
+
+    pub(crate) fn group(&self, view: &GroupView, side: Side) -> GroupCounts {
         let before = self.groups.get(&view.group.address());
-        before.map_or(view.fates[side], |before| view.fates[side].since(&before[side]))
+        before.map_or(view.counts[side], |before| view.counts[side].since(&before[side]))
+    }
+
+    pub(crate) fn feed(&self, view: &FeedView) -> PerSide<GroupCounts> {
+        let Some(before) = self.feeds.get(&view.feed.name) else { return view.counts };
+        PerSide::from_fn(|side| view.counts[side].since(&before[side]))
     }
 }
 

@@ -26,6 +26,7 @@ pub(crate) enum Name {
     Health,
     Activate,
     Standby,
+    Feeds,
     Extra(&'static str),
 }
 
@@ -40,18 +41,18 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
     (Name::Channels, "channels", "", "Each queue pair, with its counters"),
     (Name::Status, "status", "", "Packets received and sent on each side"),
     (Name::Buffers, "buffers", "", "How many buffers are in use"),
-    (Name::Multicast, "multicast", "", "Each group's membership on each side"),
+    (Name::Multicast, "multicast", "[FEED|GROUP]...", "Each group's membership on each side"),
     (Name::Interfaces, "interfaces", "[NAME]", "Each side's counters, or one side's port"),
     (Name::Help, "help", "", "This list"),
     (Name::Quit, "quit", "", "Leave the groups and end the program"),
     (Name::Disable, "disable", "[FEATURE]", "Switch a feature off, or list them"),
     (Name::Enable, "enable", "[FEATURE[=VALUE]]", "Switch a feature on or set it, or list them"),
-    (Name::Tsi, "tsi", "[KIND]", "PGM streams: summary, data, errors, nak or all"),
+    (Name::Tsi, "tsi", "[KIND] [FEED|GROUP]...", "PGM streams: summary, data, errors, nak or all"),
     (Name::Endpoints, "endpoints", "", "The hosts that NAKs are sent to"),
     (Name::Add, "add", "GROUP [inbound|outbound]", "Bridge another group"),
     (Name::Remove, "remove", "GROUP", "Stop bridging a group"),
-    (Name::Reload, "reload", "", "Read the config files again, and apply what differs"),
-    (Name::Drops, "drops", "", "Dropped packets, by reason and by group"),
+    (Name::Reload, "reload", "[--dry-run]", "Read the config files again, and apply what differs"),
+    (Name::Drops, "drops", "[FEED|GROUP]...", "Dropped packets, by reason and by group"),
     (Name::Recent, "recent", "", "The latest changes of state, warnings and commands"),
     (Name::Health, "health", "", "Fails if something on this host stops the forwarding"),
     (
@@ -61,10 +62,14 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
         "Forward for this long, then stand by unless renewed",
     ),
     (Name::Standby, "standby", "", "Go on receiving and counting, and send nothing"),
+    (Name::Feeds, "feeds", "[FEED|GROUP]...", "Each feed's packets, loss and latency"),
 ];
 
+/// A program's own commands come after so many of those, for the same reason.
+const BEFORE_EXTRAS: usize = 22;
+
 /// The most of an unknown word that is repeated in the answer.
-const MAX_QUOTED: usize = 40;
+pub(crate) const MAX_QUOTED: usize = 40;
 
 /// A line that names a command, with parameters that it can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +83,7 @@ impl Command<'_> {
     /// [`Job`](crate::Job) could then outlast a lease, and must not run on the control thread.
     pub fn is_slow(&self) -> bool {
         use Name::*;
-        matches!(self.name, Channels | Cores | Drops | Multicast | Tsi | Zap)
+        matches!(self.name, Channels | Cores | Drops | Feeds | Multicast | Tsi | Zap)
     }
 }
 
@@ -99,7 +104,8 @@ pub fn parse<'a>(line: &'a str, extras: &[(&'static str, &str)]) -> Result<Optio
     let word = word.to_ascii_lowercase();
     let parameters = parameters.trim();
     let usual = COMMANDS.iter().map(|&(name, word, takes, _)| (name, word, takes));
-    let all = usual.chain(extras.iter().map(|&(word, _)| (Name::Extra(word), word, "[]")));
+    let extras = extras.iter().map(|&(word, _)| (Name::Extra(word), word, "[]"));
+    let all = usual.clone().take(BEFORE_EXTRAS).chain(extras).chain(usual.skip(BEFORE_EXTRAS));
     let Some((name, whole, takes)) = all.clone().find(|(_, whole, _)| whole.starts_with(&word))
     else {
         let word: String = word.chars().take(MAX_QUOTED).collect();
@@ -137,6 +143,7 @@ mod tests {
         }
         let new = ["core", "dr", "rel\r\n", "f stall"].map(name);
         assert_eq!(new, [Name::Cores, Name::Drops, Name::Reload, Name::Extra("fault")].map(Some));
+        assert_eq!(name("fe"), Some(Name::Feeds));
     }
 
     #[test]

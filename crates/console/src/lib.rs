@@ -14,12 +14,14 @@ mod health;
 mod job;
 mod rates;
 mod recent;
+mod reload;
 mod report;
+mod selection;
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Time};
 use ib2roce_host::Watch;
@@ -30,7 +32,9 @@ use command::Name;
 pub use command::{Command, parse};
 pub use job::Job;
 use rates::Rates;
+use report::streams::Listing;
 use report::{Features, Message, Snapshot};
+use selection::Selection;
 
 /// The JSON answers that a client can read back. A key that is added needs `#[serde(default)]`,
 /// since the client may be newer than the bridge.
@@ -38,6 +42,7 @@ pub mod json {
     pub use crate::health::{Health, HealthIssue, LeaseStatus};
     pub use crate::recent::{LogLine, Recent};
     pub use crate::report::cores::{Cores, LaneHeadroom, Stalls, Worker};
+    pub use crate::report::feeds::{FeedLine, Feeds, Loss, Percentiles};
     pub use crate::report::groups::{GroupLine, Member, Multicast};
     pub use crate::report::status::{SideStatus, Status};
     pub use crate::report::streams::PgmCounts;
@@ -217,6 +222,9 @@ impl Console {
         let changed = |message| Job::show(Message { message }).with_effect(Effect::Changed);
         control.collect_history();
         let snapshot = || Snapshot::take(self, control, now, command.is_slow());
+        let select = |words: &str| {
+            Selection::parse(words.split_whitespace(), control.config(), &self.settings)
+        };
         Ok(match name {
             Name::Quit => Job::silent().with_effect(Effect::Quit),
             Name::Health => {
@@ -230,7 +238,11 @@ impl Console {
             Name::Zap => self.zap(control, now).with_effect(Effect::Changed),
             Name::Add => changed(self.add(parameters, control)?),
             Name::Remove => changed(self.remove(parameters, control)?),
-            Name::Reload => Job::show(self.reload(control)?).with_effect(Effect::Changed),
+            Name::Reload => {
+                let reloaded = self.reload(parameters, control)?;
+                let effect = if reloaded.dry_run { Effect::None } else { Effect::Changed };
+                Job::show(reloaded).with_effect(effect)
+            }
             Name::Enable | Name::Disable if !parameters.is_empty() => {
                 changed(self.change_feature(parameters, name == Name::Enable, control)?)
             }
@@ -249,11 +261,21 @@ impl Console {
             Name::Endpoints => Job::show(snapshot().endpoints(control)),
             Name::Cores => snapshot().into_job(Snapshot::cores),
             Name::Channels => snapshot().into_job(Snapshot::channels),
-            Name::Multicast => snapshot().into_job(Snapshot::multicast),
-            Name::Drops => snapshot().into_job(Snapshot::drops),
+            Name::Multicast => snapshot().narrow(select(parameters)?).into_job(Snapshot::multicast),
+            Name::Drops => snapshot().narrow(select(parameters)?).into_job(Snapshot::drops),
             Name::Tsi => {
-                let kind = parameters.to_owned();
-                snapshot().into_job(move |snapshot| snapshot.tsi(&kind))
+                let (listing, rest) = Listing::parse(parameters);
+                let selection = select(rest).context(
+                    "tsi takes summary, data, errors, nak or all, then feeds and groups",
+                )?;
+                snapshot().narrow(selection).into_job(move |snapshot| snapshot.tsi(listing))
+            }
+            Name::Feeds => {
+                let wanted = select(parameters)?.feeds(control.config());
+                let mut views = control.feeds();
+                views.retain(|it| wanted.is_empty() || wanted.contains(&it.feed.name));
+                let snapshot = Snapshot::take(self, control, now, false);
+                snapshot.into_job(move |snapshot| snapshot.feeds(&views))
             }
         })
     }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod http;
+mod latency;
 mod page;
 mod series;
 mod silence;
@@ -21,8 +22,7 @@ use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, Time};
 
 use http::Response;
-use silence::Silence;
-use state::{Published, Snapshot};
+use state::{Published, Snapshot, Trends};
 
 /// The time between snapshots.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ const PAGE_CACHE_TIME: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Exporter {
     state: Arc<Mutex<Published>>,
-    silence: Silence,
+    trends: Trends,
     next_snapshot: Time,
     _server: http::Server,
 }
@@ -49,13 +49,13 @@ impl Exporter {
         groups: usize,
         now: Time,
     ) -> io::Result<Exporter> {
-        let mut silence = Silence::default();
-        let snapshot = Arc::new(Snapshot::take(control, groups, &mut silence, now));
+        let mut trends = Trends::default();
+        let snapshot = Arc::new(Snapshot::take(control, groups, &mut trends, now));
         let state = Arc::new(Mutex::new(Published::new(control, snapshot, now)));
         let started_at = SystemTime::now() - now.since(Time::ZERO);
         let mut handler = Handler { state: state.clone(), started_at, page: None };
         let server = http::Server::start(listener, move |path| handler.answer(path))?;
-        Ok(Exporter { state, silence, next_snapshot: now + PERIOD, _server: server })
+        Ok(Exporter { state, trends, next_snapshot: now + PERIOD, _server: server })
     }
 
     /// Call it after each step of `control`, and before [`Control::poll_wake`]. Returns when it
@@ -63,7 +63,7 @@ impl Exporter {
     pub fn step<V: Verbs>(&mut self, control: &mut Control<V>, groups: usize, now: Time) -> Time {
         let snapshot = (now >= self.next_snapshot).then(|| {
             self.next_snapshot = now + PERIOD;
-            Arc::new(Snapshot::take(control, groups, &mut self.silence, now))
+            Arc::new(Snapshot::take(control, groups, &mut self.trends, now))
         });
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         *state = Published::new(control, snapshot.unwrap_or_else(|| state.snapshot.clone()), now);

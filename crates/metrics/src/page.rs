@@ -6,6 +6,8 @@ use ib2roce_core::meter::Reading;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
+use crate::latency::Recent;
+
 /// The upper bounds of the turn times, as powers of two nanoseconds: 256 ns to 67 ms. The meter's
 /// own buckets end there too, so no turn is rounded into the wrong one.
 const BOUNDS: [u32; 8] = [8, 10, 12, 14, 17, 20, 23, 26];
@@ -104,6 +106,27 @@ impl Page {
             histogram.set_sample_count(reading.turns.count());
             histogram.set_sample_sum(reading.elapsed.as_secs_f64());
             metric.set_histogram(histogram);
+        });
+    }
+
+    pub(crate) fn latencies<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (Labels, &'a Recent)>,
+    ) {
+        self.family(name, help, MetricType::SUMMARY, series, |metric, latency| {
+            let quantiles = [0.5, 0.99, 0.999].map(|share| {
+                let mut quantile = proto::Quantile::default();
+                quantile.set_quantile(share);
+                quantile.set_value(latency.window.quantile(share).map_or(f64::NAN, Value::number));
+                quantile
+            });
+            let mut summary = proto::Summary::default();
+            summary.set_quantile(quantiles.into());
+            summary.set_sample_count(latency.total.0);
+            summary.set_sample_sum(latency.total.1.number());
+            metric.set_summary(summary);
         });
     }
 

@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use ib2roce_core::stats::Stats;
 use ib2roce_core::verbs::{PortName, Verbs};
-use ib2roce_core::{Control, GroupView, HUNG_AFTER, HealthIssue, LeaseState, Side, Time};
+use ib2roce_core::{
+    Control, FeedView, GroupView, HUNG_AFTER, HealthIssue, LeaseState, PerSide, Side, Time,
+};
 
+use crate::latency::{Recent, Window};
 use crate::silence::Silence;
 
 /// One side that is switched on.
@@ -18,6 +21,13 @@ pub(crate) struct Port {
     pub(crate) joined: usize,
 }
 
+/// What a snapshot needs of earlier ones.
+#[derive(Debug, Default)]
+pub(crate) struct Trends {
+    silence: Silence,
+    latency: Window,
+}
+
 /// The state that is costly to read, and so is read once a second.
 #[derive(Debug)]
 pub(crate) struct Snapshot {
@@ -27,6 +37,9 @@ pub(crate) struct Snapshot {
     pub(crate) ready: bool,
     /// Whether the stall meter is on.
     pub(crate) metered: bool,
+    pub(crate) feeds: Vec<FeedView>,
+    /// By lane and ingress.
+    pub(crate) latencies: Vec<PerSide<Recent>>,
     /// The groups that have series of their own.
     pub(crate) groups: Vec<GroupView>,
     pub(crate) omitted: usize,
@@ -38,7 +51,7 @@ impl Snapshot {
     pub(crate) fn take<V: Verbs>(
         control: &mut Control<V>,
         cap: usize,
-        silence: &mut Silence,
+        trends: &mut Trends,
         now: Time,
     ) -> Snapshot {
         let issues = control.health_issues(now);
@@ -57,9 +70,11 @@ impl Snapshot {
             issues,
             ready: control.is_ready(),
             metered: control.config().meter,
+            feeds: control.feeds(),
+            latencies: trends.latency.read(control.stats(), now),
             groups: control.groups().take(cap).collect(),
             omitted: control.config().groups.len().saturating_sub(cap),
-            omitted_silence: silence.longest(omitted, now),
+            omitted_silence: trends.silence.longest(omitted, now),
         }
     }
 }
@@ -151,7 +166,7 @@ mod tests {
         let host = live.start(Default::default(), || {}).unwrap();
         let mut control = ib2roce_core::start(host, &config, at(0)).unwrap().control;
         control.activate(at(0), Duration::from_secs(2));
-        let snapshot = Snapshot::take(&mut control, 4, &mut Silence::default(), at(0));
+        let snapshot = Snapshot::take(&mut control, 4, &mut Trends::default(), at(0));
         let state = Published::new(&control, Arc::new(snapshot), at(0));
         assert_eq!(state.health(at(1)), (true, "Healthy. Active\n".to_owned()));
 

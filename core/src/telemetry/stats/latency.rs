@@ -29,6 +29,15 @@ impl Latency {
         self.buckets.iter().map(|it| it.samples).sum()
     }
 
+    /// The packets that the samples stand for, and the sum of their times.
+    pub fn total(&self) -> (u64, Duration) {
+        let buckets = self.buckets.iter().enumerate();
+        let seconds =
+            buckets.map(|(at, it)| Histogram::middle(at).as_secs_f64() * it.packets as f64);
+        let time = Duration::try_from_secs_f64(seconds.sum()).unwrap_or(Duration::MAX);
+        (self.buckets.iter().map(|it| it.packets).sum(), time)
+    }
+
     /// Whether the times begin at the adapter's receive timestamps. If not, they begin when the
     /// worker polled, and leave out the wait in the ring, with any wake-up or stall.
     pub fn has_timestamps(&self) -> bool {

@@ -18,7 +18,7 @@ pub(crate) struct Drops {
 struct SideDrops {
     side: SideName,
     total: u64,
-    /// The adapter's own drops, if it counts them.
+    /// The adapter's own drops on the whole port, if it counts them.
     out_of_buffer: Option<u64>,
     reasons: Vec<Reason>,
     groups: Vec<GroupDrops>,
@@ -36,6 +36,7 @@ struct Reason {
 #[derive(Serialize)]
 struct GroupDrops {
     group: Ipv4Addr,
+    feed: String,
     dropped: Keyed<u64>,
 }
 
@@ -59,7 +60,13 @@ impl Snapshot {
     }
 
     fn side_drops(&self, side: Side) -> SideDrops {
-        let outcomes = self.traffic(side).outcomes;
+        let of_group = |view| self.baseline.group(view, side).outcomes;
+        // Some drops belong to no group.
+        let outcomes = if self.is_narrowed {
+            self.groups.iter().map(of_group).sum()
+        } else {
+            self.traffic(side).outcomes
+        };
         let reasons = outcomes.drops().map(|(reason, count)| Reason {
             reason: reason.name(),
             count,
@@ -68,7 +75,8 @@ impl Snapshot {
         });
         let groups = self.groups.iter().map(|view| GroupDrops {
             group: view.group.address(),
-            dropped: Keyed::drops(&self.baseline.group(view, side)),
+            feed: view.group.feed.to_string(),
+            dropped: Keyed::drops(&of_group(view)),
         });
         SideDrops {
             side: SideName(side),

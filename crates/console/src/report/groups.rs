@@ -4,12 +4,14 @@ use std::borrow::Cow;
 use std::fmt;
 use std::net::Ipv4Addr;
 
+use ib2roce_core::stats::GroupCounts;
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::{Flow, Grant, GroupView, JoinState, PortView, Side};
 use ib2roce_settings::units::IB_RATES;
 use serde::{Deserialize, Serialize};
 
 use super::channels::channel_name;
+use super::feeds::Loss;
 use super::{Keyed, SideName, Snapshot};
 
 /// The answer to `multicast`.
@@ -35,6 +37,11 @@ pub struct GroupLine {
     priority: u8,
     direction: Cow<'static, str>,
     lane: usize,
+    /// The name of its feed.
+    #[serde(default)]
+    pub feed: String,
+    #[serde(default)]
+    protocol: String,
     /// Its membership on each side.
     pub sides: Vec<Member>,
 }
@@ -57,6 +64,9 @@ pub struct Member {
     forwarded_bytes: u64,
     /// Those that were not forwarded, by reason.
     pub dropped: Keyed<u64>,
+    /// What their sequence numbers and congestion marks show.
+    #[serde(flatten)]
+    pub loss: Loss,
 }
 
 /// What the subnet manager granted. Only a joined InfiniBand side has any of it.
@@ -93,11 +103,15 @@ impl fmt::Display for Multicast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Multicast: Active={} NR={} Max={}", self.active, self.groups.len(), self.max)?;
         for GroupLine { name, port, format, lane, sides, .. } in &self.groups {
-            for Member { side, state, send_only, mgid, granted, .. } in sides {
+            for Member { side, state, send_only, mgid, granted, loss, .. } in sides {
                 let send_only = if *send_only { "Sendonly" } else { "" };
                 let channel = channel_name(side.0, *lane);
                 let format = mgid.as_ref().map_or("", |_| format);
-                writeln!(f, "{channel} {name} {state} {send_only} {format} {port}{granted}")?;
+                let missed = Keyed::new([("Missed", loss.missed)]);
+                writeln!(
+                    f,
+                    "{channel} {name} {state} {send_only} {format} {port}{granted}{missed}"
+                )?;
             }
         }
         Ok(())
@@ -120,6 +134,8 @@ impl Snapshot {
                 Flow::From(Side::Roce) => "roce_to_ib".into(),
             },
             lane: view.lane,
+            feed: view.group.feed.to_string(),
+            protocol: view.group.effective_protocol().to_string(),
             sides: ports.iter().map(|(side, port)| self.member(view, *side, port)).collect(),
         };
         let groups: Vec<_> = self.groups.iter().map(line).collect();
@@ -133,7 +149,7 @@ impl Snapshot {
     }
 
     fn member(&self, view: &GroupView, side: Side, port: &PortView) -> Member {
-        let outcomes = self.baseline.group(view, side);
+        let counts @ GroupCounts { outcomes, .. } = self.baseline.group(view, side);
         let infiniband = port.link_layer == LinkLayer::InfiniBand;
         Member {
             side: SideName(side),
@@ -149,6 +165,7 @@ impl Snapshot {
             forwarded: outcomes.forwarded(),
             forwarded_bytes: outcomes.forwarded_bytes(),
             dropped: Keyed::drops(&outcomes),
+            loss: counts.into(),
         }
     }
 }

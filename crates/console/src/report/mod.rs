@@ -3,6 +3,7 @@
 mod channels;
 pub(crate) mod cores;
 mod drops;
+pub(crate) mod feeds;
 pub(crate) mod groups;
 mod interfaces;
 mod lists;

@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use crate::baseline::{Baseline, Traffic};
 use crate::rates::Rates;
+use crate::selection::Selection;
 use crate::{Console, Job, Placement, WallClock};
 
 /// A copy of what only the control thread may read, and the counters, which any thread may.
@@ -27,6 +28,8 @@ pub(crate) struct Snapshot {
     ports: PerSide<Option<PortView>>,
     /// Empty unless they were asked for.
     pub(super) groups: Vec<GroupView>,
+    /// Whether they are only those that the command named.
+    pub(super) is_narrowed: bool,
     /// By lane.
     pub(super) qpns: Vec<PerSide<Option<Qpn>>>,
     /// By worker.
@@ -58,12 +61,18 @@ impl Snapshot {
             rates: console.rates.clone(),
             ports: PerSide::from_fn(|side| control.port(side)),
             groups,
+            is_narrowed: false,
             qpns: (0..config.lanes).map(qpns).collect(),
             worst_stalls: (0..config.workers).map(|it| control.worst_stalls(it).into()).collect(),
             placements: console.placements.clone(),
             watch: console.watch.clone(),
             config,
         }
+    }
+
+    pub(crate) fn narrow(mut self, selection: Selection) -> Snapshot {
+        self.groups.retain(|view| selection.has(&view.group));
+        Snapshot { is_narrowed: !selection.is_all(), ..self }
     }
 
     pub(crate) fn into_job<R: Serialize + Display>(

@@ -58,7 +58,7 @@ pub struct SideStatus {
     pub dropped: Keyed<u64>,
     /// The adapter's own drops, if it counts them.
     pub out_of_buffer: Option<u64>,
-    /// The age of the oldest backlog.
+    /// The age of the oldest backlog that no rate limit causes.
     pub backlog_age_seconds: f64,
     sent: u64,
     pps_in: u64,
@@ -114,8 +114,8 @@ impl Snapshot {
     fn side_status(&self, side: Side, port: PortView, joined: usize) -> SideStatus {
         let traffic = self.traffic(side);
         let (pps_in, pps_out) = self.rates.side(side);
-        let lanes = self.stats.lanes().iter();
-        let ages = lanes.filter_map(|lane| lane.directions[side].backlog_age(self.now));
+        let directions = self.stats.lanes().iter().map(|lane| &lane.directions[side]);
+        let ages = directions.filter(|it| !it.is_paced()).filter_map(|it| it.backlog_age(self.now));
         let age = ages.map(BacklogAge::span).max();
         SideStatus {
             side: SideName(side),

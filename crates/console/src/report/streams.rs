@@ -5,8 +5,8 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use ib2roce_core::PerSide;
 use ib2roce_core::pgm::{Counts, State, Stream};
+use ib2roce_core::{PerSide, Protocol, Side};
 use serde::{Deserialize, Serialize};
 
 use super::{Keyed, SideName, Snapshot, age};
@@ -158,22 +158,49 @@ impl fmt::Display for Tsis {
     }
 }
 
-/// Whether `stream` is listed under the kind that starts with `letter`.
-fn is_listed(letter: char, stream: &Stream) -> bool {
-    let Counts { odata, rdata, ncf, .. } = stream.counts;
-    match letter {
-        's' => false,
-        // A stream without SPMs stays in INIT, and is data all the same.
-        'd' => odata > 0 && matches!(stream.state, State::Sync | State::Init),
-        'e' => stream.error_at.is_some() || rdata + ncf > 0,
-        'n' => ncf > 0,
-        _ => true,
+/// Which streams are listed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Listing {
+    Summary,
+    Data,
+    Errors,
+    Naks,
+    All,
+}
+
+impl Listing {
+    /// The one that the first of `words` is the start of, and the other words. If there is none,
+    /// the words name feeds and groups, whose streams are all listed.
+    pub(crate) fn parse(words: &str) -> (Listing, &str) {
+        use Listing::*;
+        let (first, rest) = words.split_once(' ').unwrap_or((words, ""));
+        let first = first.to_ascii_lowercase();
+        let names = [
+            ("summary", Summary),
+            ("data", Data),
+            ("errors", Errors),
+            ("naks", Naks),
+            ("all", All),
+        ];
+        let named = names.into_iter().find(|(name, _)| name.starts_with(&first));
+        named.map_or((All, words), |(_, listing)| (listing, rest))
+    }
+
+    fn has(self, stream: &Stream) -> bool {
+        let Counts { odata, rdata, ncf, .. } = stream.counts;
+        match self {
+            Listing::Summary => false,
+            // A stream without SPMs stays in INIT, and is data all the same.
+            Listing::Data => odata > 0 && matches!(stream.state, State::Sync | State::Init),
+            Listing::Errors => stream.error_at.is_some() || rdata + ncf > 0,
+            Listing::Naks => ncf > 0,
+            Listing::All => true,
+        }
     }
 }
 
 impl Snapshot {
-    pub(crate) fn tsi(&self, kind: &str) -> Tsis {
-        let letter = kind.chars().next().unwrap_or('s').to_ascii_lowercase();
+    pub(crate) fn tsi(&self, listing: Listing) -> Tsis {
         let mut tsis = PerSide::<usize>::default();
         let mut states = State::ALL.map(|state| (state.name(), 0));
         let mut counts = Counts::default();
@@ -188,7 +215,7 @@ impl Snapshot {
             active +=
                 usize::from(stream.advanced_at.is_some_and(|at| self.now < at + ACTIVE_PERIOD));
             with_data += usize::from(stream.last.is_some());
-            if is_listed(letter, &stream) {
+            if listing.has(&stream) {
                 listed.insert(stream.key, stream);
             }
             if listed.len() > MAX_LISTED {
@@ -200,7 +227,7 @@ impl Snapshot {
             SideTsis {
                 side: SideName(side),
                 tsis: tsis[side],
-                not_pgm: self.traffic(side).not_pgm,
+                not_pgm: self.not_pgm(side),
                 streams: streams.map(|it| self.line(it)).collect(),
             }
         });
@@ -212,8 +239,16 @@ impl Snapshot {
             states: Keyed::new(states),
             counts: counts.into(),
             sides: sides.collect(),
-            summary: letter == 's',
+            summary: listing == Listing::Summary,
         }
+    }
+
+    fn not_pgm(&self, side: Side) -> u64 {
+        if !self.is_narrowed {
+            return self.traffic(side).not_pgm;
+        }
+        let groups = self.groups.iter().filter(|it| it.group.effective_protocol() == Protocol::Pgm);
+        groups.map(|view| self.baseline.group(view, side).sequence.unparsed).sum()
     }
 
     /// The streams of the groups that the lanes have now, as they have been since the last `zap`.

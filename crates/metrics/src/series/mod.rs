@@ -1,11 +1,13 @@
 //! Every metric: its name, its meaning and where its value comes from.
 
+mod feeds;
+
 use std::time::{Duration, SystemTime};
 
 use ib2roce_core::meter::{Headroom, Reading};
 use ib2roce_core::pgm::Counts;
 use ib2roce_core::stats::{BacklogAge, Counter, DropReason, Outcomes, Polling, PortStats};
-use ib2roce_core::{JoinState, LeaseState, Side, Time};
+use ib2roce_core::{LeaseState, Side, Time};
 
 use crate::page::{Labels, Page, alone};
 use crate::state::{Port, Published};
@@ -29,15 +31,6 @@ const HEALTH_ISSUES: [&str; 7] = [
 const FORWARDED: [Family<Outcomes>; 2] = [
     ("forwarded_packets", "Packets from this side that were sent on the other.", Outcomes::forwarded),
     ("forwarded_bytes", "The payload of the forwarded packets.", Outcomes::forwarded_bytes),
-];
-
-#[rustfmt::skip]
-const GROUPS: [Family<Outcomes>; 3] = [
-    ("group_received_packets", "The group's packets that arrived on this side, echoes aside.",
-        |it| it.total() - it.dropped(DropReason::OwnEcho)),
-    ("group_forwarded_bytes", "The payload of those that were forwarded.", Outcomes::forwarded_bytes),
-    ("group_lost_packets", "Those that were dropped for a reason that is not intended.",
-        |it| it.drops().filter(|(reason, _)| !reason.is_intended()).map(|it| it.1).sum()),
 ];
 
 #[rustfmt::skip]
@@ -104,7 +97,9 @@ pub(crate) fn write(state: &Published, started_at: SystemTime, now: Time) -> Str
     scrape.lanes(&mut page);
     if state.snapshot.metered {
         scrape.stalls(&mut page);
+        scrape.latency(&mut page);
     }
+    scrape.feeds(&mut page);
     scrape.groups(&mut page);
     page.0
 }
@@ -234,6 +229,12 @@ impl Scrape<'_> {
             Some(age.map_or(Duration::ZERO, BacklogAge::span))
         });
         page.gauge("backlog_age_seconds", "How long the oldest unsent packet has waited.", ages);
+        let paced = self.directions(|lane, side| Some(lanes[lane].directions[side].is_paced()));
+        page.gauge(
+            "paced",
+            "1 if the lane has a rate limit, so that its backlog is intended.",
+            paced,
+        );
         let rings = self.directions(|lane, side| Some(lanes[lane].directions[side].ring().into()));
         page.gauge::<u64>("ring_buffers", "The buffers of the lane's ring.", rings);
         for (name, help, read) in POLLING {
@@ -258,26 +259,21 @@ impl Scrape<'_> {
         page.turns("turn_duration_seconds", help, numbered("worker", &meters, |it| it));
     }
 
-    fn groups(&self, page: &mut Page) {
-        let snapshot = &self.state.snapshot;
+    fn latency(&self, page: &mut Page) {
+        let lanes = &self.state.snapshot.latencies;
+        let sampled =
+            || self.directions(|lane, side| Some(&lanes[lane][side]).filter(|it| it.total.0 > 0));
+        let help =
+            "From a packet's arrival until its send is posted. Quantiles are of the last minute.";
+        page.latencies("latency_seconds", help, sampled());
+        let longest = sampled().filter_map(|(labels, it)| Some((labels, it.window.max()?)));
+        page.gauge("latency_max_seconds", "The longest of those in the last minute.", longest);
+        let help = "1 if those times begin at the adapter's timestamps, 0 if they leave out the wait in the ring.";
         page.gauge(
-            "groups",
-            "The groups to bridge.",
-            alone(snapshot.groups.len() + snapshot.omitted),
+            "latency_timestamps",
+            help,
+            sampled().map(|(labels, it)| (labels, it.window.has_timestamps())),
         );
-        let help = "Groups beyond --metrics-groups, which have no series of their own.";
-        page.gauge("omitted_groups", help, alone(snapshot.omitted));
-        let help = "The longest for which one of the omitted groups has been joined but silent.";
-        page.gauge("omitted_group_silence_seconds", help, alone(snapshot.omitted_silence));
-        let groups = || snapshot.groups.iter().map(|it| (it.group.address(), it));
-        let joined = self.ports_by("group", |side| {
-            groups().map(move |(name, it)| (name, it.joins[side] == Some(JoinState::Joined)))
-        });
-        page.gauge("group_joined", "1 if the group is joined on this side.", joined);
-        for (name, help, read) in GROUPS {
-            let counts = |side| groups().map(move |(name, it)| (name, read(&it.fates[side])));
-            page.counter(name, help, self.ports_by("group", counts));
-        }
     }
 }
 
