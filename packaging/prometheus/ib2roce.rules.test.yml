@@ -64,11 +64,30 @@ tests:
           - {labels: '{alertname="Ib2rocePacketsDropped",reason="too_big",intended="false"}', value: 1}
           - {labels: '{alertname="Ib2roceStreamGaps",side="ib"}', value: 1}
 
+  - name: feeds
+    interval: 15s
+    input_series:
+      - {series: 'ib2roce_feed_skipped_numbers_total{feed="lossy"}', values: 0x18 3900 3900}
+      - {series: 'ib2roce_feed_reordered_numbers_total{feed="lossy"}', values: 0x20}
+      - {series: 'ib2roce_feed_skipped_numbers_total{feed="reordered"}', values: 0+2x20}
+      - {series: 'ib2roce_feed_reordered_numbers_total{feed="reordered"}', values: 0+2x20}
+      - {series: 'ib2roce_feed_lost_packets_total{feed="shed"}', values: 0+1x20}
+      - {series: 'ib2roce_feed_lost_packets_total{feed="whole"}', values: 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="Ib2roceFeedGaps",feed="lossy"}', value: 1}
+          - {labels: '{alertname="Ib2roceFeedDropped",feed="shed"}', value: 1}
+
   - name: backlog and headroom
     interval: 15s
     input_series:
       - {series: 'ib2roce_backlog_age_seconds{instance="a",lane="0"}', values: 0.02x20}
       - {series: 'ib2roce_backlog_age_seconds{instance="a",lane="1"}', values: 0x19 0.02}
+      - {series: 'ib2roce_backlog_age_seconds{instance="a",lane="2"}', values: 0.02x20}
+      - {series: 'ib2roce_paced{instance="a",lane="0"}', values: 0x20}
+      - {series: 'ib2roce_paced{instance="a",lane="2"}', values: 1x20}
       - {series: 'ib2roce_headroom_ratio{lane="0"}', values: 1.2x20}
       - {series: 'ib2roce_headroom_ratio{lane="1"}', values: 3x19 0.9}
     promql_expr_test:

@@ -55,9 +55,24 @@ groups:
         annotations:
           summary: "PGM from {{ $labels.side }} reaches {{ $labels.instance }} with packets missing."
 
+      # The numbers were missing on arrival: lost upstream, in a full ring or while not joined.
+      - alert: Ib2roceFeedGaps
+        expr: >
+          increase(ib2roce_feed_skipped_numbers_total[2m])
+          - increase(ib2roce_feed_reordered_numbers_total[2m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Feed {{ $labels.feed }} misses data from {{ $labels.side }}. `ib2roce report --feed {{ $labels.feed }}` on {{ $labels.instance }} says why."
+
+      - alert: Ib2roceFeedDropped
+        expr: increase(ib2roce_feed_lost_packets_total[2m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops packets of feed {{ $labels.feed }}. See `ib2roce ctl drops {{ $labels.feed }}`."
+
       # A scrape sees one instant, so this fires only if every scrape for 30 s sees a backlog.
       - alert: Ib2roceBacklogOld
-        expr: ib2roce_backlog_age_seconds > 0.001
+        expr: ib2roce_backlog_age_seconds > 0.001 unless ib2roce_paced == 1
         for: 30s
         labels: {severity: warning}
         annotations:

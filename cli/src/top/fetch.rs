@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use ib2roce_console::json::{Cores, Health, Multicast, Recent, Status};
+use ib2roce_console::json::{Cores, Feeds, Health, Multicast, Recent, Status};
 use serde::de::DeserializeOwned;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait that each group adds between two lists of them: 32 s for 16,000.
 const LIST_WAIT: Duration = Duration::from_millis(2);
-/// Likewise for `cores`, which only counts them.
+/// Likewise for `cores` and `feeds`, which only count them.
 const CORES_WAIT: Duration = Duration::from_micros(250);
 
 /// One round of answers. The costly ones are not asked for every time.
@@ -20,6 +20,7 @@ pub(super) struct Sample {
     pub(super) health: Health,
     pub(super) recent: Recent,
     pub(super) cores: Option<Cores>,
+    pub(super) feeds: Option<Feeds>,
     pub(super) multicast: Option<Multicast>,
 }
 
@@ -53,7 +54,9 @@ impl Fetcher {
         let list = is_due(&mut self.list, LIST_WAIT, groups, now);
         Ok(Sample {
             status,
-            // Right after `status`, whose uptime it is timed by.
+            // Right after `status`, whose uptime they are timed by.
+            // An older bridge refuses it. Any other failure shows in the next answer.
+            feeds: cores.then(|| self.ask("feeds").ok()).flatten(),
             multicast: list.then(|| self.ask("multicast")).transpose()?,
             cores: cores.then(|| self.ask("cores")).transpose()?,
             health: self.ask("health")?,

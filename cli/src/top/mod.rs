@@ -1,5 +1,6 @@
 //! `ib2roce top`: a live view of a running bridge, through its control socket.
 
+mod feeds;
 mod fetch;
 mod model;
 mod screen;
@@ -23,7 +24,7 @@ use screen::View;
 pub(crate) fn command() -> Command {
     let switch = |name| Arg::new(name).long(name).action(ArgAction::SetTrue);
     Command::new("top")
-        .about("Watch a running bridge: rates, drops, backlog, headroom, groups and events")
+        .about("Watch a running bridge: feeds, rates, drops, latency, headroom, groups and events")
         .arg(ctl::socket_argument())
         .arg(
             Arg::new("interval")
@@ -35,7 +36,8 @@ pub(crate) fn command() -> Command {
         )
         .arg(switch("once").help("Watch for one interval, print plain text and exit"))
         .arg(switch("no-color").help("Use no colour, as when NO_COLOR is set"))
-        .after_help("Keys: q quits, s sorts the groups, and arrows, PgUp and PgDn scroll them.")
+        .after_help("Keys: q quits, / searches the feeds and groups, s sorts the groups, and arrows, PgUp \
+             and PgDn scroll them.")
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
 use ib2roce_console::json::{
-    GroupLine, Health, Keyed, LogLine, SideName, SideStatus, Status, Worker,
+    FeedLine, GroupLine, Health, Keyed, LogLine, SideName, SideStatus, Status, Worker,
 };
 use ib2roce_core::stats::DropReason;
 
@@ -15,7 +15,7 @@ const HISTORY: usize = 400;
 
 /// Two more rows among the drops, for packets that the bridge never saw.
 pub(super) const OUT_OF_BUFFER: &str = "out_of_buffer";
-pub(super) const PGM_MISSED: &str = "pgm_missed";
+pub(super) const MISSED: &str = "missed";
 
 /// A counter, and how fast it last rose.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +57,7 @@ impl Traffic {
         self.forwarded.update(side.forwarded, seconds);
         self.bytes.update(side.forwarded_bytes, seconds);
         self.lost.update(unintended(&side.dropped).saturating_add(ring_full), seconds);
-        let unseen = [(OUT_OF_BUFFER, ring_full), (PGM_MISSED, side.pgm.missed)];
+        let unseen = [(OUT_OF_BUFFER, ring_full), (MISSED, side.missed.max(side.pgm.missed))];
         let drops = side.dropped.iter().map(|(name, count)| (name, *count)).chain(unseen);
         let drops = drops.filter(|(_, total)| *total > 0).map(|(name, total)| {
             let mut count = self.drops.get(name).copied().unwrap_or_default();
@@ -70,14 +70,23 @@ impl Traffic {
     }
 }
 
+pub(super) struct Feed {
+    pub(super) line: FeedLine,
+    pub(super) received: Count,
+    pub(super) lost: Count,
+    pub(super) missed: Count,
+}
+
 pub(super) struct Group {
     pub(super) name: String,
+    pub(super) feed: String,
     pub(super) address: Ipv4Addr,
     /// The first side on which it is not joined, and its state there.
     pub(super) not_joined: Option<(SideName, String)>,
     /// In the order of the sides.
     pub(super) received: Vec<Count>,
     pub(super) lost: Count,
+    pub(super) missed: Count,
 }
 
 impl Group {
@@ -97,8 +106,10 @@ pub(super) struct Model {
     /// In the order of `status.sides`.
     pub(super) traffic: Vec<Traffic>,
     pub(super) cores: Vec<Worker>,
+    pub(super) feeds: Vec<Feed>,
     pub(super) groups: Vec<Group>,
-    /// The bridge's uptime when it listed them.
+    /// The bridge's uptime when it listed the feeds, and the groups.
+    feeds_at: f64,
     pub(super) listed_at: f64,
     pub(super) events: VecDeque<LogLine>,
     /// Why the last round failed. All else is then as it was before.
@@ -107,7 +118,7 @@ pub(super) struct Model {
 
 impl Model {
     pub(super) fn update(&mut self, sample: Sample) {
-        let Sample { status, health, recent, cores, multicast } = sample;
+        let Sample { status, health, recent, cores, feeds, multicast } = sample;
         let uptime = status.uptime_seconds;
         // After a break, this may be another process even if its uptime is the longer.
         if uptime < self.status.uptime_seconds || self.failure.is_some() {
@@ -117,6 +128,10 @@ impl Model {
         self.traffic.resize_with(status.sides.len(), Traffic::default);
         for (traffic, side) in self.traffic.iter_mut().zip(&status.sides) {
             traffic.update(side, since(self.status.uptime_seconds));
+        }
+        if let Some(feeds) = feeds {
+            self.update_feeds(feeds.feeds, since(self.feeds_at));
+            self.feeds_at = uptime;
         }
         if let Some(multicast) = multicast {
             self.update_groups(multicast.groups, since(self.listed_at));
@@ -130,21 +145,36 @@ impl Model {
         self.events = recent.events;
     }
 
+    fn update_feeds(&mut self, feeds: Vec<FeedLine>, seconds: Option<f64>) {
+        let known = self.feeds.drain(..).map(|it| (it.line.name, [it.received, it.lost, it.missed]));
+        let mut known: HashMap<_, _> = known.collect();
+        for line in feeds {
+            let before = known.remove(&line.name);
+            let seconds = seconds.filter(|_| before.is_some());
+            let [mut received, mut lost, mut missed] = before.unwrap_or_default();
+            received.update(line.received, seconds);
+            lost.update(unintended(&line.drop_reasons), seconds);
+            missed.update(line.loss.missed, seconds);
+            self.feeds.push(Feed { line, received, lost, missed });
+        }
+    }
+
     fn update_groups(&mut self, groups: Vec<GroupLine>, seconds: Option<f64>) {
         let mut known: HashMap<_, _> = self.groups.drain(..).map(|it| (it.address, it)).collect();
-        for GroupLine { name, address, sides, .. } in groups {
-            let before = known.remove(&address).map(|it| (it.received, it.lost));
+        for GroupLine { name, feed, address, sides, .. } in groups {
+            let before = known.remove(&address).map(|it| (it.received, it.lost, it.missed));
             let seconds = seconds.filter(|_| before.is_some());
-            let (mut received, mut lost) = before.unwrap_or_default();
+            let (mut received, mut lost, mut missed) = before.unwrap_or_default();
             received.resize_with(sides.len(), Count::default);
             for (count, member) in received.iter_mut().zip(&sides) {
                 count.update(member.received, seconds);
             }
             let total = sides.iter().fold(0, |sum, it| unintended(&it.dropped).saturating_add(sum));
             lost.update(total, seconds);
+            missed.update(sides.iter().fold(0, |sum, it| it.loss.missed.saturating_add(sum)), seconds);
             let not_joined = sides.into_iter().find(|it| it.state != "Joined");
             let not_joined = not_joined.map(|it| (it.side, it.state.into_owned()));
-            self.groups.push(Group { name, address, not_joined, received, lost });
+            self.groups.push(Group { name, feed, address, not_joined, received, lost, missed });
         }
     }
 }

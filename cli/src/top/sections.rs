@@ -1,6 +1,5 @@
 //! What the screen says. Colour only repeats what the words and numbers tell.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -9,11 +8,11 @@ use ib2roce_core::Side;
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 
-use super::model::{Count, Group, Model, OUT_OF_BUFFER, PGM_MISSED, is_intended, reason};
+use super::model::{Count, MISSED, Model, OUT_OF_BUFFER, is_intended, reason};
 use crate::units;
 
 pub(super) const BAD: Style = Style::new().red().bold();
-const WARNING: Style = Style::new().yellow();
+pub(super) const WARNING: Style = Style::new().yellow();
 const GOOD: Style = Style::new().green();
 
 /// The age from which the bridge logs a backlog.
@@ -44,28 +43,8 @@ pub(super) enum Width {
 }
 use Width::*;
 
-fn columns<S: Into<String>>(all: impl IntoIterator<Item = (S, Width)>) -> Vec<Column> {
+pub(super) fn columns<S: Into<String>>(all: impl IntoIterator<Item = (S, Width)>) -> Vec<Column> {
     all.into_iter().map(|(heading, width)| Column { heading: heading.into(), width }).collect()
-}
-
-/// The order of the groups.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Order {
-    #[default]
-    Busiest,
-    Quietest,
-    Lost,
-    Address,
-}
-
-impl Order {
-    pub(super) fn next(self) -> Order {
-        [Order::Quietest, Order::Lost, Order::Address, Order::Busiest][self as usize]
-    }
-
-    pub(super) fn name(self) -> &'static str {
-        ["busiest", "quietest", "most lost", "address"][self as usize]
-    }
 }
 
 /// Text from the bridge, without what could steer a terminal or hide other text.
@@ -74,20 +53,20 @@ pub(super) fn escape(text: &str) -> String {
     text.chars().map(|c| if keep(c) { c.into() } else { c.escape_debug().to_string() }).collect()
 }
 
-fn side_name(side: SideName) -> &'static str {
+pub(super) fn side_name(side: SideName) -> &'static str {
     if side.0 == Side::Ib { "IB" } else { "RoCE" }
 }
 
-fn when(condition: bool, style: Style) -> Style {
+pub(super) fn when(condition: bool, style: Style) -> Style {
     if condition { style } else { Style::new() }
 }
 
-fn rate(count: Count) -> Span<'static> {
+pub(super) fn rate(count: Count) -> Span<'static> {
     count.rate.map_or("-".to_owned(), units::metric).into()
 }
 
 /// Exact while it fits a column.
-fn total(count: u64) -> Span<'static> {
+pub(super) fn total(count: u64) -> Span<'static> {
     if count < 10_000_000 { units::count(count) } else { units::metric(count as f64) }.into()
 }
 
@@ -95,7 +74,7 @@ fn seconds(seconds: f64) -> String {
     units::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
-fn nanos(nanos: Option<u64>) -> Span<'static> {
+pub(super) fn nanos(nanos: Option<u64>) -> Span<'static> {
     nanos.map_or("-".to_owned(), |nanos| units::span(Duration::from_nanos(nanos))).into()
 }
 
@@ -217,7 +196,7 @@ pub(super) fn drops(model: &Model) -> Section {
         let now = Count { total: 0, rate: rates.reduce(|sum, rate| sum + rate) };
         let meaning = match name.as_str() {
             OUT_OF_BUFFER => "the adapter found a ring full",
-            PGM_MISSED => "lost upstream, or in a full ring",
+            MISSED => "lost upstream, or in a full ring",
             name => reason(name).map_or("", |reason| reason.meaning()),
         };
         let style = when(lost, if now.is_rising() { BAD } else { WARNING });
@@ -230,46 +209,6 @@ pub(super) fn drops(model: &Model) -> Section {
     let sides = sides.map(|it| (format!("FROM {}", side_name(it.side)), Number(9)));
     let columns = columns(first.into_iter().chain(sides).chain([("WHY".to_owned(), Rest)]));
     Section { columns, rows: rows.collect(), empty: "none" }
-}
-
-/// Those that are not joined come first, unless the order is by address.
-pub(super) fn groups(model: &Model, order: Order, skip: usize, take: usize) -> Section {
-    let mut groups: Vec<_> = model.groups.iter().collect();
-    groups.sort_by_cached_key(|it| {
-        let busy = (it.rate().ceil() as i64, it.packets() as i64);
-        let rank = match order {
-            Order::Busiest => Reverse(busy),
-            Order::Quietest => Reverse((-busy.0, busy.1.saturating_neg())),
-            Order::Lost => Reverse((it.lost.total as i64, 0)),
-            Order::Address => Reverse((0, 0)),
-        };
-        (it.not_joined.is_none() || order == Order::Address, rank, it.address)
-    });
-    let rows = groups.into_iter().skip(skip).take(take).map(|it| {
-        let lost = when(it.lost.total > 0, if it.lost.is_rising() { BAD } else { WARNING });
-        let cells =
-            [escape(&it.name).into()].into_iter().chain(it.received.iter().copied().map(rate));
-        cells.chain([total(it.packets()), total(it.lost.total).style(lost), state(it)]).collect()
-    });
-    let age = model.status.uptime_seconds - model.listed_at;
-    let old = age >= 1.0 && !model.groups.is_empty();
-    let name = if old { format!("GROUPS {age:.0}s ago") } else { "GROUPS".to_owned() };
-    let sides =
-        model.status.sides.iter().map(|it| (format!("{}/s", side_name(it.side)), Number(7)));
-    let last = [("PACKETS", Number(10)), ("DROPPED", Number(9)), ("STATE", Rest)];
-    let all = [(name, Text(24))].into_iter().chain(sides).chain(last.map(|it| (it.0.into(), it.1)));
-    let empty = if model.status.groups == 0 { "none" } else { "not known yet" };
-    Section { columns: columns(all), rows: rows.collect(), empty }
-}
-
-fn state(group: &Group) -> Span<'static> {
-    match &group.not_joined {
-        Some((side, state)) => {
-            Span::styled(format!("{} on {}", escape(state), side_name(*side)), BAD)
-        }
-        None if group.packets() == 0 => Span::styled("joined, silent", WARNING),
-        None => "joined".into(),
-    }
 }
 
 /// The latest first.

@@ -75,10 +75,10 @@ fn watch(
             Ok(Input::Terminal(event)) => {
                 let Some(key) = event?.as_key_press_event() else { continue };
                 match (key.code, key.modifiers == KeyModifiers::CONTROL) {
-                    (KeyCode::Char('q' | 'Q') | KeyCode::Esc, _) => return Ok(()),
                     (KeyCode::Char('c' | 'd'), true) => return Ok(()),
                     (KeyCode::Char('l'), true) => terminal.resize(terminal.size()?.into())?,
-                    (code, _) => view.press(code),
+                    (code, _) if view.press(code) => return Ok(()),
+                    _ => {}
                 }
             }
             Ok(Input::Signal) | Err(_) => return Ok(()),

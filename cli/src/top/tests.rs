@@ -105,7 +105,7 @@ fn everything_fits_in_80_by_24() {
         "WORKING\n1 on CPU 3 LOW 0.99 10.9 ms 11 ms 2.5 0.10% 40.0%\n0 on CPU 2 latency off\n",
         "WHY\ntoo_big 10 120 0 it is larger",
         "\nown_echo 10 0 120 the adapter echoed our own send\n",
-        "STATE\n239.1.0.99 99 99 2,376 0 joined\n",
+        "STATE\n239.1.0.99 99 99 2,376 0 0 joined\n",
         "09:30:01.000 ! later\n09:30:00.120 earlier\n",
         "q quit s sort: busiest",
     ];
@@ -156,7 +156,7 @@ fn trouble_is_spelled_out_and_text_is_escaped() {
     ill["multicast"]["groups"][0]["name"] = "a\x1b[2J\u{202e}b".into();
     ill["recent"]["events"][1]["text"] = "it's\x07\u{9b}\n".into();
     let mut model = model([ill]);
-    let group = "STATE\na\\u{1b}[2J\\u{202e}b - - 0 0 Error on RoCE\n";
+    let group = "STATE\na\\u{1b}[2J\\u{202e}b - - 0 0 0 Error on RoCE\n";
     assert_shows(
         &model,
         &["STANDBY UNHEALTHY", "not usable", "IB DOWN", group, r"it's\u{7}\u{9b}\n"],
@@ -174,12 +174,65 @@ fn groups_are_sorted_and_scrolled() {
         (KeyCode::Down, "STATE\n239.1.0.98 "),
         (KeyCode::End, "-100 of 100\n"),
         (KeyCode::Up, "-99 of 100\n"),
-        (KeyCode::Char('s'), "STATE\n239.1.0.0 0 0 0 0 joined, silent\n"),
+        (KeyCode::Char('s'), "STATE\n239.1.0.0 0 0 0 0 0 joined, silent\n"),
     ] {
         view.press(key);
         let screen = words(&model, &mut view);
         assert!(screen.contains(expected), "{key}: {screen}");
     }
+}
+
+/// 300 groups in 30 feeds. The last has missed numbers in group 299, and the one before is down.
+fn with_feeds(seconds: u64) -> Value {
+    let mut answers = answers(seconds, seconds, 300);
+    let groups = answers["multicast"]["groups"].as_array_mut().unwrap();
+    groups.iter_mut().zip(0..).for_each(|(it, n)| it["feed"] = format!("feed-{}", n / 10).into());
+    groups[299]["sides"][0]["missed"] = 3900.into();
+    let feed = |n: u64| {
+        json!({
+            "name": format!("feed-{n}"), "protocol": "mdp3", "groups": 10,
+            "joined": if n == 28 { 0 } else { 10 }, "lanes": [0], "own_lane": false,
+            "received": 1000 * seconds, "forwarded": 0, "forwarded_bytes": 0, "dropped": 0,
+            "drop_reasons": { "too_old": n, "standby": 5 }, "missed": if n == 29 { 3900 } else { 0 },
+            "latency": {
+                "samples": 9, "p50_ns": 1200, "p99_ns": 12_300, "p999_ns": 123_000,
+                "max_ns": 10_000_000, "timestamps": true,
+            },
+        })
+    };
+    answers["feeds"] = json!({ "feeds": (0..30).map(feed).collect::<Vec<_>>(), "latency": [] });
+    answers
+}
+
+#[test]
+fn feeds_come_first_and_those_in_trouble_at_their_top() {
+    let mut later = with_feeds(12);
+    later["feeds"]["feeds"][29]["missed"] = 3901.into();
+    let first = "joined\nFEEDS (+24) IN/s DROPPED MISSED P50 P99 P99.9 MAX\n\
+                 ! feed-28 1 k 28 0 1.2 µs 12.3 µs 123 µs 10 ms\nfeed-29 1 k 29 3,901 ";
+    let parts = [first, "239.1.1.43 299 299 7,176 0 3,900 joined", "TRAFFIC", "WORKER", "EVENTS"];
+    assert_shows(&model([with_feeds(10), later]), &parts);
+
+    let mut odd = with_feeds(10);
+    odd["feeds"]["feeds"][28]["name"] = "a\x1b[2J".into();
+    odd["feeds"]["feeds"][28]["latency"]["timestamps"] = false.into();
+    assert_shows(&model([odd]), &["P99.9 ≥ MAX ≥\n! a\\u{1b}[2J "]);
+}
+
+#[test]
+fn a_search_finds_a_feed_with_its_groups_and_a_group_with_its_feed() {
+    let model = model([with_feeds(10)]);
+    let mut view = View::default();
+    for (text, feed, group) in [("/FEED-17", "feed-17", "239.1.0.179"), ("/1.0.255", "feed-25", "239.1.0.255")] {
+        assert!(!text.chars().any(|it| view.press(KeyCode::Char(it))));
+        let screen = words(&model, &mut view);
+        assert_eq!(screen.matches("\nfeed-").count(), 1, "{screen}");
+        assert!(screen.contains(feed) && screen.contains(&format!("STATE\n{group} ")), "{screen}");
+        assert!(!view.press(KeyCode::Esc), "it clears the search");
+    }
+    assert!(!"/q".chars().any(|it| view.press(KeyCode::Char(it))));
+    assert_eq!(words(&model, &mut view).matches("none found").count(), 2);
+    assert!(!view.press(KeyCode::Enter) && view.press(KeyCode::Char('q')));
 }
 
 #[test]

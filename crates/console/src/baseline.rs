@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use ib2roce_core::meter::Reading;
 use ib2roce_core::pgm::{Counts, Stream};
-use ib2roce_core::stats::{GroupCounts, Latency, Outcomes, PortStats, Stats};
+use ib2roce_core::stats::{GroupCounts, Latency, Outcomes, PortStats, SequenceCounts, Stats};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Changes, Config, Control, FeedName, FeedView, GroupView, PerSide, Side, Time};
 
@@ -20,6 +20,7 @@ pub(crate) struct Traffic {
     pub(crate) outcomes: Outcomes,
     pub(crate) pgm: Counts,
     pub(crate) not_pgm: u64,
+    pub(crate) sequence: SequenceCounts,
 }
 
 impl Traffic {
@@ -32,6 +33,7 @@ impl Traffic {
             received: direction.received(),
             pgm: pgm.counts(),
             not_pgm: pgm.malformed.get(),
+            sequence: direction.sequence(),
         }
     }
 }
@@ -43,6 +45,7 @@ impl std::iter::Sum for Traffic {
             outcomes: [sum.outcomes, part.outcomes].into_iter().sum(),
             pgm: [sum.pgm, part.pgm].into_iter().sum(),
             not_pgm: sum.not_pgm + part.not_pgm,
+            sequence: [sum.sequence, part.sequence].into_iter().sum(),
         })
     }
 }
@@ -132,6 +135,7 @@ impl Baseline {
             outcomes: now.outcomes.since(&before.outcomes),
             pgm: now.pgm.since(&before.pgm),
             not_pgm: now.not_pgm - before.not_pgm,
+            sequence: now.sequence.since(&before.sequence),
         }
     }
 

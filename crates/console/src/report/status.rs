@@ -58,6 +58,9 @@ pub struct SideStatus {
     pub dropped: Keyed<u64>,
     /// The adapter's own drops, if it counts them.
     pub out_of_buffer: Option<u64>,
+    /// Sequence numbers that never came, in all protocols.
+    #[serde(default)]
+    pub missed: u64,
     /// The age of the oldest backlog that no rate limit causes.
     pub backlog_age_seconds: f64,
     sent: u64,
@@ -129,6 +132,7 @@ impl Snapshot {
             forwarded_bytes: traffic.outcomes.forwarded_bytes(),
             dropped: Keyed::drops(&traffic.outcomes),
             out_of_buffer: self.out_of_buffer(side),
+            missed: traffic.sequence.missed(),
             backlog_age_seconds: age.unwrap_or_default().as_secs_f64(),
             sent: self.traffic(side.other()).outcomes.forwarded(),
             pps_in,
