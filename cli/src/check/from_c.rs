@@ -1,7 +1,6 @@
 //! What some settings do differently than under the C tool.
 
-use ib2roce_core::wire::MgidFormat;
-use ib2roce_core::{PortChoice, Side};
+use ib2roce_core::{PortChoice, Protocol, Side};
 
 use crate::options::{Mode, Settings};
 
@@ -23,7 +22,8 @@ pub(super) fn differences(settings: &Settings, words: &[String]) -> Vec<String> 
 /// Each difference, and whether these settings meet it.
 fn behaviour(settings: &Settings) -> Vec<(bool, &'static str)> {
     let config = &settings.config;
-    let has_pgm = config.pgm.track && config.groups.iter().any(|it| it.format == MgidFormat::Port);
+    let has_pgm =
+        config.pgm.track && config.groups.iter().any(|it| it.effective_protocol() == Protocol::Pgm);
     let choices = || Side::BOTH.into_iter().filter_map(|side| config.ports[side].as_ref());
     vec![
         (

@@ -69,6 +69,10 @@ impl Report {
         self.bridged_twice.is_empty()
     }
 
+    pub(super) fn warnings(&self) -> usize {
+        self.hosts.iter().map(|host| host.warnings.len()).sum()
+    }
+
     pub(super) fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         for Host { file, groups, warnings } in &self.hosts {
             writeln!(out, "{file}: {groups} group{}", if *groups == 1 { "" } else { "s" })?;

@@ -1,5 +1,6 @@
 //! `ib2roce check`: what a command line would run, without hardware.
 
+mod feeds;
 mod from_c;
 mod hosts;
 mod partitions;
@@ -9,7 +10,7 @@ mod text;
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use ib2roce_backend_sim::Rate;
 use serde::Serialize;
@@ -22,6 +23,9 @@ struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Fail if there is a warning
+    #[arg(long)]
+    strict: bool,
     /// List what these settings do differently under the C tool
     #[arg(long)]
     from_c: bool,
@@ -44,6 +48,7 @@ pub(crate) fn command() -> Command {
     let examples = "Examples:
   ib2roce check -c /etc/rdma/ib2roce.cfg                what this file would run
   ib2roce check -c /etc/rdma/ib2roce.cfg --from-c       and what changes from the C tool
+  ib2roce check -c /etc/rdma/ib2roce.cfg --strict       and fail on a warning too
   ib2roce check -k 2 --rate 10G --size 256 239.1.2.3    the stall tolerance at this load
   ib2roce check --hosts east.cfg west.cfg               find groups that are bridged twice
   ib2roce check -c /etc/rdma/ib2roce.cfg --partitions   predefine the groups in OpenSM";
@@ -60,7 +65,7 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         let printed = print(&report, arguments.json, hosts::Report::write);
         // A reader that leaves early must not turn the verdict into a success.
         return if report.is_clean() {
-            printed.map(|()| ExitCode::SUCCESS)
+            arguments.verdict(report.warnings(), printed)
         } else {
             Ok(ExitCode::FAILURE)
         };
@@ -68,19 +73,27 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
     let settings = Settings::from_matches(matches)?;
     if let Some(purpose) = arguments.opensm.partitions {
         let report = partitions::Report::new(&settings.config, purpose, &arguments.opensm)?;
-        for warning in &report.warnings {
+        let warnings: Vec<_> = settings.warnings.iter().chain(&report.warnings).collect();
+        for warning in &warnings {
             _ = writeln!(io::stderr(), "Warning: {warning}");
         }
-        print(&report, arguments.json, partitions::Report::write)?;
-        return Ok(ExitCode::SUCCESS);
+        let printed = print(&report, arguments.json, partitions::Report::write);
+        return arguments.verdict(warnings.len(), printed);
     }
     let mut report = Report::new(&settings, arguments.rate, arguments.size)?;
     if arguments.from_c {
         let words: Vec<_> = std::env::args_os().filter_map(|it| it.into_string().ok()).collect();
         report.from_c = Some(from_c::differences(&settings, &words));
     }
-    print(&report, arguments.json, text::write)?;
-    Ok(ExitCode::SUCCESS)
+    arguments.verdict(report.warnings.len(), print(&report, arguments.json, text::write))
+}
+
+impl Arguments {
+    /// The warnings come first, since a reader that has left would make it a success.
+    fn verdict(&self, warnings: usize, printed: Result<()>) -> Result<ExitCode> {
+        ensure!(!self.strict || warnings == 0, "--strict allows no warning, and found {warnings}");
+        printed.map(|()| ExitCode::SUCCESS)
+    }
 }
 
 /// Prints a report as JSON, or else as `text` writes it.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use ib2roce_backend_sim::{Networks, Rate};
+use ib2roce_backend_sim::Rate;
 use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::wire::Ethernet;
 use ib2roce_core::{Config, Flow, Group, Side};
 use serde::{Serialize, Serializer};
 
+use super::feeds::{self, FeedLine};
 use super::partitions::has_ipoib_signature;
 use crate::options::{FeatureValue, Mode, Settings};
 
@@ -23,6 +24,7 @@ pub(super) struct Report {
     pub(super) roce_port: String,
     pub(super) nak_port: u16,
     pub(super) groups: Vec<GroupLine>,
+    pub(super) feeds: Vec<FeedLine>,
     pub(super) features: Vec<FeatureValue>,
     pub(super) ring_buffers: u32,
     pub(super) locked_bytes: u64,
@@ -49,6 +51,8 @@ pub(super) struct GroupLine {
     pub(super) mgid: String,
     pub(super) mac: String,
     pub(super) lane: usize,
+    pub(super) feed: String,
+    pub(super) protocol: String,
 }
 
 /// Which way packets really go, with the switches that stop all forwarding taken into account.
@@ -96,12 +100,13 @@ impl Report {
             mgid: group.gid(LinkLayer::InfiniBand).to_string(),
             mac: Ethernet::group_address(group.address()).map(|it| format!("{it:02x}")).join(":"),
             lane: plan.lane_of(index),
+            feed: group.feed.to_string(),
+            protocol: group.effective_protocol().to_string(),
         };
         let groups: Vec<_> = config.groups.iter().enumerate().map(line).collect();
         // The side with the smaller headers fills its ring first.
-        let packet_rates = Networks::default().0.0.map(|network| network.packet_rate(rate, size));
+        let (_, packet_rate) = feeds::packet_rates(rate, size);
         let ring_buffers = plan.ring.buffers();
-        let packet_rate = packet_rates[0].max(packet_rates[1]);
         Ok(Report {
             mode: settings.mode,
             threads: config.workers,
@@ -110,6 +115,7 @@ impl Report {
             ib_port: port(config, Side::Ib),
             roce_port: port(config, Side::Roce),
             nak_port: config.pgm.nak_port,
+            feeds: feeds::lines(config, &plan, rate, size),
             features: settings.features(),
             ring_buffers,
             locked_bytes: plan.locked_bytes,
@@ -176,6 +182,15 @@ fn warnings(settings: &Settings, groups: &[GroupLine], ring: u32) -> Vec<String>
         warnings.push(format!(
             "only {used} of {asked} buffers are used on an adapter whose rings hold {ring}, as \
              those of mlx5 do. More --lanes would use more"
+        ));
+    }
+    // 0 asks for none.
+    if (1..groups.len()).contains(&settings.metrics_groups) {
+        warnings.push(format!(
+            "only {} of {} groups would have metrics of their own: raise --metrics-groups, or set \
+             it to 0 if the feeds' metrics are enough",
+            settings.metrics_groups,
+            groups.len()
         ));
     }
     if let Some(period) = config.drop_one_in {

@@ -4,14 +4,20 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use ib2roce_backend_sim::Rate;
+use ib2roce_core::FeedName;
 use indicatif::BinaryBytes;
 
+use super::feeds::FeedLine;
 use super::report::Report;
 use crate::options::Mode;
 use crate::units::{count, span};
 
 pub(super) fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    groups(report, out)?;
+    let has_sections = report.feeds.iter().any(|it| it.name != FeedName::default().as_str());
+    groups(report, has_sections, out)?;
+    if has_sections {
+        feeds(report, out)?;
+    }
     let mode = match report.mode {
         Mode::Daemon => "a daemon",
         Mode::Foreground => "in the foreground",
@@ -20,13 +26,16 @@ pub(super) fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let features = report.features.iter().map(|it| format!("{}={}", it.name, it.value));
     let features: Vec<_> = features.collect();
     let features: Vec<_> = features.chunks(5).map(|line| line.join(" ")).collect();
-    let stall = format!(
+    let next = format!("\n{:17}", "");
+    let mut stall = format!(
         "{} at {} of {}-byte packets into one lane",
-        span(Duration::from_nanos(report.stall_tolerance_ns)),
+        nanos(report.stall_tolerance_ns),
         Rate::new(report.rate_bits_per_second),
         report.size
     );
-    let next = format!("\n{:17}", "");
+    if report.feeds.iter().any(|feed| feed.rate_limit.is_some()) {
+        stall += &format!(",{next}less what a rate limit holds back in it");
+    }
     let lane = report.lane_bytes.iter().map(|(_, bytes)| bytes).sum();
     let part = |&(name, bytes): &(&str, u64)| format!("{name} {}", BinaryBytes(bytes));
     let parts: Vec<_> = report.lane_bytes.iter().map(part).collect();
@@ -58,12 +67,12 @@ pub(super) fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
-fn groups(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    if report.groups.is_empty() {
-        return Ok(());
-    }
-    let heads = ["Group", "Direction", "MGID", "Multicast MAC", "TOS", "Priority", "Lane"]
-        .map(str::to_owned);
+fn nanos(nanos: u64) -> String {
+    span(Duration::from_nanos(nanos))
+}
+
+fn groups(report: &Report, has_sections: bool, out: &mut dyn Write) -> io::Result<()> {
+    let heads = ["Group", "Direction", "MGID", "Multicast MAC", "TOS", "Priority", "Lane", "Feed"];
     let rows = report.groups.iter().map(|it| {
         [
             format!("{}:{}/{}", it.address, it.port, it.format),
@@ -73,13 +82,58 @@ fn groups(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             it.tos.to_string(),
             it.priority.to_string(),
             it.lane.to_string(),
+            if has_sections { it.feed.clone() } else { String::new() },
         ]
     });
-    let rows: Vec<_> = [heads].into_iter().chain(rows).collect();
-    let widths: [usize; 7] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+    table(heads, rows.collect(), out)
+}
+
+fn feeds(report: &Report, out: &mut dyn Write) -> io::Result<()> {
+    let heads = [
+        "Feed",
+        "Groups",
+        "Protocol",
+        "Lanes",
+        "Max age",
+        "Limit",
+        "Longest wait",
+        "Burst tolerance",
+        "Sources",
+    ];
+    let row = |it: &FeedLine| {
+        let lanes: Vec<_> = it.lanes.iter().map(usize::to_string).collect();
+        let pacing = it.rate_limit.as_ref();
+        [
+            it.name.clone(),
+            it.groups.to_string(),
+            Vec::from_iter(it.protocols.iter().cloned()).join(","),
+            lanes.join(",") + if it.own_lane && it.groups > 0 { " (own)" } else { "" },
+            it.max_age_ns.map(nanos).unwrap_or_default(),
+            pacing.map(|it| it.limit.clone()).unwrap_or_default(),
+            pacing.map(|it| nanos(it.longest_wait_ns)).unwrap_or_default(),
+            pacing.and_then(|it| it.burst_tolerance_ns).map(nanos).unwrap_or_default(),
+            it.sources.join(","),
+        ]
+    };
+    table(heads, report.feeds.iter().map(row).collect(), out)
+}
+
+/// Leaves out the columns that are empty in every row.
+fn table<const N: usize>(
+    heads: [&str; N],
+    rows: Vec<[String; N]>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let width = |column: usize| {
+        let widest = rows.iter().map(|row| row[column].chars().count()).max()?;
+        (widest > 0).then(|| (column, widest.max(heads[column].len())))
+    };
+    let columns: Vec<_> = (0..N).filter_map(width).collect();
+    for row in [&heads.map(str::to_owned)].into_iter().chain(&rows) {
+        let cells = columns.iter().map(|&(column, width)| format!("{:width$}", row[column]));
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     writeln!(out)

@@ -234,6 +234,7 @@ impl Draft {
                 self.warn(format_args!("{name} has no effect while pgm is off"));
             }
         }
+        self.warn_of_empty_feeds();
         let cores = self.cores;
         self.config().workers = cores.max(1);
         self.config().lanes = self.count_lanes()?;

@@ -158,6 +158,16 @@ impl Draft {
         Ok(())
     }
 
+    pub(crate) fn warn_of_empty_feeds(&mut self) {
+        let config = &self.settings.config;
+        let in_use: HashSet<_> = config.groups.iter().map(|group| group.feed).collect();
+        let feeds = config.feeds.iter().zip(&self.declared);
+        let empty = feeds.filter(|(feed, _)| !in_use.contains(&feed.name)).map(|(feed, it)| {
+            format!("{}: feed {} has no groups: list them after it", it.place, feed.name)
+        });
+        empty.collect::<Vec<_>>().into_iter().for_each(|text| self.warn(text));
+    }
+
     /// The lanes in all, which leave one at least to the groups that share theirs.
     pub(crate) fn count_lanes(&mut self) -> Result<usize> {
         let config = &self.settings.config;

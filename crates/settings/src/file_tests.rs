@@ -8,15 +8,15 @@ use super::*;
 
 /// Files by their last name, which a test may change.
 #[derive(Clone, Default)]
-struct Folder(Arc<Mutex<HashMap<String, Vec<u8>>>>);
+pub(crate) struct Folder(Arc<Mutex<HashMap<String, Vec<u8>>>>);
 
 impl Folder {
-    fn with(self, name: &str, bytes: impl AsRef<[u8]>) -> Folder {
+    pub(crate) fn with(self, name: &str, bytes: impl AsRef<[u8]>) -> Folder {
         self.0.lock().unwrap().insert(name.to_owned(), bytes.as_ref().to_vec());
         self
     }
 
-    fn load(&self) -> Result<Settings> {
+    pub(crate) fn load(&self) -> Result<Settings> {
         Settings::from_file_on("a", self.clone())
     }
 }
@@ -38,16 +38,20 @@ impl Host for Folder {
         Ok(bytes[..most.min(bytes.len())].to_vec())
     }
 
+    fn list(&self, _: &Path, most: usize) -> io::Result<Vec<String>> {
+        Ok(self.0.lock().unwrap().keys().take(most).cloned().collect())
+    }
+
     fn is_stream(&self, path: &Path) -> bool {
         path.ends_with("pipe")
     }
 }
 
-fn load(bytes: impl AsRef<[u8]>) -> Result<Settings> {
+pub(crate) fn load(bytes: impl AsRef<[u8]>) -> Result<Settings> {
     Folder::default().with("a", bytes).load()
 }
 
-fn error(outcome: Result<impl std::fmt::Debug>) -> String {
+pub(crate) fn error(outcome: Result<impl std::fmt::Debug>) -> String {
     format!("{:#}", outcome.unwrap_err())
 }
 

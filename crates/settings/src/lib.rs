@@ -21,6 +21,8 @@ pub mod units;
 mod values;
 
 #[cfg(test)]
+mod feed_tests;
+#[cfg(test)]
 mod file_tests;
 #[cfg(test)]
 mod tests;

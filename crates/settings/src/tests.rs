@@ -5,7 +5,7 @@ use ib2roce_core::{PollMode, Side};
 
 use super::*;
 
-fn parse(line: &str) -> Result<Settings> {
+pub(crate) fn parse(line: &str) -> Result<Settings> {
     let words = ["ib2roce"].into_iter().chain(line.split_whitespace());
     Settings::from_matches(&command().try_get_matches_from(words)?)
 }
