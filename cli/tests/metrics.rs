@@ -108,6 +108,32 @@ fn groups_beyond_the_cap_are_only_counted() {
 }
 
 #[test]
+fn feeds_have_series_beyond_the_cap_and_they_agree_with_the_console() {
+    let it = Watched::start(
+        "--metrics-groups 1 --feed a --protocol mdp3 -o 239.1.0.1-5 \
+         --feed b --protocol moldudp64 -o 239.2.0.1-5",
+    );
+    it.page_with("latency_seconds_count", "", |samples| samples > 0.0);
+    it.site.ask("fault loss roce 1h");
+    for feed in ["a", "b"] {
+        it.page_with("feed_missed_numbers", &format!("feed=\"{feed}\""), |missed| missed > 0.0);
+    }
+    it.site.ask("load 0");
+    until("the counts to agree", || {
+        let page = get(&it.address, "/metrics").1;
+        let console = it.site.json("feeds");
+        let agrees = |feed: &Value| {
+            let ours = |name| sum(&page, name, &format!("feed={}", feed["name"]));
+            ours("feed_received_packets_total") == feed["received"].as_f64()
+                && ours("feed_gaps_total") == feed["gaps"].as_f64()
+                && ours("feed_missed_numbers") == feed["missed"].as_f64()
+                && ours("feed_joined_groups") == Some(5.0)
+        };
+        console["feeds"].as_array().unwrap().iter().all(agrees).then_some(())
+    });
+}
+
+#[test]
 fn health_fails_for_this_hosts_ailments_only() {
     let it = Watched::start("");
     it.page_with("ready", "", |ready| ready == 1.0);

@@ -16,11 +16,13 @@ use crate::frames::{emit, mend};
 
 mod config;
 mod console;
+mod numbered;
 mod pgm;
 mod recorder;
 
 pub use config::config;
 pub use console::console;
+pub use numbered::numbered;
 pub use pgm::{pgm, streams};
 pub use recorder::recorder;
 
@@ -28,7 +30,7 @@ pub use recorder::recorder;
 pub type Target = fn(&[u8]);
 
 /// Every target, by the name of its corpus.
-pub const TARGETS: [(&str, Target); 10] = [
+pub const TARGETS: [(&str, Target); 11] = [
     ("prefix", prefix),
     ("frame", frame),
     ("translate", translate),
@@ -38,6 +40,7 @@ pub const TARGETS: [(&str, Target); 10] = [
     ("console", console),
     ("pgm", pgm),
     ("streams", streams),
+    ("numbered", numbered),
     ("recorder", recorder),
 ];
 

@@ -7,7 +7,9 @@ use ratatui::text::Span;
 
 use super::model::{Count, Feed, Group, Model};
 use super::sections::Width::*;
-use super::sections::{BAD, Section, WARNING, columns, escape, nanos, rate, side_name, total, when};
+use super::sections::{
+    BAD, Section, WARNING, columns, escape, nanos, rate, side_name, total, when,
+};
 
 /// The order of the groups.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -42,7 +44,8 @@ impl Found<'_> {
         let is_found = |it: &&Group| has(&it.feed) || has(&it.name) || has(&it.address.to_string());
         let groups: Vec<_> = model.groups.iter().filter(is_found).collect();
         let theirs: HashSet<_> = groups.iter().map(|it| &it.feed).collect();
-        let feeds = model.feeds.iter().filter(|it| has(&it.line.name) || theirs.contains(&it.line.name));
+        let feeds =
+            model.feeds.iter().filter(|it| has(&it.line.name) || theirs.contains(&it.line.name));
         Found { feeds: feeds.collect(), groups }
     }
 }
@@ -55,25 +58,44 @@ fn loss(count: Count) -> Span<'static> {
 pub(super) fn feeds(mut feeds: Vec<&Feed>, width: u16) -> Section {
     feeds.sort_by_key(|it| {
         let is_losing = it.lost.is_rising() || it.missed.is_rising();
-        Reverse((it.line.joined < it.line.groups, is_losing, it.lost.total > 0 || it.missed.total > 0))
+        Reverse((
+            it.line.joined < it.line.groups,
+            is_losing,
+            it.lost.total > 0 || it.missed.total > 0,
+        ))
     });
     let rows = feeds.iter().map(|Feed { line, received, lost, missed }| {
         let is_down = line.joined < line.groups;
         let name = format!("{}{}", if is_down { "! " } else { "" }, escape(&line.name));
         let missed = if line.protocol == "none" { "-".into() } else { loss(*missed) };
-        let times = [line.latency.p50_ns, line.latency.p99_ns, line.latency.p999_ns, line.latency.max_ns];
-        let state = format!("{}, {} of {} joined", escape(&line.protocol), line.joined, line.groups);
+        let times =
+            [line.latency.p50_ns, line.latency.p99_ns, line.latency.p999_ns, line.latency.max_ns];
+        let state =
+            format!("{}, {} of {} joined", escape(&line.protocol), line.joined, line.groups);
         let cells = [Span::styled(name, when(is_down, BAD)), rate(*received), loss(*lost), missed];
-        cells.into_iter().chain(times.map(nanos)).chain([Span::styled(state, when(is_down, BAD))]).collect()
+        cells
+            .into_iter()
+            .chain(times.map(nanos))
+            .chain([Span::styled(state, when(is_down, BAD))])
+            .collect()
     });
     let longest = feeds.iter().map(|it| it.line.name.len() + 2).max().unwrap_or(0);
     let first = longest.min(width.saturating_sub(60).into()).max(18) as u16;
     // Without timestamps, the times leave out the wait in the ring.
     let bound = if feeds.iter().all(|it| it.line.latency.timestamps) { "" } else { " ≥" };
-    let counts = [("FEEDS", Text(first)), ("IN/s", Number(6)), ("DROPPED", Number(9)), ("MISSED", Number(9))];
+    let counts = [
+        ("FEEDS", Text(first)),
+        ("IN/s", Number(6)),
+        ("DROPPED", Number(9)),
+        ("MISSED", Number(9)),
+    ];
     let times = ["P50", "P99", "P99.9", "MAX"].map(|name| (format!("{name}{bound}"), Number(7)));
     let all = counts.map(|(name, width)| (name.to_owned(), width)).into_iter().chain(times);
-    Section { columns: columns(all.chain([("STATE".to_owned(), Rest)])), rows: rows.collect(), empty: "none found" }
+    Section {
+        columns: columns(all.chain([("STATE".to_owned(), Rest)])),
+        rows: rows.collect(),
+        empty: "none found",
+    }
 }
 
 /// Those that are not joined come first, unless the order is by address.
@@ -92,18 +114,23 @@ pub(super) fn sort(groups: &mut [&Group], order: Order) {
 
 pub(super) fn groups(model: &Model, shown: &[&Group], width: u16) -> Section {
     let rows = shown.iter().map(|it| {
-        let cells = [escape(&it.name).into()].into_iter().chain(it.received.iter().copied().map(rate));
+        let cells =
+            [escape(&it.name).into()].into_iter().chain(it.received.iter().copied().map(rate));
         let feed = escape(&it.feed).into();
-        cells.chain([total(it.packets()), loss(it.lost), loss(it.missed), state(it), feed]).collect()
+        cells
+            .chain([total(it.packets()), loss(it.lost), loss(it.missed), state(it), feed])
+            .collect()
     });
     let age = model.status.uptime_seconds - model.listed_at;
     let old = age >= 1.0 && !model.groups.is_empty();
     let name = if old { format!("GROUPS {age:.0}s ago") } else { "GROUPS".to_owned() };
-    let sides = model.status.sides.iter().map(|it| (format!("{}/s", side_name(it.side)), Number(6)));
+    let sides =
+        model.status.sides.iter().map(|it| (format!("{}/s", side_name(it.side)), Number(6)));
     let counts = ["PACKETS", "DROPPED", "MISSED"].map(|name| (name, Number(9)));
     let last = counts.into_iter().chain([("STATE", Text(15)), ("FEED", Rest)]);
     let first = width.saturating_sub(60).clamp(20, 24);
-    let all = [(name, Text(first))].into_iter().chain(sides).chain(last.map(|it| (it.0.into(), it.1)));
+    let all =
+        [(name, Text(first))].into_iter().chain(sides).chain(last.map(|it| (it.0.into(), it.1)));
     let empty = match (model.status.groups, model.groups.len()) {
         (0, _) => "none",
         (_, 0) => "not known yet",

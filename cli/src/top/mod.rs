@@ -36,8 +36,10 @@ pub(crate) fn command() -> Command {
         )
         .arg(switch("once").help("Watch for one interval, print plain text and exit"))
         .arg(switch("no-color").help("Use no colour, as when NO_COLOR is set"))
-        .after_help("Keys: q quits, / searches the feeds and groups, s sorts the groups, and arrows, PgUp \
-             and PgDn scroll them.")
+        .after_help(
+            "Keys: q quits, / searches the feeds and groups, s sorts the groups, and arrows, PgUp \
+             and PgDn scroll them.",
+        )
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

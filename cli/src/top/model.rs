@@ -146,7 +146,8 @@ impl Model {
     }
 
     fn update_feeds(&mut self, feeds: Vec<FeedLine>, seconds: Option<f64>) {
-        let known = self.feeds.drain(..).map(|it| (it.line.name, [it.received, it.lost, it.missed]));
+        let known =
+            self.feeds.drain(..).map(|it| (it.line.name, [it.received, it.lost, it.missed]));
         let mut known: HashMap<_, _> = known.collect();
         for line in feeds {
             let before = known.remove(&line.name);
@@ -171,7 +172,10 @@ impl Model {
             }
             let total = sides.iter().fold(0, |sum, it| unintended(&it.dropped).saturating_add(sum));
             lost.update(total, seconds);
-            missed.update(sides.iter().fold(0, |sum, it| it.loss.missed.saturating_add(sum)), seconds);
+            missed.update(
+                sides.iter().fold(0, |sum, it| it.loss.missed.saturating_add(sum)),
+                seconds,
+            );
             let not_joined = sides.into_iter().find(|it| it.state != "Joined");
             let not_joined = not_joined.map(|it| (it.side, it.state.into_owned()));
             self.groups.push(Group { name, feed, address, not_joined, received, lost, missed });

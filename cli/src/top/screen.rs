@@ -107,7 +107,14 @@ impl View {
         let rows = |section: &Section| section.rows.len().max(1);
         // An older bridge has no feeds.
         let of_feeds = if model.feeds.is_empty() { 0 } else { rows(&feeds) };
-        let wanted = [of_feeds, rows(&traffic), rows(&cores), rows(&drops), groups.len().max(1), rows(&events)];
+        let wanted = [
+            of_feeds,
+            rows(&traffic),
+            rows(&cores),
+            rows(&drops),
+            groups.len().max(1),
+            rows(&events),
+        ];
         let (heights, spare) = share(wanted, lines.len());
         self.found = groups.len();
         self.page = heights[4];
@@ -115,7 +122,8 @@ impl View {
         feeds::sort(&mut groups, self.order);
         let shown = &groups[self.scroll..self.found.min(self.scroll + self.page)];
         let groups = feeds::groups(model, shown, area.width);
-        let all = [feeds, traffic, cores, drops, groups, events].into_iter().zip(heights).enumerate();
+        let all =
+            [feeds, traffic, cores, drops, groups, events].into_iter().zip(heights).enumerate();
         for (index, (mut section, height)) in all.filter(|(_, (_, height))| *height > 0) {
             if spare {
                 lines.next();

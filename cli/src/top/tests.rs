@@ -223,7 +223,9 @@ fn feeds_come_first_and_those_in_trouble_at_their_top() {
 fn a_search_finds_a_feed_with_its_groups_and_a_group_with_its_feed() {
     let model = model([with_feeds(10)]);
     let mut view = View::default();
-    for (text, feed, group) in [("/FEED-17", "feed-17", "239.1.0.179"), ("/1.0.255", "feed-25", "239.1.0.255")] {
+    for (text, feed, group) in
+        [("/FEED-17", "feed-17", "239.1.0.179"), ("/1.0.255", "feed-25", "239.1.0.255")]
+    {
         assert!(!text.chars().any(|it| view.press(KeyCode::Char(it))));
         let screen = words(&model, &mut view);
         assert_eq!(screen.matches("\nfeed-").count(), 1, "{screen}");

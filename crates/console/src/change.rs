@@ -1,11 +1,12 @@
 //! The commands that change the bridge. Each works on a copy of the settings, so that one that
 //! fails has changed nothing.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ib2roce_core::verbs::Verbs;
-use ib2roce_core::{Changes, Control, Flow, Role, Side, Time};
+use ib2roce_core::{Changes, Control, FeedName, Flow, Group, Role, Side, Time};
 use ib2roce_settings::Settings;
 
 use crate::baseline::Baseline;
@@ -36,21 +37,22 @@ impl Console {
         parameters: &str,
         control: &mut Control<V>,
     ) -> Result<String> {
-        let words: Vec<_> = parameters.split_whitespace().collect();
-        let (text, flow) = match words[..] {
-            [text] => (text, Flow::Both),
-            [one, other] => match (direction(one), direction(other)) {
-                (_, Some(flow)) => (one, flow),
-                (Some(flow), None) => (other, flow),
-                _ => bail!("add takes one group, and then inbound or outbound if it goes one way"),
-            },
-            _ => bail!("add takes one group at a time"),
-        };
+        let Addition { text, flow, feed } = Addition::parse(parameters)?;
         let mut settings = self.bridge_settings()?;
-        let group = settings.add_group(text, flow)?;
+        let groups = settings.add_groups(text, flow, feed)?;
         self.apply(settings, control)?;
+        let lanes: BTreeSet<_> =
+            groups.iter().filter_map(|it| control.lane_of(it.address())).collect();
+        let lanes: Vec<_> = lanes.iter().map(usize::to_string).collect();
+        let tos = match groups[0].traffic_class {
+            0 => "the TOS of the join".to_owned(),
+            class => format!("TOS {class}"),
+        };
         Ok(format!(
-            "Added {group}. A reload or a restart removes it, unless the config file has it"
+            "Added {} to feed {feed}, on lane {}, with {tos}. A reload or a restart undoes this, \
+             unless the config file has it",
+            describe(&groups),
+            lanes.join(" and "),
         ))
     }
 
@@ -60,9 +62,9 @@ impl Console {
         control: &mut Control<V>,
     ) -> Result<String> {
         let mut settings = self.bridge_settings()?;
-        let group = settings.remove_group(text)?;
+        let groups = settings.remove_groups(text)?;
         self.apply(settings, control)?;
-        Ok(format!("Removed {group}"))
+        Ok(format!("Removed {}", describe(&groups)))
     }
 
     pub(crate) fn change_feature<V: Verbs>(
@@ -101,12 +103,42 @@ impl Console {
     }
 }
 
-/// The direction that `word` names, as a config line or a flag would.
-fn direction(word: &str) -> Option<Flow> {
-    match word.trim_start_matches('-').to_ascii_lowercase().as_str() {
-        "m" | "multicast" | "both" => Some(Flow::Both),
-        "i" | "inbound" => Some(Flow::From(Side::Ib)),
-        "o" | "outbound" => Some(Flow::From(Side::Roce)),
-        _ => None,
+/// The parameters of `add`.
+struct Addition<'a> {
+    text: &'a str,
+    flow: Flow,
+    feed: FeedName,
+}
+
+impl<'a> Addition<'a> {
+    /// The parts may come in any order, spelled as in a config line or as flags.
+    fn parse(parameters: &'a str) -> Result<Addition<'a>> {
+        const USAGE: &str = "add takes one group or range, then ib-to-roce or roce-to-ib if it \
+                             goes one way, and feed NAME if it is in one";
+        let (mut text, mut flow, mut feed) = (None, None, None);
+        let mut words = parameters.split_whitespace();
+        while let Some(word) = words.next() {
+            let is_new = match word.trim_start_matches('-').to_ascii_lowercase().as_str() {
+                "feed" => feed.replace(words.next().context(USAGE)?.parse()?).is_none(),
+                "m" | "multicast" | "both" => flow.replace(Flow::Both).is_none(),
+                "i" | "inbound" | "ib-to-roce" => flow.replace(Flow::From(Side::Ib)).is_none(),
+                "o" | "outbound" | "roce-to-ib" => flow.replace(Flow::From(Side::Roce)).is_none(),
+                _ => text.replace(word).is_none(),
+            };
+            ensure!(is_new, USAGE);
+        }
+        Ok(Addition {
+            text: text.context(USAGE)?,
+            flow: flow.unwrap_or(Flow::Both),
+            feed: feed.unwrap_or_default(),
+        })
+    }
+}
+
+/// One group, or the ends of a range.
+fn describe(groups: &[Group]) -> String {
+    match groups {
+        [first, .., last] => format!("{} groups from {first} to {last}", groups.len()),
+        _ => groups.iter().map(Group::to_string).collect(),
     }
 }

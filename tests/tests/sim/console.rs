@@ -213,7 +213,8 @@ fn reload_applies_the_difference_and_a_bad_file_changes_nothing() {
     assert_eq!(
         desk.text("reload"),
         "Reloaded. Groups: 1 added, 0 removed, 1 changed\nAdded: 239.1.0.7:4711/PORT\n\
-         Changed: 239.1.0.1:4711/PORT\nApplied: peer\nUnchanged until a restart: ttl"
+         Changed: 239.1.0.1:4711/PORT\nInterrupted while they rejoin: 1 of default\n\
+         Applied: peer\nUnchanged until a restart: ttl"
     );
     assert!(desk.text("multicast").contains("Active=3 NR=3"));
     assert_eq!(

@@ -4,6 +4,7 @@
 
 mod adapters;
 mod console;
+mod console_feeds;
 mod contract;
 mod control;
 mod election;
