@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/recorder-1.rec");
+const FEEDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/recorder-2.rec");
 const OFF: &str = "the flight recorder is off";
 
 fn report(site: &Site, arguments: &[&str]) -> Outcome {
@@ -69,6 +70,23 @@ fn a_killed_bridge_leaves_its_evidence_and_a_restart_keeps_it() {
         let text = report(&site, &["--at", time, "a.rec"]).out;
         assert!(text.starts_with("a.rec.1\n") && text.contains("lost upstream"), "{text}");
     }
+}
+
+#[test]
+fn a_feed_a_group_and_a_local_time_narrow_the_report() {
+    let site = Site::new();
+    let first = |flags: &[&str]| {
+        let at = ["--at", "2030-01-02T04:30:00.15-05:00", FEEDS];
+        let report = json(&site, &[flags, &at].concat());
+        assert_eq!(report["at"], "2030-01-02T09:30:00.150000Z");
+        report["incidents"][0]["missing"].as_u64()
+    };
+    assert_eq!(first(&[]), Some(600));
+    assert_eq!(first(&["--feed", "prices"]), Some(300));
+    assert_eq!(first(&["--group", "239.1.0.149"]), Some(2));
+    assert_eq!(first(&["--feed", "rv"]), None);
+    let text = report(&site, &[FEEDS]).out;
+    assert!(text.contains("\n  itch: 300 messages missing in 50 groups\n"), "{text}");
 }
 
 #[test]
@@ -159,7 +177,10 @@ fn mistakes_and_times_that_are_not_recorded_are_explained() {
     for (arguments, words) in [
         (&["missing.rec"][..], "there is no recording at missing.rec"),
         (&["notes"], "not a flight recorder's file"),
-        (&["--at", "half past nine", STORED], "is not a time in UTC"),
+        (&["--at", "half past nine", STORED], "is not a time, such as"),
+        (&["--feed", "prics", FEEDS], "The feeds are: itch, prices, raw, rv"),
+        (&["--feed", "\x1b[2J", FEEDS], r#"no feed "\u{1b}[2J" is recorded"#),
+        (&["--group", "239.9.9.9", FEEDS], "no group 239.9.9.9 is recorded"),
     ] {
         let outcome = report(&site, arguments);
         assert!(outcome.code == Some(1) && outcome.errors.contains(words), "{outcome:?}");

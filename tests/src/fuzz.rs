@@ -24,7 +24,7 @@ pub use config::config;
 pub use console::console;
 pub use numbered::numbered;
 pub use pgm::{pgm, streams};
-pub use recorder::recorder;
+pub use recorder::{recorder, recording_of};
 
 /// What one target asserts of its input.
 pub type Target = fn(&[u8]);

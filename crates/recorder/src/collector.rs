@@ -1,16 +1,20 @@
 //! The control thread's part: from the workers' timeline and the bridge's state to entries.
 
+use std::cmp::Ordering;
 use std::time::{Duration, SystemTime};
 
+use ib2roce_core::stats::SequenceCounts;
 use ib2roce_core::timeline::{self, TimelineEvent};
 use ib2roce_core::verbs::Verbs;
 use ib2roce_core::{Control, JoinState, PerSide, Side, Time};
 use ib2roce_settings::{Settings, units};
 
 use crate::entry::{
-    Entry, Gap, Increase, Link, MILLISECOND, Note, SECOND, Sample, Setup, Stall, Utc,
+    ByGroup, Entry, Gap, Increase, Link, MILLISECOND, NAMED_GROUPS, Note, Numbers, SECOND, Sample,
+    Setup, Stall, Unjoined, Utc,
 };
 use crate::setup;
+use crate::tally::{self, Tallies};
 
 /// The time between batches while there is traffic, and while there is none.
 const BUSY_PERIOD: Duration = Duration::from_millis(20);
@@ -25,7 +29,9 @@ const DRIFT_NS: u128 = 100_000;
 /// An outage is recorded again this often, since the ring overwrites old entries.
 const REPEAT_PERIOD: Duration = Duration::from_secs(60);
 
-const NAMED_GROUPS: usize = 64;
+/// A ring that overflows behind a rate limit makes gaps without end. One is itemised this often.
+const PACED_GAP_PERIOD: Duration = Duration::from_millis(100);
+
 const LONGEST_NOTE: usize = 500;
 
 /// Entries on their way to a [`Writer`](crate::Writer).
@@ -40,6 +46,9 @@ pub struct Batch {
 struct Direction {
     ended: Option<Time>,
     sending: u32,
+    /// Whether its rate limit was holding packets back.
+    limited: bool,
+    next_paced_gap: Time,
 }
 
 /// One side, as of the last collection.
@@ -48,6 +57,10 @@ struct SideState {
     link: Option<Link>,
     late: u64,
     queue_failures: u64,
+    /// The bits of the count of unparsed packets.
+    unparsed_bits: u32,
+    /// When the groups that are not joined were last listed, and how many they were.
+    listed: Option<(Time, u32)>,
 }
 
 /// Gathers what is to be recorded. The bridge must have been started with `Config::timeline`.
@@ -58,6 +71,7 @@ pub struct Collector {
     entries: Vec<Entry>,
     directions: Vec<PerSide<Direction>>,
     sides: PerSide<SideState>,
+    tallies: Tallies,
     setup: Setup,
     /// Since when the setup may have been out of date, and when it may next be rebuilt.
     changed_at: Option<Time>,
@@ -79,6 +93,7 @@ impl Collector {
             entries: Vec::new(),
             directions: Vec::new(),
             sides: PerSide::default(),
+            tallies: Tallies::default(),
             setup: Setup::default(),
             changed_at: Some(now),
             next_setup: now,
@@ -119,6 +134,9 @@ impl Collector {
     /// From now on the groups are left on purpose, which is no outage.
     pub fn stopping(&mut self) {
         self.stopping = true;
+        // The groups' counts go with them.
+        self.tallies.hurry();
+        self.due = self.collected_at;
     }
 
     /// When to [`collect`](Self::collect) again.
@@ -151,6 +169,9 @@ impl Collector {
             self.entries.extend(entry);
         }
         Side::BOTH.into_iter().for_each(|side| self.record_side(control, side, now));
+        let (from, to) = (self.utc(self.collected_at), self.utc(now));
+        let tallies = self.tallies.read(control, now, (from, to));
+        self.entries.extend(tallies.into_iter().map(Entry::Tally));
         self.record_missed(control, now);
 
         self.collected_at = now;
@@ -170,6 +191,7 @@ impl Collector {
     ) -> Batch {
         self.next_setup = now;
         self.stopping = true;
+        self.tallies.hurry();
         let mut entries = self.collect(control, settings, now).map_or(Vec::new(), |it| it.entries);
         entries.push(Entry::Stopped);
         Batch { at: self.utc(now), entries }
@@ -187,7 +209,7 @@ impl Collector {
             self.changed_at = Some(self.collected_at);
         }
         if batch.entries.iter().any(|entry| matches!(entry, Entry::Link(_))) {
-            self.sides.0.iter_mut().for_each(|seen| seen.link = None);
+            self.sides.0.iter_mut().for_each(|seen| (seen.link, seen.listed) = (None, None));
         }
     }
 
@@ -202,7 +224,7 @@ impl Collector {
                     backlog: stall.backlog,
                 })
             }
-            TimelineEvent::Gap(gap) => Entry::Gap(Gap {
+            TimelineEvent::Gap(gap) if self.itemises(&gap) => Entry::Gap(Gap {
                 at: self.utc(gap.at),
                 after: self.utc(gap.after),
                 lane: gap.lane,
@@ -211,6 +233,7 @@ impl Collector {
                 tsi: gap.stream.tsi.0,
                 first: gap.first,
                 count: gap.count,
+                numbers: setup::numbers(gap.protocol).unwrap_or(Numbers::Packets),
             }),
             TimelineEvent::OutOfBuffer(side, count, from, to) => {
                 Entry::OutOfBuffer(Increase { from: self.utc(from), to: self.utc(to), side, count })
@@ -219,13 +242,27 @@ impl Collector {
         })
     }
 
+    fn direction(&mut self, lane: u16, side: Side) -> &mut Direction {
+        let index = usize::from(lane);
+        self.directions.resize(self.directions.len().max(index + 1), PerSide::default());
+        &mut self.directions[index][side]
+    }
+
+    fn itemises(&mut self, gap: &timeline::Gap) -> bool {
+        let direction = self.direction(gap.lane, gap.stream.side);
+        let is_due = gap.at >= direction.next_paced_gap;
+        if is_due {
+            direction.next_paced_gap = gap.at + PACED_GAP_PERIOD;
+        }
+        is_due || !direction.limited
+    }
+
     fn sample(&mut self, sample: &timeline::Sample) -> Sample {
         let &timeline::Sample { lane, side, received, forwarded, filtered, lost, skipped, .. } =
             sample;
         let at = self.utc(sample.at);
-        let index = usize::from(lane);
-        self.directions.resize(self.directions.len().max(index + 1), PerSide::default());
-        let direction = &mut self.directions[index][side];
+        let direction = self.direction(lane, side);
+        direction.limited = sample.paced && sample.backlog_age >= MILLISECOND;
         let finished = forwarded.saturating_add(filtered).saturating_add(lost);
         direction.sending = direction.sending.saturating_add(received).saturating_sub(finished);
         let ended = direction.ended.replace(sample.at + MILLISECOND);
@@ -244,6 +281,7 @@ impl Collector {
             blocked: sample.blocked,
             sending: direction.sending,
             quiet_us: ended.map_or(0, |ended| micros(sample.at.since(ended))),
+            paced: sample.paced,
         }
     }
 
@@ -258,9 +296,14 @@ impl Collector {
             let count = total.saturating_sub(std::mem::replace(last, total));
             (count > 0).then_some(Increase { from, to, side, count })
         };
-        let pgm = stats.pgm(side);
-        self.entries
-            .extend(increase(&mut seen.late, pgm.reordered + pgm.retracted).map(Entry::Late));
+        let sequence: SequenceCounts =
+            stats.lanes().iter().map(|lane| lane.directions[side].sequence()).sum();
+        self.entries.extend(increase(&mut seen.late, sequence.recovered).map(Entry::Late));
+        // The setup says which groups do not parse. Looking at each doubling costs little.
+        let bits = u64::BITS - sequence.unparsed.leading_zeros();
+        if std::mem::replace(&mut seen.unparsed_bits, bits) != bits {
+            self.changed_at.get_or_insert(now);
+        }
         let failed = increase(&mut seen.queue_failures, stats.port(side).queue_failures.get());
         self.entries.extend(failed.map(Entry::QueueFailed));
 
@@ -271,9 +314,27 @@ impl Collector {
             (link.open, link.groups, link.down) == (open, groups, down)
                 && (down == 0 || to < link.at + REPEAT_PERIOD)
         };
+        let unjoined = || {
+            let groups = control.groups().filter(|it| it.joins[side] != Some(JoinState::Joined));
+            groups.map(|it| it.group.address())
+        };
+        let is_due = |(at, listed): (Time, u32)| {
+            let period = match down.cmp(&listed) {
+                Ordering::Greater => tally::walk_period(groups as usize),
+                Ordering::Less => SECOND,
+                Ordering::Equal => REPEAT_PERIOD,
+            };
+            now >= at + period
+        };
+        if self.stopping || down as usize <= NAMED_GROUPS || down == groups {
+            seen.listed = None;
+        } else if seen.listed.is_none_or(is_due) {
+            seen.listed = Some((now, down));
+            let groups = ByGroup::new(unjoined().map(|address| (address, ())).collect());
+            self.entries.push(Entry::Unjoined(Unjoined { at: to, side, groups }));
+        }
         if !self.stopping && !seen.link.as_ref().is_some_and(is_known) {
-            let named = control.groups().filter(|it| it.joins[side] != Some(JoinState::Joined));
-            let named = named.map(|it| it.group.address()).take(NAMED_GROUPS.min(down as usize));
+            let named = unjoined().take(NAMED_GROUPS.min(down as usize));
             let link = Link { at: to, side, open, groups, down, named: named.collect() };
             self.entries.push(Entry::Link(seen.link.insert(link).clone()));
         }

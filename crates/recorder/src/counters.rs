@@ -125,6 +125,13 @@ fn physical_interface(device: &Path, number: u8) -> Option<String> {
         .min()
 }
 
+/// Whether a counter is of packets that reached the port, and that it did not deliver. `rx_dropped`
+/// is not: it counts what the kernel has no use for, and RoCE bypasses the kernel.
+pub(crate) fn is_receive_loss(name: &str) -> bool {
+    let is_receive = name.contains("rx") || name.contains("rcv") || name.contains("overrun");
+    is_receive && ["error", "discard", "icrc"].iter().any(|word| name.contains(word))
+}
+
 /// Each driver has its own names, such as `rx_prio3_pause`, `rx_discards_phy` and `link_xoff_rx`.
 fn is_of_interest(name: &str) -> bool {
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));

@@ -1,14 +1,14 @@
 //! What the file holds.
 //!
-//! These types *are* format version 1: postcard writes their fields and variants by position. A
-//! change to any of them needs a new version, and a reader for the old one.
+//! These types *are* format version 2: postcard writes their fields and variants by position. A
+//! change to any of them needs a new version, and a reader for the old one, like [`crate::v1`].
 
 use std::borrow::Cow;
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
-use ib2roce_core::Side;
+use ib2roce_core::{FeedName, Side};
 use ib2roce_settings::units::nanos;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,12 @@ pub(crate) const SECOND: Duration = Duration::from_secs(1);
 
 /// A younger backlog is an ordinary burst.
 const NOTABLE_AGE_US: u32 = 500;
+
+/// The most groups that a [`Link`] names.
+pub(crate) const NAMED_GROUPS: usize = 64;
+
+/// Intended drops that receivers miss all the same.
+pub(crate) const WITHHELD: [&str; 3] = ["standby", "test_drop", "bridging_off"];
 
 /// A moment, in nanoseconds since 1970. Its arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -79,7 +85,7 @@ pub(crate) enum Entry {
     Stall(Stall),
     /// The adapter's `out_of_buffer` grew.
     OutOfBuffer(Increase),
-    /// PGM data came late, and filled gaps.
+    /// Sequence numbers came late, and filled gaps.
     Late(Increase),
     /// Queues failed, and were replaced.
     QueueFailed(Increase),
@@ -91,6 +97,8 @@ pub(crate) enum Entry {
     Missed(Utc, Utc),
     /// The bridge has ended cleanly.
     Stopped,
+    Tally(Tally),
+    Unjoined(Unjoined),
 }
 
 /// What one direction of one lane did. See [`ib2roce_core::timeline::Sample`].
@@ -113,6 +121,8 @@ pub(crate) struct Sample {
     pub(crate) sending: u32,
     /// The time since the direction's last sample ended.
     pub(crate) quiet_us: u32,
+    /// Whether its lane has a rate limit, so that a backlog is intended.
+    pub(crate) paced: bool,
 }
 
 impl Sample {
@@ -139,6 +149,7 @@ impl Sample {
         self.backlog_age_us = self.backlog_age_us.max(other.backlog_age_us);
         self.sending = self.sending.max(other.sending);
         self.blocked |= other.blocked;
+        self.paced |= other.paced;
     }
 }
 
@@ -154,6 +165,70 @@ pub(crate) struct Gap {
     pub(crate) tsi: [u8; 8],
     pub(crate) first: u32,
     pub(crate) count: u32,
+    pub(crate) numbers: Numbers,
+}
+
+/// What a protocol's sequence numbers count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Numbers {
+    /// The data packets of a TSI.
+    Pgm,
+    Packets,
+    Messages,
+}
+
+/// How much one counter grew between two readings, in each group of one direction.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub(crate) from: Utc,
+    pub(crate) to: Utc,
+    pub(crate) lane: u16,
+    #[serde(with = "SideName")]
+    pub(crate) side: Side,
+    pub(crate) counted: Counted,
+    pub(crate) groups: ByGroup<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Counted {
+    /// Sequence numbers that were passed over.
+    Skipped,
+    /// Packets that were dropped for this reason.
+    Dropped(Cow<'static, str>),
+    /// Sequence numbers that came after they had been passed over.
+    Late,
+}
+
+/// A value for each of some groups. An address is kept as its distance from the one before, which
+/// takes one byte in a range.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ByGroup<T>(Vec<(u32, T)>);
+
+impl<T: Copy> ByGroup<T> {
+    pub(crate) fn new(mut groups: Vec<(Ipv4Addr, T)>) -> ByGroup<T> {
+        groups.sort_unstable_by_key(|it| it.0);
+        let mut last = 0;
+        let step = |(address, value): (Ipv4Addr, T)| {
+            (address.to_bits() - std::mem::replace(&mut last, address.to_bits()), value)
+        };
+        ByGroup(groups.into_iter().map(step).collect())
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Ipv4Addr, T)> {
+        self.0.iter().scan(0_u32, |address, &(step, value)| {
+            *address = address.wrapping_add(step);
+            Some((Ipv4Addr::from_bits(*address), value))
+        })
+    }
+}
+
+/// All the groups that are not in service on one side, when a [`Link`] names only some.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Unjoined {
+    pub(crate) at: Utc,
+    #[serde(with = "SideName")]
+    pub(crate) side: Side,
+    pub(crate) groups: ByGroup<()>,
 }
 
 /// See [`ib2roce_core::meter::Stall`].
@@ -219,6 +294,25 @@ pub(crate) struct Setup {
     /// Options and features, by name.
     pub(crate) settings: Vec<(String, String)>,
     pub(crate) groups: Vec<Group>,
+    pub(crate) feeds: Vec<Feed>,
+}
+
+impl Setup {
+    /// Makes its feeds' names safe to show, whatever the file had.
+    pub(crate) fn clean_names(&mut self) {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || "-_.".contains(c) { c } else { '?' };
+        for feed in &mut self.feeds {
+            feed.name = feed.name.chars().take(FeedName::LONGEST).map(plain).collect();
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Feed {
+    pub(crate) name: String,
+    pub(crate) rate_limit: Option<String>,
+    /// Its own, or else that of all feeds.
+    pub(crate) max_age_ns: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -242,4 +336,18 @@ pub(crate) struct Group {
     pub(crate) lane: u16,
     pub(crate) from_ib: bool,
     pub(crate) from_roce: bool,
+    /// Its place among the setup's feeds.
+    pub(crate) feed: u32,
+    pub(crate) numbers: Option<Numbers>,
+    /// Whether a loss leaves a gap: its protocol is tracked, and its packets are of that protocol.
+    pub(crate) tracked: bool,
+}
+
+impl Group {
+    pub(crate) fn arrives_on(&self, side: Side) -> bool {
+        match side {
+            Side::Ib => self.from_ib,
+            Side::Roce => self.from_roce,
+        }
+    }
 }

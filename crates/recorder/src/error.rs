@@ -17,7 +17,7 @@ pub enum Error {
     #[error("{} is in the way of the earlier runs", .0.display())]
     InTheWay(std::path::PathBuf),
     /// A later release wrote it.
-    #[error("it has format version {0}, and this release reads version 1: use a newer ib2roce")]
+    #[error("it has format version {0}, and this release reads up to 2: use a newer ib2roce")]
     Version(u32),
     /// Its header is cut short, or does not match its checksum.
     #[error("its header is damaged")]

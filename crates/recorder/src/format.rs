@@ -5,12 +5,12 @@
 //! takes the frames whose checksums hold, in the order of their numbers. So a write may stop
 //! anywhere.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::entry::Utc;
 
 pub(crate) const MAGIC: &[u8; 12] = b"ib2roce-rec\n";
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const HEADER_BYTES: usize = 256;
 
 /// The body's length and CRC-32, the frame's number and time, and the CRC-32 of those. Little-
@@ -33,9 +33,11 @@ pub(crate) enum Ring {
     /// Seconds, and the ports' counters.
     Seconds,
     Setups,
+    /// Which groups lost how much, and which were not joined. Version 1 does not have it.
+    Groups,
 }
 
-pub(crate) const RINGS: usize = 8;
+pub(crate) const RINGS: usize = 9;
 
 /// The size of a recorder's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,24 +47,28 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// 16 MiB for one lane, and 8.5 MiB more for each further one up to the eighth.
+    /// 20 MiB for one lane, and 8.5 MiB more for each further one up to the eighth.
     pub fn for_lanes(lanes: usize) -> Capacity {
         Capacity { unit: 512 << 10, lanes: lanes.clamp(1, 8) as u32 }
     }
 
     /// So many KiB, from 32 to 65,536, shared out as for one lane.
     pub fn kibibytes(total: u32) -> Capacity {
-        Capacity { unit: total.clamp(32, 1 << 16) * 32, lanes: 1 }
+        Capacity {
+            unit: total.clamp(32, 1 << 16) * 1024 / 40 / ALIGN as u32 * ALIGN as u32,
+            lanes: 1,
+        }
     }
 
     /// The bytes of each [`Ring`].
     pub(crate) fn rings(self) -> [u32; RINGS] {
-        [14 * self.lanes, 3, 2, 4, 1, 2, 3 * self.lanes, 3].map(|units| units * self.unit)
+        [14 * self.lanes, 3, 2, 4, 1, 2, 3 * self.lanes, 3, 8].map(|units| units * self.unit)
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Header {
+    pub(crate) version: u32,
     pub(crate) rings: [u32; RINGS],
     pub(crate) pid: u32,
     pub(crate) release: String,
@@ -71,8 +77,16 @@ pub(crate) struct Header {
 impl Header {
     pub(crate) fn encode(&self, started: Utc) -> Vec<u8> {
         let mut body = Vec::new();
-        append(&mut body, self);
-        [MAGIC, &VERSION.to_le_bytes()[..], &frame(0, started, &body)].concat()
+        append(&mut body, &(self.rings, self.pid, &self.release));
+        [MAGIC, &self.version.to_le_bytes()[..], &frame(0, started, &body)].concat()
+    }
+
+    pub(crate) fn decode(version: u32, body: &[u8]) -> Option<Header> {
+        let (rings, pid, release) = match version {
+            1 => crate::v1::header(body)?,
+            _ => postcard::from_bytes(body).ok()?,
+        };
+        Some(Header { version, rings, pid, release })
     }
 }
 

@@ -14,6 +14,8 @@ mod format;
 mod reader;
 mod report;
 mod setup;
+mod tally;
+mod v1;
 mod writer;
 
 pub use collector::{Batch, Collector};
@@ -23,5 +25,5 @@ pub use error::Error;
 pub use file::{runs, usual_path};
 pub use format::Capacity;
 pub use reader::{Recording, State};
-pub use report::{Question, Report};
+pub use report::{Question, Report, Subject, UnknownSubject};
 pub use writer::Writer;

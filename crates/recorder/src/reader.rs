@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::entry::{Entry, Utc};
 use crate::format::{ALIGN, Frame, HEADER_BYTES, Header, MAGIC, RINGS, Ring, VERSION};
-use crate::{Error, file};
+use crate::{Error, file, v1};
 
 /// Well above the largest file that is written, and the most entries that it could hold.
 const MAX_BYTES: u64 = 128 << 20;
@@ -67,13 +67,13 @@ impl Recording {
     pub fn parse(bytes: &[u8]) -> Result<Recording, Error> {
         let rest = bytes.strip_prefix(MAGIC).ok_or(Error::Foreign)?;
         let (version, rest) = rest.split_first_chunk().ok_or(Error::Header)?;
-        match u32::from_le_bytes(*version) {
-            VERSION => {}
+        let version = match u32::from_le_bytes(*version) {
+            known @ 1..=VERSION => known,
             0 => return Err(Error::Header),
             later => return Err(Error::Version(later)),
-        }
+        };
         let frame = Frame::parse(rest).ok_or(Error::Header)?;
-        let header = frame.body.and_then(|body| postcard::from_bytes(body).ok());
+        let header = frame.body.and_then(|body| Header::decode(version, body));
         let mut recording = Recording {
             header: header.ok_or(Error::Header)?,
             state: State::Interrupted,
@@ -122,7 +122,13 @@ impl Recording {
 
     fn decode(&mut self, mut body: &[u8]) -> Option<()> {
         while !body.is_empty() {
-            let (entry, rest) = postcard::take_from_bytes(body).ok()?;
+            let (mut entry, rest): (Entry, _) = match self.header.version {
+                1 => v1::take_entry(body)?,
+                _ => postcard::take_from_bytes(body).ok()?,
+            };
+            if let Entry::Setup(setup) = &mut entry {
+                setup.clean_names();
+            }
             (self.entries.len() < MAX_ENTRIES).then(|| self.entries.push(entry))?;
             body = rest;
         }

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use crate::entry::{Entry, Link, Note, SECOND, Sample, Setup, Utc};
 use crate::file::RunFile;
-use crate::format::{self, Capacity, HEADER_BYTES, Header, RINGS, Ring};
+use crate::format::{self, Capacity, HEADER_BYTES, Header, RINGS, Ring, VERSION};
 use crate::{Batch, Error, PortCounters};
 
 /// A frame is closed at this size, so that damage costs little.
@@ -126,6 +126,10 @@ impl Writer {
                     .entry((at, sample.lane, sample.side))
                     .and_modify(|sum| sum.merge(sample))
                     .or_insert_with(|| Sample { at, quiet_us: 0, ..sample.clone() });
+                if sample.paced {
+                    // Its backlog and its drops may last all day, and must not displace others'.
+                    return Ring::Milliseconds;
+                }
                 let stuck =
                     sample.blocked && [sample.received, sample.forwarded, sample.lost] == [0; 3];
                 let before = self.behind.remove(&direction);
@@ -155,6 +159,7 @@ impl Writer {
                 Ring::Events
             }
             Entry::Gap(_) | Entry::Late(_) => Ring::Gaps,
+            Entry::Tally(_) | Entry::Unjoined(_) => Ring::Groups,
             _ => Ring::Events,
         }
     }
@@ -181,7 +186,8 @@ fn begin_file(
         Cursor { start, length: length as usize, ..Cursor::default() }
     });
     let release = env!("CARGO_PKG_VERSION").to_owned();
-    let header = Header { rings: capacity.rings(), pid: std::process::id(), release };
+    let header =
+        Header { version: VERSION, rings: capacity.rings(), pid: std::process::id(), release };
     Ok((RunFile::create(path, &header.encode(started), end as u64)?, rings))
 }
 

@@ -1,5 +1,6 @@
 //! The flight recorder and its report: each kind of loss gets its own verdict.
 
+mod feeds;
 mod file;
 mod rig;
 
@@ -239,14 +240,32 @@ fn drops_are_still_counted_when_only_their_seconds_are_left() {
 #[test]
 fn the_ports_counters_are_evidence() {
     let mut rig = Rig::new(|_| {});
-    rig.set_counter("counters/port_xmit_wait", 100);
+    rig.set_counter(Side::Roce, "counters/port_xmit_wait", 100);
     rig.rest(ms(2000));
     rig.flow(ms(10));
-    rig.set_counter("counters/port_xmit_wait", 5100);
+    rig.set_counter(Side::Roce, "counters/port_xmit_wait", 5100);
     rig.pause(ms(40));
     let report = rig.report();
     assert_says(only(&report, "blocked_egress"), "RoCE port: port_xmit_wait +5,000");
     assert_eq!(report["port_counters"][0], json!({"side": "ib", "grown": null}));
+}
+
+#[test]
+fn what_the_bridges_own_port_discards_is_not_called_upstream() {
+    for (side, counter, discards, verdict) in [
+        (Side::Ib, "port_rcv_errors", 40, "port?"),
+        (Side::Ib, "excessive_buffer_overrun_errors", 1, "undecided?"),
+        (Side::Ib, "port_xmit_discards", 40, "upstream"),
+        (Side::Roce, "port_rcv_errors", 40, "upstream"),
+    ] {
+        let mut rig = Rig::new(|_| {});
+        rig.set_counter(side, &format!("counters/{counter}"), 0);
+        rig.rest(ms(2000));
+        rig.flow(ms(10));
+        rig.set_counter(side, &format!("counters/{counter}"), discards);
+        rig.lose(40);
+        assert_eq!(only(&rig.report(), verdict)["feeds"][0]["missing"], 40, "{counter}");
+    }
 }
 
 #[test]

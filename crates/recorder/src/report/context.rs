@@ -162,6 +162,13 @@ pub(super) struct Config {
     pub(super) ports: Vec<Port>,
     pub(super) settings: BTreeMap<String, String>,
     pub(super) groups: Vec<Group>,
+    pub(super) feeds: Vec<Feed>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Feed {
+    pub(super) name: String,
+    rate_limit: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -182,6 +189,7 @@ pub(super) struct Group {
     tos: u8,
     lane: u16,
     direction: &'static str,
+    feed: Option<String>,
 }
 
 impl Config {
@@ -198,13 +206,18 @@ impl Config {
             format: group.format.clone(),
             tos: group.tos,
             lane: group.lane,
+            feed: setup.feeds.get(group.feed as usize).map(|it| it.name.clone()),
             direction: match (group.from_ib, group.from_roce) {
                 (true, true) => "both",
                 (true, false) => "ib_to_roce",
                 (false, _) => "roce_to_ib",
             },
         });
+        let feeds = setup.feeds.iter();
+        let feeds =
+            feeds.map(|it| Feed { name: it.name.clone(), rate_limit: it.rate_limit.clone() });
         Config {
+            feeds: feeds.collect(),
             since: Timestamp(setup.at),
             lanes: setup.lanes,
             workers: setup.workers,

@@ -19,6 +19,8 @@ pub(super) enum Cause {
     Blocked(Duration, Duration),
     /// The worker ran, and was behind for this long.
     Overload(Duration),
+    /// More arrived than its rate limit lets through.
+    Limit,
 }
 
 /// One backlog, from its cause until the direction had caught up.
@@ -43,16 +45,94 @@ pub(super) fn find(samples: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Vec
     runs.filter_map(|run| examine(run, ring, stalls)).collect()
 }
 
+/// The same behind a rate limit, where a backlog is intended and may never end. A packet found as
+/// many ahead of it as were taken while it waited.
+pub(super) fn find_paced(samples: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Vec<Episode> {
+    let mut taken = vec![0];
+    let mut episodes = Vec::new();
+    for (at, sample) in samples.iter().enumerate() {
+        taken.push(taken[at] + u64::from(sample.received));
+        // `max-age` may have shed the whole backlog by the end of this millisecond.
+        let before = samples[..at].last().filter(|it| it.backlog_age_us > 0);
+        let since = before.map_or(arrival(sample), |it| arrival(it).min(arrival(sample)));
+        let first = samples[..at].partition_point(|it| it.at < since);
+        if taken[at + 1] - taken[first] >= nearly(ring) {
+            let span = Span::new(since, sample.at + MILLISECOND);
+            add_paced(&mut episodes, span, &samples[first..=at], ring, stalls);
+        }
+    }
+    episodes
+}
+
+/// An estimate of that from the seconds: the rate, times the longest wait.
+pub(super) fn find_paced_seconds(
+    seconds: &[&Sample],
+    ring: u32,
+    stalls: &Spans<Stall>,
+) -> Vec<Episode> {
+    let mut episodes = Vec::new();
+    for (at, second) in seconds.iter().enumerate() {
+        // The traffic may have begun or ended within this one.
+        let rate = seconds[at.saturating_sub(1)..].iter().take(3).map(|it| it.received).max();
+        let waiting = u64::from(rate.unwrap_or(0)) * u64::from(second.backlog_age_us) / 1_000_000;
+        if waiting >= nearly(ring) {
+            let span = Span::new(arrival(second), second.at + SECOND);
+            add_paced(&mut episodes, span, &seconds[at..=at], ring, stalls);
+        }
+    }
+    episodes
+}
+
+/// The ring was full at the start of `span`, and `run` took what it held.
+fn add_paced(
+    episodes: &mut Vec<Episode>,
+    span: Span,
+    run: &[&Sample],
+    ring: u32,
+    stalls: &Spans<Stall>,
+) {
+    if let Some(last) = episodes.last_mut().filter(|it| span.from <= it.span.to) {
+        last.span = last.span.with(span);
+        return;
+    }
+    let (first, last) = (run[0], run[run.len() - 1]);
+    let oldest = last.at.since(span.from);
+    let busy = Span::new(first.at, span.to);
+    let (cause, from) = match likeliest_cause(run, busy, first.at + oldest, stalls) {
+        cause @ Cause::Stall(stall, _) => (cause, stall.at.min(span.from)),
+        cause @ Cause::Blocked(_, stuck) if stuck >= oldest / 2 => (cause, span.from),
+        _ => (Cause::Limit, span.from),
+    };
+    episodes.push(Episode {
+        span: Span::new(from, span.to),
+        lane: first.lane,
+        cause,
+        packets: run.iter().map(|it| u64::from(it.received)).sum(),
+        ring,
+        full_at: Some(last.at),
+        unfinished: false,
+        oldest,
+    });
+}
+
+/// When the oldest packet came that `sample` left waiting, at the earliest.
+fn arrival(sample: &Sample) -> Utc {
+    sample.at - Duration::from_micros(sample.backlog_age_us.into())
+}
+
+/// Some buffers are always on their way back to the ring.
+fn nearly(ring: u32) -> u64 {
+    u64::from(ring - ring / 8)
+}
+
 fn examine(run: &[&Sample], ring: u32, stalls: &Spans<Stall>) -> Option<Episode> {
     let (first, last) = (run.first()?, run.last()?);
-    // Some buffers are always on their way back to the ring.
-    let nearly = u64::from(ring - ring / 8);
     let mut finished = 0;
     let mut full_at = None;
     for sample in run {
         finished +=
             [sample.forwarded, sample.filtered, sample.lost].map(u64::from).iter().sum::<u64>();
-        if finished + u64::from(sample.sending) >= nearly {
+        if finished + u64::from(sample.sending) >= nearly(ring) {
             full_at.get_or_insert(sample.at);
         }
     }

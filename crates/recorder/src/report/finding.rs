@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ib2roce_core::Side;
+use ib2roce_core::stats::DropReason;
 use serde::Serialize;
 
 use super::episode::{Cause, Episode};
 use super::index::{Direction, Index, millisecond, total};
 use super::spans::Span;
 use crate::State;
-use crate::entry::{Gap, Link, MILLISECOND, SECOND, Sample, Utc};
+use crate::entry::{Gap, Link, MILLISECOND, SECOND, Sample, Utc, WITHHELD};
 use crate::format::Ring;
 use crate::reader::WRITE_DELAY;
 
@@ -20,17 +21,16 @@ pub(super) const TIME_MARGIN: Duration = Duration::from_millis(20);
 /// Groups that take longer than this to be joined for the first time are down.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Intended drops that receivers miss all the same.
-const WITHHELD: [&str; 3] = ["standby", "test_drop", "bridging_off"];
-
 /// Where packets were lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Verdict {
     Upstream,
+    Port,
     Stall,
     Overload,
     BlockedEgress,
+    RateLimit,
     Dropped,
     Down,
     Reordered,
@@ -50,13 +50,15 @@ pub(super) enum Adapter {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Finding<'a> {
     pub(super) span: Span,
+    /// When it was counted, which for a gap is after the loss.
+    pub(super) seen: Span,
     pub(super) side: Side,
     pub(super) lane: Option<u16>,
     pub(super) verdict: Verdict,
     /// Otherwise the verdict is the likely one.
     pub(super) certain: bool,
     pub(super) reason: Option<&'a str>,
-    /// PGM sequence numbers, and their range if it is known.
+    /// Sequence numbers, and their range if it is known.
     pub(super) missing: u64,
     pub(super) gap: Option<&'a Gap>,
     pub(super) dropped: u64,
@@ -68,6 +70,7 @@ impl<'a> Finding<'a> {
     fn new(span: Span, side: Side, lane: Option<u16>) -> Finding<'a> {
         Finding {
             span,
+            seen: span,
             side,
             lane,
             verdict: Verdict::Undecided,
@@ -90,6 +93,7 @@ impl<'a> Finding<'a> {
             Cause::Stall(..) | Cause::Silence(_) => Verdict::Stall,
             Cause::Blocked(..) => Verdict::BlockedEgress,
             Cause::Overload(_) => Verdict::Overload,
+            Cause::Limit => Verdict::RateLimit,
         };
         let certain = certain && !matches!(episode.cause, Cause::Silence(_));
         Finding { span, lane: Some(episode.lane), episode: Some(episode), ..self }
@@ -135,16 +139,17 @@ impl Index<'_> {
         &'a self,
         side: Side,
         lane: u16,
-        Direction { milliseconds, seconds, gaps }: &'a Direction<'_>,
+        Direction { milliseconds, seconds, gaps, .. }: &'a Direction<'_>,
         found: &mut Vec<Finding<'a>>,
     ) {
         let new = |span| Finding::new(span, side, Some(lane));
         // By second: what is skipped and dropped, and not yet accounted for.
-        let mut left = BTreeMap::<Utc, (i64, i64, Option<&str>)>::new();
+        let mut left = BTreeMap::<Utc, (i64, i64, Option<&Sample>)>::new();
         for second in seconds {
             let rest = left.entry(second.at).or_default();
-            let reason = second.reason.as_deref().filter(|_| drops(second) > 0).or(rest.2);
-            *rest = (rest.0 + i64::from(second.skipped), rest.1 + i64::from(drops(second)), reason);
+            let dropping = Some(*second).filter(|it| drops(it) > 0).or(rest.2);
+            *rest =
+                (rest.0 + i64::from(second.skipped), rest.1 + i64::from(drops(second)), dropping);
         }
         let mut settle = |at: Utc, skipped: u32, dropped: u32| {
             if let Some(rest) = left.get_mut(&at.second()) {
@@ -169,8 +174,10 @@ impl Index<'_> {
                 None => settle(gap.at, gap.count, 0),
             }
         }
-        let dropped = |span, dropped, reason| {
-            Finding { dropped, reason, ..new(span) }.is(Verdict::Dropped, true)
+        let dropped = |span, dropped, sample: &'a Sample| {
+            let verdict =
+                if self.is_shed(sample, span) { Verdict::RateLimit } else { Verdict::Dropped };
+            Finding { dropped, reason: sample.reason.as_deref(), ..new(span) }.is(verdict, true)
         };
         for (at, sample) in milliseconds.iter().enumerate() {
             let span = millisecond(sample);
@@ -181,20 +188,54 @@ impl Index<'_> {
             let (known, after) = itemised.get(&at).copied().unwrap_or((0, quiet_from));
             let missing = u64::from(sample.skipped).saturating_sub(known);
             if missing > 0 {
-                found
-                    .push(self.classify_gap(Finding { missing, ..new(Span::new(after, span.to)) }));
+                let rest = Finding { missing, seen: span, ..new(Span::new(after, span.to)) };
+                found.push(if known > 0 {
+                    self.classify_gap(rest)
+                } else {
+                    self.classify_undated(rest)
+                });
             }
-            found
-                .extend((count > 0).then(|| dropped(span, count.into(), sample.reason.as_deref())));
+            found.extend((count > 0).then(|| dropped(span, count.into(), sample)));
         }
 
-        for (at, (missing, count, reason)) in left {
+        for (at, (missing, count, dropping)) in left {
             let span = Span::new(at, at + SECOND);
             if at < self.fine_since() || self.missed.meeting(span).next().is_some() {
                 let unlisted = Finding { missing: missing.max(0) as u64, ..new(span) };
-                found.extend((missing > 0).then(|| self.classify_gap(unlisted)));
-                found.extend((count > 0).then(|| dropped(span, count as u64, reason)));
+                found.extend((missing > 0).then(|| self.classify_undated(unlisted)));
+                found.extend(
+                    dropping.filter(|_| count > 0).map(|it| dropped(span, count as u64, it)),
+                );
             }
+        }
+    }
+
+    /// Whether the drops of `sample` are the excess over a rate limit. A stall or a blocked egress
+    /// ages the backlog of such a lane too.
+    fn is_shed(&self, sample: &Sample, span: Span) -> bool {
+        let is_stuck = sample.blocked && sample.forwarded == 0;
+        if !sample.paced || is_stuck || sample.reason.as_deref() != Some(DropReason::TooOld.name())
+        {
+            return false;
+        }
+        let feed = self.roster.limited(sample.lane, span.to);
+        let max_age = feed.and_then(|it| it.max_age_ns).map(Duration::from_nanos);
+        max_age.zip(self.stalls_of(sample.lane)).is_none_or(|(max_age, stalls)| {
+            let mut stalls = stalls.meeting(Span::new(span.from - max_age, span.to));
+            stalls.all(|(stall, _)| stall.to.since(stall.from) < max_age)
+        })
+    }
+
+    /// Gaps of which only the end is known. A slow group shows its gap well after the loss.
+    fn classify_undated<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
+        let narrow = self.classify_gap(gap);
+        if ![Verdict::Upstream, Verdict::Undecided].contains(&narrow.verdict) {
+            return narrow;
+        }
+        let span = Span::new(gap.span.from - SECOND, gap.span.to);
+        match self.classify_gap(Finding { span, ..gap }) {
+            wide if wide.episode.is_some() || wide.link.is_some() => wide.is(wide.verdict, false),
+            _ => narrow,
         }
     }
 
@@ -202,13 +243,16 @@ impl Index<'_> {
     fn classify_gap<'a>(&'a self, gap: Finding<'a>) -> Finding<'a> {
         let ingress = &self.sides[gap.side];
         let near = gap.span.widened(TIME_MARGIN);
-        let names = |link: &Link| gap.gap.is_some_and(|gap| link.named.contains(&gap.group));
+        let was_down = |(span, link): &(Span, &&Link)| match gap.gap {
+            Some(gap) => ingress.was_down(*span, link, gap.group),
+            None => (link.down >= link.groups).then_some(true),
+        };
         let outages = || ingress.links.meeting(gap.span).filter(|(_, link)| link.down > 0);
         let down = |(span, link): (Span, &&'a Link), certain| {
             Finding { span: span.with(gap.span), link: Some(*link), ..gap }
                 .is(Verdict::Down, certain)
         };
-        if let Some(outage) = outages().find(|(_, link)| link.down >= link.groups || names(link)) {
+        if let Some(outage) = outages().find(|it| was_down(it) == Some(true)) {
             return down(outage, true);
         }
         let mut episodes = ingress.episodes.meeting(gap.span).filter(|(_, it)| {
@@ -231,10 +275,11 @@ impl Index<'_> {
             return Finding { reason, ..gap }.is(Verdict::Dropped, true);
         } else if ingress.queue_failures.meeting(near).next().is_some() {
             return gap.is(Verdict::Down, false);
-        } else if let Some(outage) =
-            outages().find(|(_, link)| gap.gap.is_none() || link.down as usize > link.named.len())
-        {
+        } else if let Some(outage) = outages().find(|it| was_down(it).is_none()) {
             return down(outage, false);
+        } else if ingress.discards.meeting(near).next().is_some() {
+            // The counters are the whole port's, by the second.
+            return gap.is(Verdict::Port, false);
         }
         let has_rings = self.port(gap.side).is_some() && self.has_all(Ring::Backlogs, gap.span);
         let has_events = self.has_all(Ring::Events, gap.span);
@@ -255,7 +300,7 @@ impl Index<'_> {
             .all(|(read, _)| ingress.episodes.meeting(read.widened(TIME_MARGIN)).next().is_some())
     }
 
-    /// Overflows that need no PGM to show.
+    /// Overflows that need no sequence numbers to show.
     fn read_adapter<'a>(&'a self, side: Side, found: &mut Vec<Finding<'a>>) {
         let ingress = &self.sides[side];
         let classified: BTreeSet<_> = found

@@ -11,11 +11,12 @@ use ib2roce_settings::units::{count, span as length};
 use serde::Serialize;
 
 use super::episode::{Cause, Episode};
+use super::feeds::{FeedLoss, Touched};
 use super::finding::{Adapter, Finding, TIME_MARGIN, Verdict, key, worst};
 use super::index::{Index, total};
 use super::spans::Span;
-use super::{Timestamp, context};
-use crate::entry::{Link, MILLISECOND, SECOND, SideName};
+use super::{Subject, Timestamp, context};
+use crate::entry::{Feed, Link, MILLISECOND, Numbers, SECOND, SideName};
 use crate::format::Ring;
 
 /// The ranges, backlogs and senders that one incident names.
@@ -24,9 +25,12 @@ const MAX_EPISODES: usize = 3;
 const MAX_SENDERS: usize = 3;
 
 /// How long the control thread may take to see that a packet came late.
-const LATE_MARGIN: Duration = Duration::from_millis(250);
+pub(super) const LATE_MARGIN: Duration = Duration::from_millis(250);
 
-/// Losses of one direction that have the same verdict, and lie within a second of each other.
+/// A feed that is a little over its limit sheds every few seconds, and must not fill the list.
+const LIMIT_PAUSE: Duration = Duration::from_secs(10);
+
+/// Losses of one direction that have the same verdict, and lie close to each other.
 #[derive(Debug, Serialize)]
 pub(super) struct Incident {
     pub(super) from: Timestamp,
@@ -37,10 +41,12 @@ pub(super) struct Incident {
     pub(super) verdict: Verdict,
     pub(super) certain: bool,
     pub(super) reason: Option<String>,
-    /// PGM sequence numbers.
+    /// Sequence numbers, and those of them that are of messages and not of packets.
     pub(super) missing: u64,
+    pub(super) messages: u64,
     pub(super) dropped: u64,
     pub(super) out_of_buffer: Option<u64>,
+    pub(super) feeds: Vec<FeedLoss>,
     pub(super) ranges: Vec<Range>,
     pub(super) evidence: Vec<String>,
 }
@@ -48,7 +54,9 @@ pub(super) struct Incident {
 #[derive(Debug, Serialize)]
 pub(super) struct Range {
     pub(super) group: Ipv4Addr,
-    pub(super) tsi: String,
+    feed: Option<String>,
+    pub(super) tsi: Option<String>,
+    unit: &'static str,
     pub(super) first: u32,
     pub(super) last: u32,
     pub(super) count: u32,
@@ -63,7 +71,8 @@ pub(super) fn group<'a>(
     let mut open = BTreeMap::new();
     for finding in findings {
         let at = open.entry((finding.side, finding.verdict, finding.reason)).or_insert(usize::MAX);
-        match groups.get_mut(*at).filter(|(span, _)| finding.span.from <= span.to + SECOND) {
+        let pause = if finding.verdict == Verdict::RateLimit { LIMIT_PAUSE } else { SECOND };
+        match groups.get_mut(*at).filter(|(span, _)| finding.span.from <= span.to + pause) {
             Some((span, members)) => {
                 *span = span.with(finding.span);
                 members.push(finding);
@@ -78,8 +87,14 @@ pub(super) fn group<'a>(
 }
 
 impl Incident {
-    /// There is at least one finding.
-    pub(super) fn new(index: &Index<'_>, span: Span, findings: &[Finding<'_>]) -> Incident {
+    /// There is at least one finding. The counts are those of `subject`, and the evidence is of all.
+    pub(super) fn new(
+        index: &Index<'_>,
+        span: Span,
+        findings: &[Finding<'_>],
+        touched: &Touched<'_>,
+        subject: Option<&Subject>,
+    ) -> Incident {
         let Finding { side, verdict, reason, .. } = findings[0];
         let sum =
             |of: fn(&Finding<'_>) -> u64| findings.iter().map(of).fold(0, u64::saturating_add);
@@ -87,9 +102,16 @@ impl Incident {
         let missing = sum(|it| it.missing);
         let mut gaps: Vec<_> = findings.iter().filter_map(|it| it.gap).collect();
         gaps.sort_by_key(|gap| gap.at);
-        let ranges = gaps.iter().take(MAX_RANGES).map(|gap| Range {
+        let gaps =
+            gaps.iter().map(|gap| (gap, index.roster.find(gap.group, gap.at).map(|it| it.0)));
+        let gaps = gaps.filter(|(gap, feed)| {
+            subject.is_none_or(|it| it.includes(feed.unwrap_or_default(), gap.group))
+        });
+        let ranges = gaps.take(MAX_RANGES).map(|(gap, feed)| Range {
             group: gap.group,
-            tsi: Tsi(gap.tsi).to_string(),
+            feed: feed.map(str::to_owned),
+            tsi: (gap.numbers == Numbers::Pgm).then(|| Tsi(gap.tsi).to_string()),
+            unit: if gap.numbers == Numbers::Messages { "messages" } else { "packets" },
             first: gap.first,
             last: gap.first.wrapping_add(gap.count).wrapping_sub(1),
             count: gap.count,
@@ -97,6 +119,13 @@ impl Incident {
         });
         let late = total(&index.sides[side].late, Span::new(span.from, span.to + LATE_MARGIN));
         let reordered = verdict == Verdict::Upstream && late >= missing;
+        let feeds = touched.feeds(None);
+        let messages = saturating_sum(&feeds, |it| it.messages).min(missing);
+        let discards = total(&index.sides[side].discards, span.widened(TIME_MARGIN));
+        let verdict = match verdict {
+            Verdict::Port if discards < (missing - messages) / 2 => Verdict::Undecided,
+            _ => verdict,
+        };
         let mut incident = Incident {
             from: Timestamp(span.from),
             to: Timestamp(span.to),
@@ -107,6 +136,8 @@ impl Incident {
             certain: !reordered && findings.iter().all(|it| it.certain),
             reason: reason.map(str::to_owned),
             missing,
+            messages,
+            feeds,
             dropped: sum(|it| it.dropped),
             out_of_buffer: match adapter {
                 Adapter::Dropped(count) => Some(count),
@@ -121,10 +152,26 @@ impl Incident {
             incident.evidence.insert(
                 0,
                 format!(
-                    "{} packets came late, or only seemed missing after a stray sequence number",
+                    "{} sequence numbers came late, or only seemed missing after a stray sequence number",
                     count(late)
                 ),
             );
+        }
+        if findings[0].verdict == Verdict::Port {
+            let discards = count(discards);
+            let line = format!(
+                "the {side} port discarded at least {discards} arriving packets in those seconds, \
+                 of all its traffic"
+            );
+            incident.evidence.insert(0, line);
+        }
+        let others = touched.other_reasons.iter();
+        incident.evidence.extend(others.map(|it| format!("the count includes drops as {it}")));
+        if subject.is_some() {
+            incident.feeds = touched.feeds(subject);
+            incident.missing = saturating_sum(&incident.feeds, |it| it.counts.missing);
+            incident.messages = saturating_sum(&incident.feeds, |it| it.messages);
+            incident.dropped = saturating_sum(&incident.feeds, |it| it.counts.dropped);
         }
         incident
     }
@@ -138,6 +185,13 @@ impl Incident {
     ) -> Vec<String> {
         let side = self.side;
         let mut lines = Vec::new();
+        if self.verdict == Verdict::RateLimit {
+            let feeds = self.lanes.iter().filter_map(|&lane| index.roster.limited(lane, span.to));
+            lines.extend(feeds.map(limit));
+            if self.reason.is_some() {
+                return lines;
+            }
+        }
         let episodes: BTreeMap<_, _> =
             findings.iter().filter_map(|it| it.episode).map(|it| (key(it), it)).collect();
         lines.extend(episodes.values().take(MAX_EPISODES).flat_map(|it| backlog(it, side)));
@@ -229,15 +283,16 @@ impl Incident {
             Adapter::NotYetRead => format!("the file ends before the next out_of_buffer of {name}"),
             Adapter::Overwritten => format!("the file no longer has the out_of_buffer of {name}"),
         }];
+        let packets = self.missing - self.messages;
         match adapter {
             Adapter::Dropped(_) if unexplained => lines.push(
                 "that count is the whole port's, by the second: it may be another lane's or \
                  program's"
                     .to_owned(),
             ),
-            Adapter::Dropped(dropped) if dropped < self.missing => lines.push(format!(
+            Adapter::Dropped(dropped) if dropped < packets => lines.push(format!(
                 "{} more are missing: lost upstream as well, or not yet counted",
-                count(self.missing - dropped)
+                count(packets - dropped)
             )),
             _ => {}
         }
@@ -256,7 +311,19 @@ fn unlisted_senders(index: &Index<'_>, span: Span, side: Side, reason: DropReaso
     [first.to_owned()].into_iter().chain(notes).collect()
 }
 
-fn backlog(episode: &Episode, side: Side) -> [String; 2] {
+fn saturating_sum(feeds: &[FeedLoss], of: fn(&FeedLoss) -> u64) -> u64 {
+    feeds.iter().map(of).fold(0, u64::saturating_add)
+}
+
+fn limit(feed: &Feed) -> String {
+    let rate = feed.rate_limit.as_deref().unwrap_or_default();
+    let max_age = feed.max_age_ns.map_or("no max-age".to_owned(), |age| {
+        format!("a max-age of {}", length(Duration::from_nanos(age)))
+    });
+    format!("feed {} exceeded its rate-limit of {rate}, and has {max_age}", feed.name)
+}
+
+fn backlog(episode: &Episode, side: Side) -> Vec<String> {
     let Episode { lane, packets, ring, .. } = *episode;
     let cause = match episode.cause {
         Cause::Stall(stall, all) => {
@@ -292,6 +359,12 @@ fn backlog(episode: &Episode, side: Side) -> [String; 2] {
         Cause::Overload(_) => {
             format!("lane {lane} was neither stalled nor blocked for long, and could not keep up")
         }
+        Cause::Limit => {
+            let (ring, oldest) = (count(ring), length(episode.oldest));
+            return vec![format!(
+                "the excess filled the {ring} buffers of lane {lane}, which hold {oldest}"
+            )];
+        }
     };
     let packets = count(packets);
     let ring = count(ring);
@@ -300,7 +373,7 @@ fn backlog(episode: &Episode, side: Side) -> [String; 2] {
     } else {
         format!("it took {packets} packets before it had caught up, and its ring holds {ring}")
     };
-    [cause, outcome]
+    vec![cause, outcome]
 }
 
 fn outage(link: Option<&Link>, side: Side) -> String {

@@ -2,26 +2,38 @@
 
 mod context;
 mod episode;
+mod feeds;
 mod finding;
 mod incident;
 mod index;
+mod roster;
+mod shares;
 mod spans;
+mod subject;
 mod text;
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ib2roce_core::Side;
 use serde::{Serialize, Serializer};
 
 use crate::entry::Utc;
-use crate::format::{Ring, VERSION};
+use crate::format::Ring;
 use crate::{Recording, State};
+use feeds::Touched;
+use finding::Finding;
 use incident::Incident;
 use index::Index;
+use shares::Shares;
 use spans::Span;
+pub use subject::{Subject, UnknownSubject};
 
 /// The latest so many incidents and events are given.
 const MAX_LISTED: usize = 1000;
+
+/// The groups that one search looks at, which bounds the time and the memory that any file takes.
+const MAX_WORK: usize = 4_000_000;
 
 /// What is asked of a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +54,8 @@ pub struct Report {
     state: State,
     started: Timestamp,
     ended: Timestamp,
+    feed: Option<String>,
+    group: Option<Ipv4Addr>,
     at: Option<Timestamp>,
     from: Timestamp,
     to: Timestamp,
@@ -92,7 +106,22 @@ impl Timestamp {
 impl Report {
     /// Answers `question`.
     pub fn new(recording: &Recording, question: Question) -> Report {
+        Report::answer(&Index::new(recording), question, None)
+    }
+
+    /// Answers `question` with the incidents that touched `subject`, and its part of their counts.
+    pub fn about(
+        recording: &Recording,
+        question: Question,
+        subject: &Subject,
+    ) -> Result<Report, UnknownSubject> {
         let index = Index::new(recording);
+        subject.check(&index.roster)?;
+        Ok(Report::answer(&index, question, Some(subject)))
+    }
+
+    fn answer(index: &Index<'_>, question: Question, subject: Option<&Subject>) -> Report {
+        let recording = index.recording;
         let run = Span::new(recording.started(), recording.ended());
         let (at, asked) = match question {
             Question::Incidents(None) => (None, run),
@@ -104,7 +133,17 @@ impl Report {
         // A rare entry can be a little newer than the last heartbeat.
         let span = if at.is_none() { Span::new(asked.from, Utc(u64::MAX)) } else { asked };
         let findings = index.findings();
-        let groups = incident::group(findings.iter().copied().filter(|it| it.span.meets(span)));
+        let search = Search { index, shares: Shares::new(index, &findings), subject };
+        let grouped = |wanted: &dyn Fn(Span) -> bool| {
+            incident::group(findings.iter().copied().filter(|it| wanted(it.span)))
+        };
+        let groups = grouped(&|it| it.meets(span));
+        let (mut incidents, is_complete) = search.first(MAX_LISTED, groups.iter().rev());
+        incidents.reverse();
+        let mut earlier = grouped(&|it| it.to < span.from);
+        earlier.sort_by_key(|it| it.0.to);
+        let previous = search.first(1, earlier.iter().rev()).0.pop();
+        let next = search.first(1, grouped(&|it| it.from > span.to).iter()).0.pop();
         let notes: Vec<_> = index.notes.iter().filter(|it| it.0.meets(span)).collect();
         let events = latest(&notes).iter().map(|(_, note)| Event {
             at: Timestamp(note.at),
@@ -113,39 +152,69 @@ impl Report {
         });
         let oldest = recording.horizon(Ring::Seconds).max(run.from);
         let recorded = asked.meets(Span::new(oldest, run.to)) || !groups.is_empty();
-        let mut caveats = caveats(&index, asked, run, recorded);
-        if groups.len().max(notes.len()) > MAX_LISTED {
-            caveats.push(format!("Only the last {MAX_LISTED} incidents and events are given."));
+        let mut caveats = caveats(index, asked, run, recorded);
+        if !is_complete {
+            caveats.push("Earlier incidents are left out: give --at or --window.".to_owned());
         }
-        let spans = || findings.iter().map(|it| it.span);
+        if notes.len() > MAX_LISTED {
+            caveats.push(format!("Only the last {MAX_LISTED} events are given."));
+        }
         Report {
-            format_version: VERSION,
+            format_version: recording.header.version,
             release: recording.header.release.clone(),
             pid: recording.header.pid,
             state: recording.state(),
             started: Timestamp(run.from),
             ended: Timestamp(run.to),
+            feed: subject.and_then(Subject::feed),
+            group: subject.and_then(Subject::group),
             at: at.map(Timestamp),
             from: Timestamp(asked.from),
             to: Timestamp(asked.to),
             recorded,
             caveats,
-            incidents: latest(&groups)
-                .iter()
-                .map(|it| Incident::new(&index, it.0, &it.1))
-                .collect(),
-            previous_incident: spans()
-                .map(|it| it.to)
-                .filter(|&to| to < span.from)
-                .max()
-                .map(Timestamp),
-            next_incident: spans().map(|it| it.from).find(|&from| from > span.to).map(Timestamp),
-            traffic: context::traffic(&index, asked),
-            stalls: context::stalls(&index, span),
+            incidents,
+            previous_incident: previous.map(|it| it.to),
+            next_incident: next.map(|it| it.from),
+            traffic: context::traffic(index, asked),
+            stalls: context::stalls(index, span),
             events: events.collect(),
-            port_counters: Side::BOTH.map(|side| context::counters(&index, side, asked)).into(),
-            config: index.setup(at.unwrap_or(span.to)).map(context::Config::new),
+            port_counters: Side::BOTH.map(|side| context::counters(index, side, asked)).into(),
+            config: index.roster.setup(at.unwrap_or(span.to)).map(context::Config::new),
         }
+    }
+}
+
+/// Finds the incidents that touched a subject.
+struct Search<'a> {
+    index: &'a Index<'a>,
+    shares: Shares<'a>,
+    subject: Option<&'a Subject>,
+}
+
+impl<'a> Search<'a> {
+    /// The first so many among `groups`, and whether it has looked at all of those.
+    fn first<'b>(
+        &self,
+        most: usize,
+        groups: impl Iterator<Item = &'b (Span, Vec<Finding<'a>>)>,
+    ) -> (Vec<Incident>, bool)
+    where
+        'a: 'b,
+    {
+        let mut found = Vec::new();
+        let mut work = 0;
+        for (span, findings) in groups {
+            if found.len() == most || work > MAX_WORK {
+                return (found, false);
+            }
+            let touched = Touched::new(self.index, &self.shares, *span, findings);
+            work += touched.work;
+            if self.subject.is_none() || !touched.feeds(self.subject).is_empty() {
+                found.push(Incident::new(self.index, *span, findings, &touched, self.subject));
+            }
+        }
+        (found, true)
     }
 }
 
@@ -170,6 +239,7 @@ fn caveats(index: &Index<'_>, asked: Span, run: Span, recorded: bool) -> Vec<Str
         (Ring::Backlogs, "Backlogs"),
         (Ring::Losses, "Drops by the millisecond"),
         (Ring::Gaps, "Missing ranges"),
+        (Ring::Groups, "The groups' counts"),
         (Ring::Stalls, "Long stalls"),
         (Ring::Events, "Events"),
         (Ring::Setups, "Configs"),

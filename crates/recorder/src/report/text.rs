@@ -8,6 +8,7 @@ use ib2roce_core::Side;
 use ib2roce_settings::units::{self, count, span};
 
 use super::context::{Config, Step, Traffic};
+use super::feeds::{Accuracy, Counts, FeedLoss};
 use super::finding::Verdict;
 use super::incident::Incident;
 use super::{Report, Timestamp};
@@ -17,6 +18,7 @@ use crate::State;
 const INCIDENTS: usize = 40;
 const EVENTS: usize = 15;
 const STREAMS: usize = 8;
+const GROUPS: usize = 4;
 const RANGES: usize = 4;
 const STALLS: usize = 3;
 
@@ -42,6 +44,9 @@ impl Report {
                 "The recording breaks off there: it was killed, crashed or could not write.\n"
             }
         });
+        if let Some(subject) = self.subject() {
+            writeln!(out, "The incidents and their counts are those of {subject}.")?;
+        }
         match self.at {
             Some(at) if !self.recorded => writeln!(out, "\n{} is not in this file.", at.dated())?,
             Some(at) => self.write_moment(at, out)?,
@@ -51,6 +56,11 @@ impl Report {
             writeln!(out, "\n{}", self.caveats.join("\n"))?;
         }
         Ok(())
+    }
+
+    fn subject(&self) -> Option<String> {
+        let feed = self.feed.as_ref().map(|name| format!("feed {name}"));
+        feed.or(self.group.map(|address| format!("group {address}")))
     }
 
     fn write_list(&self, out: &mut String) -> fmt::Result {
@@ -69,17 +79,18 @@ impl Report {
         for it in &self.incidents[left_out..] {
             let began = it.from.dated();
             let lasted = span(it.to.0.since(it.from.0));
-            let packets = it.packets().map_or("unknown".to_owned(), count);
+            let packets = it.packets(self.subject().is_none());
             writeln!(
                 out,
                 "{began}  {lasted:>8}  {}  {packets:>11}  {}",
                 direction(it.side),
                 it.verdict()
             )?;
+            it.feeds.iter().try_for_each(|feed| wrap(out, "  ", &feed.to_string()))?;
         }
         writeln!(
             out,
-            "\nFor streams, ranges and evidence, add a time, such as --at {}",
+            "\nFor groups, ranges and evidence, add a time, such as --at {}",
             last.from.clock()
         )
     }
@@ -90,7 +101,7 @@ impl Report {
             writeln!(out, "\nNo loss is recorded within {window} of {}.", at.dated())?;
             writeln!(
                 out,
-                "The bridge cannot see a loss downstream, or one upstream without a PGM gap."
+                "The bridge cannot see a loss downstream, or one upstream without a sequence gap."
             )?;
             for (which, at) in [
                 ("previous loss ended", self.previous_incident),
@@ -145,16 +156,32 @@ impl Report {
 }
 
 impl Incident {
-    /// The counts overlap, so this is the most exact one.
-    fn packets(&self) -> Option<u64> {
-        let own = [Verdict::Stall, Verdict::Overload, Verdict::BlockedEgress, Verdict::Undecided];
-        let adapter = self.out_of_buffer.filter(|_| own.contains(&self.verdict));
-        [self.missing, self.dropped, adapter.unwrap_or(0)].into_iter().find(|&count| count > 0)
+    /// The counts overlap, so this is the most exact one. The adapter's is of the `whole` port.
+    fn packets(&self, whole: bool) -> String {
+        let own = [
+            Verdict::Stall,
+            Verdict::Overload,
+            Verdict::BlockedEgress,
+            Verdict::RateLimit,
+            Verdict::Undecided,
+        ];
+        let adapter = self.out_of_buffer.filter(|_| whole && own.contains(&self.verdict));
+        let packets = self.missing.saturating_sub(self.messages);
+        let missing = if self.messages == 0 { packets } else { 0 };
+        match [missing, self.dropped, adapter.unwrap_or(0)].into_iter().find(|&count| count > 0) {
+            Some(packets) => count(packets),
+            // How many packets the messages were in is not known.
+            None if packets > 0 => format!("over {}", count(packets)),
+            None => "unknown".to_owned(),
+        }
     }
 
     fn verdict(&self) -> String {
         let words = match self.verdict {
             Verdict::Upstream => "lost upstream",
+            Verdict::Port => "lost at the bridge's own port",
+            Verdict::RateLimit if self.reason.is_some() => "over its rate limit, shed by max-age",
+            Verdict::RateLimit => "over its rate limit, and its ring overflowed",
             Verdict::Stall => "ring overflow after a stall",
             Verdict::Overload => "ring overflow from overload",
             Verdict::BlockedEgress => "ring overflow behind a blocked egress",
@@ -177,11 +204,15 @@ impl Incident {
             if lanes.is_empty() { String::new() } else { format!(", lane {}", lanes.join(", ")) };
         let (from, to) = (self.from.clock(), self.to.clock());
         writeln!(out, "\n{from} to {to}, {}{lanes}: {}", direction(self.side), self.verdict())?;
+        for (at, feed) in self.feeds.iter().enumerate() {
+            wrap(out, if at == 0 { "  Feeds     " } else { "            " }, &feed.to_string())?;
+            feed.write_groups(out)?;
+        }
         if self.dropped > 0 {
             writeln!(out, "  Dropped   {} packets", count(self.dropped))?;
         }
         if self.missing > 0 {
-            writeln!(out, "  Missing   {} PGM sequence numbers", count(self.missing))?;
+            writeln!(out, "  Missing   {}", numbers(self.missing, self.messages))?;
             self.write_ranges(out)?;
         }
         for (at, line) in self.evidence.iter().enumerate() {
@@ -200,7 +231,8 @@ impl Incident {
             });
             let more = ranges.len().checked_sub(RANGES).filter(|&more| more > 0);
             let named: Vec<_> = named.chain(more.map(|more| format!("and {more} more"))).collect();
-            wrap(out, &format!("            {group} TSI {tsi}: "), &named.join(", "))?;
+            let tsi = tsi.as_ref().map_or(String::new(), |tsi| format!(" TSI {tsi}"));
+            wrap(out, &format!("            {group}{tsi}: "), &named.join(", "))?;
         }
         if streams.len() > STREAMS {
             writeln!(out, "            and {} more streams: see --json", streams.len() - STREAMS)?;
@@ -209,6 +241,49 @@ impl Incident {
             0 => Ok(()),
             rest => writeln!(out, "            {} are counted, and not itemised", count(rest)),
         }
+    }
+}
+
+/// Such as `prices: 120 packets missing in 40 groups`.
+impl fmt::Display for FeedLoss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let about = match self.accuracy {
+            Accuracy::Exact => "",
+            Accuracy::AtLeast => "at least ",
+            Accuracy::AtMost => "at most ",
+            Accuracy::Approximate => "about ",
+        };
+        let Counts { missing, late, dropped } = self.counts;
+        let within = |of: fn(&Counts) -> u64| {
+            let counts = self.groups.iter().map(|it| of(&it.counts)).filter(|&count| count > 0);
+            let is_all = counts.clone().fold(0, u64::saturating_add) >= of(&self.counts);
+            let groups = plural(counts.count() as u64, "group");
+            if is_all { format!(" in {groups}") } else { String::new() }
+        };
+        let (gaps, drops) = (numbers(missing, self.messages), plural(dropped, "packet"));
+        let parts = [
+            (self.down_groups > 0).then(|| format!("{} down", plural(self.down_groups, "group"))),
+            (missing > 0).then(|| format!("{about}{gaps} missing{}", within(|it| it.missing))),
+            (late > 0).then(|| format!("of which {} came late", count(late))),
+            (dropped > 0).then(|| format!("{about}{drops} dropped{}", within(|it| it.dropped))),
+            (missing == 0 && dropped == 0 && !about.is_empty())
+                .then(|| "may have lost packets that no count shows".to_owned()),
+        ];
+        write!(f, "{}: {}", self.name, parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl FeedLoss {
+    /// Those that lost the most.
+    fn write_groups(&self, out: &mut String) -> fmt::Result {
+        let lost = |it: &Counts| it.missing.max(it.dropped);
+        let mut groups: Vec<_> = self.groups.iter().collect();
+        groups.sort_by_key(|it| std::cmp::Reverse(lost(&it.counts)));
+        let named = groups.iter().take(GROUPS);
+        let named = named.map(|it| format!("{} ({})", it.address, count(lost(&it.counts))));
+        let more = (groups.len() > GROUPS).then(|| "...".to_owned());
+        let named: Vec<_> = named.chain(more).collect();
+        if named.is_empty() { Ok(()) } else { wrap(out, "              ", &named.join(", ")) }
     }
 }
 
@@ -266,6 +341,9 @@ impl Config {
         let named: Vec<_> = self.groups.iter().take(4).map(|it| it.address.to_string()).collect();
         let more = if self.groups.len() > named.len() { ", ..." } else { "" };
         writeln!(out, "  groups: {} ({}{more})", self.groups.len(), named.join(", "))?;
+        let named: Vec<_> = self.feeds.iter().take(4).map(|it| it.name.as_str()).collect();
+        let more = if self.feeds.len() > named.len() { ", ..." } else { "" };
+        writeln!(out, "  feeds: {} ({}{more})", self.feeds.len(), named.join(", "))?;
         let settings =
             self.settings.iter().map(|(name, value)| format!("{name}={}", value.replace(' ', "")));
         let settings: Vec<_> = settings.collect();
@@ -275,6 +353,21 @@ impl Config {
             &format!("lanes={} cores={} {}", self.lanes, self.workers, settings.join(" ")),
         )
     }
+}
+
+/// So many sequence numbers, of which some are of `messages`.
+fn numbers(all: u64, messages: u64) -> String {
+    match (all.saturating_sub(messages), messages) {
+        (packets, 0) => plural(packets, "packet"),
+        (0, _) => plural(messages, "message"),
+        (packets, _) => {
+            format!("{} and {}", plural(packets, "packet"), plural(messages, "message"))
+        }
+    }
+}
+
+fn plural(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
 fn direction(side: Side) -> &'static str {

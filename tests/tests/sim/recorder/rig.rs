@@ -4,9 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use ib2roce_backend_sim::{Costs, Fabric, Fault, Networks, Process, Profile, Scenario, Threads};
+use ib2roce_backend_sim::{
+    Costs, Fabric, Fault, Host, Networks, Process, Profile, Scenario, Threads,
+};
 use ib2roce_core::verbs::GroupId;
-use ib2roce_core::{Config, PollMode, PortChoice, Role, Severity, Side};
+use ib2roce_core::{Config, Control, PollMode, PortChoice, Role, Severity, Side};
 use ib2roce_recorder::{
     Capacity, Collector, PortCounters, Question, Recording, Report, Utc, Writer,
 };
@@ -25,6 +27,7 @@ pub(super) struct Plan {
     pub(super) profile: Profile,
     pub(super) costs: Costs,
     pub(super) networks: Networks,
+    pub(super) capacity: Capacity,
 }
 
 pub(super) struct Rig {
@@ -51,9 +54,12 @@ impl Rig {
             profile: Profile::MLX5,
             costs: Costs::default(),
             networks: Networks::default(),
+            capacity: Capacity::kibibytes(160),
         };
         (plan.config.timeline, plan.config.poll) = (true, PollMode::Busy);
         change(&mut plan);
+        plain.groups = Scenario::groups(plan.config.groups.len() as u16);
+        plain.max_groups = plan.config.max_groups;
 
         let fabric = Fabric::new(plan.networks, 1);
         let host = fabric.add_host(plan.profile);
@@ -74,20 +80,20 @@ impl Rig {
             ),
             sender: Program::start(&fabric, plain, Role::Sender, Some(Side::Ib), Tape::default()),
             collector: Collector::new(fabric.now(), wall),
-            writer: Writer::create(&path, Capacity::kibibytes(128), counters, wall.into()).unwrap(),
+            writer: Writer::create(&path, plan.capacity, counters, wall.into()).unwrap(),
             sequence: 0,
             disk_is_slow: false,
             fabric,
             settings,
             folder,
         };
-        (0..20).for_each(|_| rig.pass(ms(1)));
+        (0..20 + rig.settings.config.groups.len() / 4).for_each(|_| rig.pass(ms(1)));
         assert!(rig.process.bridge.control.is_ready() && rig.sender.bridge.control.is_ready());
         rig
     }
 
     /// Runs both programs for `span`, and records what is due.
-    fn pass(&mut self, span: Duration) {
+    pub(super) fn pass(&mut self, span: Duration) {
         self.fabric.run_for(span, &mut [&mut self.sender, &mut self.process]).unwrap();
         let control = &mut self.process.bridge.control;
         let now = self.fabric.now();
@@ -107,10 +113,18 @@ impl Rig {
 
     /// Queues one packet of PGM original data.
     pub(super) fn send(&mut self, sequence: u32) {
+        self.send_to(0, self.pgm(sequence));
+    }
+
+    pub(super) fn pgm(&self, sequence: u32) -> Vec<u8> {
         let mut packet = vec![0xaa, 0xaa, 0x12, 0x67, 4, 0, 0, 0];
         packet.extend(self.sender.address(Side::Ib).octets().into_iter().chain([0; 4]));
         packet.extend([sequence, 0].into_iter().flat_map(u32::to_be_bytes));
-        self.sender.application.0.push_back((GroupId(0), packet));
+        packet
+    }
+
+    pub(super) fn send_to(&mut self, group: u16, packet: Vec<u8>) {
+        self.sender.application.0.push_back((GroupId(group), packet));
         self.sender.wake();
     }
 
@@ -118,8 +132,7 @@ impl Rig {
     pub(super) fn send_returning(&mut self) {
         let mut packet = vec![0xaa, 0xaa, 0x12, 0x67, 4, 0, 0, 0, 198, 51, 100, 9, 0, 0, 0, 1];
         packet.extend([0, 0, 0, 1, 0, 0, 0, 1, 42]);
-        self.sender.application.0.push_back((GroupId(0), packet));
-        self.sender.wake();
+        self.send_to(0, packet);
     }
 
     pub(super) fn flow(&mut self, span: Duration) {
@@ -137,10 +150,18 @@ impl Rig {
     }
 
     pub(super) fn stall(&mut self, span: Duration) {
+        self.hold_workers(span);
+        self.flow(span + ms(30));
+    }
+
+    pub(super) fn hold_workers(&mut self, span: Duration) {
         // A worker that may sleep has fallen asleep by then.
         self.pass(us(50));
         self.process.stall(Threads::Workers, span);
-        self.flow(span + ms(30));
+    }
+
+    pub(super) fn control(&self) -> &Control<Host> {
+        &self.process.bridge.control
     }
 
     pub(super) fn pause(&mut self, span: Duration) {
@@ -157,9 +178,8 @@ impl Rig {
         (0..10 + span.as_millis() / 5).for_each(|_| self.pass(ms(5)));
     }
 
-    /// Sets a counter of the RoCE port.
-    pub(super) fn set_counter(&self, name: &str, count: u64) {
-        let device = self.process.bridge.control.verbs().port(Side::Roce).device;
+    pub(super) fn set_counter(&self, side: Side, name: &str, count: u64) {
+        let device = self.control().verbs().port(side).device;
         let path = self.folder.path().join(format!("class/infiniband/{device}/ports/1/{name}"));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, format!("{count}\n")).unwrap();
