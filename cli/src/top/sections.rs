@@ -196,7 +196,7 @@ pub(super) fn drops(model: &Model) -> Section {
         let now = Count { total: 0, rate: rates.reduce(|sum, rate| sum + rate) };
         let meaning = match name.as_str() {
             OUT_OF_BUFFER => "the adapter found a ring full",
-            MISSED => "lost upstream, or in a full ring",
+            MISSED => "lost upstream, in a full ring or while not joined",
             name => reason(name).map_or("", |reason| reason.meaning()),
         };
         let style = when(lost, if now.is_rising() { BAD } else { WARNING });

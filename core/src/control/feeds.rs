@@ -1,6 +1,6 @@
 //! Each feed's counts, which do not fall when its groups leave or move to another.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -64,6 +64,12 @@ impl FeedBalances {
         self.0.retain(|name, _| names.contains(name));
     }
 
+    pub(super) fn rename(&mut self, from: FeedName, to: FeedName) {
+        let Balance { left, brought } = self.0.remove(&from).unwrap_or_default();
+        self.group_left(to, &left);
+        self.group_came(to, &brought);
+    }
+
     pub(super) fn group_left(&mut self, feed: FeedName, counts: &PerSide<GroupCounts>) {
         add(&mut self.0.entry(feed).or_default().left, counts);
     }
@@ -117,4 +123,18 @@ fn add(sum: &mut PerSide<GroupCounts>, part: &PerSide<GroupCounts>) {
 /// Every feed that `config` has.
 pub(super) fn names(config: &Config) -> FxHashSet<FeedName> {
     config.feeds.iter().map(|it| it.name).chain(config.groups.iter().map(|it| it.feed)).collect()
+}
+
+/// The feeds of `old` that `new` lacks, and whose remaining groups are all in one new feed.
+pub(super) fn renamed(old: &Config, new: &Config) -> BTreeMap<FeedName, FeedName> {
+    let [before, after] = [old, new].map(names);
+    let feeds: FxHashMap<_, _> = new.groups.iter().map(|it| (it.address(), it.feed)).collect();
+    let mut heirs = BTreeMap::new();
+    for group in old.groups.iter().filter(|it| !after.contains(&it.feed)) {
+        if let Some(&feed) = feeds.get(&group.address()) {
+            heirs.entry(group.feed).or_insert(Some(feed)).take_if(|heir| *heir != feed);
+        }
+    }
+    let is_new = |heir: &FeedName| !before.contains(heir);
+    heirs.into_iter().filter_map(|(from, heir)| Some((from, heir.filter(is_new)?))).collect()
 }

@@ -35,7 +35,15 @@ pub(super) struct Slot {
     stage: Stage,
     /// What earlier groups with this number had counted.
     inherited: Option<Box<PerSide<GroupCounts>>>,
-    /// When it was last given another protocol.
+    /// Since when it has had its lane and protocol. The lane's older streams of it are stale.
+    tracked_since: Time,
+}
+
+/// What a [`Slot`] begins with.
+#[derive(Clone, Copy, Debug)]
+struct Placed {
+    group: Group,
+    lane: usize,
     tracked_since: Time,
 }
 
@@ -61,8 +69,8 @@ pub(super) struct Groups {
     /// Every slot that is not vacant.
     by_address: FxHashMap<Ipv4Addr, GroupId>,
     /// Groups of the settings that wait for a number, or for their former selves to leave, which
-    /// keeps their packets in order. Each has its lane.
-    wanted: Vec<(Group, usize)>,
+    /// keeps their packets in order.
+    wanted: Vec<Placed>,
     /// Whether `wanted` or `vacant` has grown since they were last matched.
     may_assign: bool,
     arriving: Vec<GroupId>,
@@ -86,15 +94,17 @@ impl Groups {
     /// The groups that a bridge starts with, which their lanes know from the first.
     pub(super) fn new(config: &Config, lanes: &[usize], stats: &Stats) -> Groups {
         let mut all = Groups::default();
-        for (id, group) in (0..).map(GroupId).zip(&config.groups) {
-            all.occupy(id, *group, lanes[id.index()], Stage::Present, stats);
+        for (id, &group) in (0..).map(GroupId).zip(&config.groups) {
+            let placed = Placed { group, lane: lanes[id.index()], tracked_since: Time::ZERO };
+            all.occupy(id, placed, Stage::Present, stats);
         }
         all
     }
 
-    fn occupy(&mut self, id: GroupId, group: Group, lane: usize, stage: Stage, stats: &Stats) {
+    fn occupy(&mut self, id: GroupId, placed: Placed, stage: Stage, stats: &Stats) {
+        let Placed { group, lane, tracked_since } = placed;
         self.by_address.insert(group.address(), id);
-        let mut slot = Slot { group, lane, stage, inherited: None, tracked_since: Time::ZERO };
+        let mut slot = Slot { group, lane, stage, inherited: None, tracked_since };
         if let Some(vacant) = self.slots.get_mut(id.index()) {
             let counted = |side| stats.group_counts(id, side).unwrap_or_default();
             slot.inherited = Some(Box::new(PerSide::from_fn(counted)));
@@ -144,7 +154,7 @@ impl Groups {
     /// The lane of each group of the settings.
     pub(super) fn lanes(&self) -> FxHashMap<Ipv4Addr, usize> {
         let numbered = self.iter().map(|(_, slot)| (slot.group.address(), slot.lane));
-        numbered.chain(self.wanted.iter().map(|(group, lane)| (group.address(), *lane))).collect()
+        numbered.chain(self.wanted.iter().map(|it| (it.group.address(), it.lane))).collect()
     }
 
     pub(super) fn feeds(
@@ -179,6 +189,11 @@ impl Groups {
     ) {
         let old_feeds = feeds::names(old);
         self.balances.retain(&old_feeds);
+        let renamed = feeds::renamed(old, new);
+        renamed.iter().for_each(|(&from, &to)| self.balances.rename(from, to));
+        for Slot { group, .. } in &mut self.slots {
+            group.feed = renamed.get(&group.feed).copied().unwrap_or(group.feed);
+        }
         let all = || new.groups.iter().zip(lanes.iter().copied());
         let mut missing: FxHashMap<_, _> = all().map(|it| (it.0.address(), it)).collect();
         for (id, slot) in (0..).map(GroupId).zip(&mut self.slots) {
@@ -196,7 +211,7 @@ impl Groups {
             if group.feed != slot.group.feed {
                 let counts = slot.counts(id, stats);
                 self.balances.group_left(slot.group.feed, &counts);
-                // A new feed starts with its groups' counts, so a renamed one keeps them.
+                // A new feed starts with its groups' counts.
                 if old_feeds.contains(&group.feed) {
                     self.balances.group_came(group.feed, &counts);
                 }
@@ -208,7 +223,14 @@ impl Groups {
         }
         self.arriving.retain(|id| self.slots[id.index()].stage == Stage::Arriving);
         let wanted = all().filter(|(group, _)| missing.contains_key(&group.address()));
-        self.wanted = wanted.map(|(group, lane)| (*group, lane)).collect();
+        let place = |(&group, lane): (&Group, usize)| {
+            let goes_on = |it: &&Slot| {
+                it.lane == lane && it.group.effective_protocol() == group.effective_protocol()
+            };
+            let former = self.find(group.address()).filter(goes_on);
+            Placed { group, lane, tracked_since: former.map_or(now, |it| it.tracked_since) }
+        };
+        self.wanted = wanted.map(place).collect();
         self.may_assign = true;
     }
 
@@ -264,16 +286,16 @@ impl Groups {
     }
 
     fn assign_ids<Q: Queue>(&mut self, config: &Config, stats: &Stats, lanes: &mut Lanes<Q>) {
-        for (group, lane) in std::mem::take(&mut self.wanted) {
+        for placed @ Placed { group, lane, .. } in std::mem::take(&mut self.wanted) {
             let unused = Some(self.slots.len()).filter(|&next| next < config.max_groups);
             if self.find(group.address()).is_none()
                 && let Some(id) = self.vacant.pop_first().or(unused.map(|it| GroupId(it as u16)))
             {
-                self.occupy(id, group, lane, Stage::Arriving, stats);
+                self.occupy(id, placed, Stage::Arriving, stats);
                 self.arriving.push(id);
                 lanes[lane].outdate_routes(false);
             } else {
-                self.wanted.push((group, lane));
+                self.wanted.push(placed);
             }
         }
     }

@@ -22,6 +22,8 @@ pub struct Changes {
     pub updated: Vec<Group>,
     /// Feeds whose own settings differ.
     pub feeds: Vec<FeedName>,
+    /// Feeds that go on under another name, with their counts: the new name by the old.
+    pub renamed: BTreeMap<FeedName, FeedName>,
     /// Other settings that took effect.
     pub applied: Vec<&'static str>,
     /// Settings that stay as they were until the next start.
@@ -127,6 +129,7 @@ pub(super) fn merge(
     let moves = |at: usize| current.get(&config.groups[at].address()) != Some(&lanes[at]);
     changes.compare_groups(&old.groups, &config.groups, moves);
     changes.compare_feeds(&old.feeds, &config.feeds);
+    changes.renamed = super::feeds::renamed(old, &config);
     Ok(Merged { config, lanes, changes })
 }
 

@@ -119,10 +119,17 @@ impl Baseline {
             let names = config.feeds.iter().map(|it| it.name);
             names.chain(config.groups.iter().map(|it| it.feed)).collect()
         });
+        let renamed = changes.renamed.iter();
+        let mut parts: Vec<_> = renamed.map(|(from, &to)| (to, self.feeds.remove(from))).collect();
+        let of_renamed = old.groups.iter().filter(|it| changes.renamed.contains_key(&it.feed));
+        let of_renamed: HashSet<_> = of_renamed.map(|it| it.address()).collect();
+        let moved = changes.updated.iter().filter(|it| !of_renamed.contains(&it.address()));
+        let moved = moved.filter(|it| !before.contains(&it.feed));
+        parts.extend(moved.map(|it| (it.feed, self.groups.get(&it.address()).copied())));
         self.feeds.retain(|name, _| after.contains(name));
-        for group in changes.updated.iter().filter(|it| !before.contains(&it.feed)) {
-            let part = self.groups.get(&group.address()).copied().unwrap_or_default();
-            let sum = self.feeds.entry(group.feed).or_default();
+        for (feed, part) in parts {
+            let part = part.unwrap_or_default();
+            let sum = self.feeds.entry(feed).or_default();
             *sum = PerSide::from_fn(|side| [sum[side], part[side]].into_iter().sum());
         }
     }

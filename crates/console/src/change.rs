@@ -62,6 +62,12 @@ impl Console {
         control: &mut Control<V>,
     ) -> Result<String> {
         let mut settings = self.bridge_settings()?;
+        ensure!(!text.contains(' '), "remove takes one group or range, and nothing else");
+        let feed = text.parse().ok().and_then(|name| settings.config.feed(name));
+        ensure!(
+            feed.is_none(),
+            "{text} is a feed: remove its groups, or edit the config and reload"
+        );
         let groups = settings.remove_groups(text)?;
         self.apply(settings, control)?;
         Ok(format!("Removed {}", describe(&groups)))

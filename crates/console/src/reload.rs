@@ -25,6 +25,8 @@ pub(crate) struct Reloaded {
     updated: Vec<String>,
     /// The feeds whose own settings differ.
     feeds: BTreeSet<String>,
+    /// The new name by the old.
+    renamed_feeds: BTreeMap<String, String>,
     /// By feed, how many of its groups are among `changed`.
     interrupted_feeds: BTreeMap<String, usize>,
     applied: Vec<&'static str>,
@@ -43,6 +45,7 @@ impl fmt::Display for Reloaded {
         }
         let interrupted = self.interrupted_feeds.iter();
         let interrupted = interrupted.map(|(feed, count)| format!("{count} of {feed}")).collect();
+        let renamed = self.renamed_feeds.iter().map(|(old, new)| format!("{old} to {new}"));
         let all = |names: &[&str]| names.iter().map(|it| it.to_string()).collect();
         for (title, names) in [
             ("Added", added),
@@ -50,6 +53,7 @@ impl fmt::Display for Reloaded {
             ("Changed", changed),
             ("Interrupted while they rejoin", &interrupted),
             ("Updated without interruption", updated),
+            ("Renamed feeds", &renamed.collect()),
             ("Feeds with new settings", &self.feeds.iter().cloned().collect()),
             (if *dry_run { "To be applied" } else { "Applied" }, &all(&self.applied)),
             ("Unchanged until a restart", &all(&self.needs_restart)),
@@ -89,8 +93,9 @@ impl Console {
         } else {
             self.apply(new, control)
         };
-        let Changes { added, removed, changed, updated, feeds, mut applied, deferred, .. } =
-            changes.context("nothing was changed")?;
+        let Changes {
+            added, removed, changed, updated, feeds, renamed, mut applied, deferred, ..
+        } = changes.context("nothing was changed")?;
         let needs_restart: Vec<_> = deferred.into_iter().chain(fixed).collect();
         for name in features {
             if !applied.contains(&name) && !needs_restart.contains(&name) {
@@ -109,6 +114,7 @@ impl Console {
             changed: names(changed),
             updated: names(updated),
             feeds: feeds.iter().map(ToString::to_string).collect(),
+            renamed_feeds: renamed.iter().map(|it| (it.0.to_string(), it.1.to_string())).collect(),
             interrupted_feeds,
             applied,
             needs_restart,

@@ -202,6 +202,15 @@ impl Draft {
                 it.place
             );
         }
+        let pins = config.groups.iter().map(|it| it.lane.map_or(0, usize::from));
+        if let Some((at, lane)) = pins.enumerate().find(|&(_, lane)| lane >= config.lanes) {
+            bail!(
+                "{}: the group's lane is {lane}, and must be from 0 to {}: change `pin`, or give \
+                 more `lanes`",
+                self.origins[at],
+                config.lanes - 1
+            );
+        }
         let Err(error) = config.validate() else { return Ok(()) };
         let place = match error {
             ConfigError::PinnedToOwnLane { feed, lane } => {

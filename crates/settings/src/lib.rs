@@ -44,6 +44,7 @@ use draft::{Draft, Input};
 pub use features::{FeatureValue, Value};
 use feeds::Defaults;
 pub use host::Host;
+pub use range::address_range;
 pub use spelling::nearest;
 pub use values::{default_poll_mode, moderation, poll_mode};
 

@@ -1,6 +1,7 @@
 //! Ranges of groups: `224.0.31.1-150` or `224.0.31.250-224.0.32.9`, with one port or a port each.
 
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
 use ib2roce_core::{Config, Group};
@@ -36,6 +37,12 @@ pub(crate) fn expand(text: &str) -> Result<Vec<String>> {
         None => format!("{address}{after_host}"),
     };
     Ok((first..=last).enumerate().map(member).collect())
+}
+
+/// The addresses of a range of groups such as `224.0.31.1-150:14310`, if `text` is one.
+pub fn address_range(text: &str) -> Option<RangeInclusive<Ipv4Addr>> {
+    let (first, last) = ends(Parts::of(text).host)?;
+    addresses(first, last).ok().map(|(first, last)| first..=last)
 }
 
 /// Host and service names have hyphens too, but also letters.

@@ -67,8 +67,9 @@ fn a_report_refuses_what_is_no_feed_or_group() {
             let refusal = desk.execute(&format!("{command} {word}"), false);
             assert!(!refusal.ok && refusal.body.contains(cause), "{command}: {}", refusal.body);
         }
-        desk.text(&format!("{command} replay 239.1.0.1:4711"));
+        desk.text(&format!("{command} replay 239.1.0.1:4711 239.1.0.2-9"));
     }
+    assert!(desk.text("tsi prices").starts_with("These counts are of PGM alone"));
 }
 
 #[test]
@@ -110,6 +111,38 @@ fn a_new_name_limit_or_pin_in_place_interrupts_nothing() {
 }
 
 #[test]
+fn a_renamed_feed_keeps_its_counts_though_its_groups_have_left_or_rejoin() {
+    for (zapped, received, missed) in [(false, 7, 5), (true, 1, 1)] {
+        let mut desk = used();
+        desk.text(if zapped { "zap" } else { "status" });
+        desk.text("remove 239.1.0.2");
+        desk.trio.send(1, [vec![8]]);
+        desk.edit(&FEEDS.replace("feed prices", "feed quotes").replace("tos 106", "tos 8"));
+        assert!(desk.text("reload").contains("Renamed feeds: prices to quotes"));
+        assert_eq!(
+            feeds(&mut desk, "name received missed")[0],
+            json!(["quotes", received, missed])
+        );
+    }
+}
+
+#[test]
+fn what_another_lane_forwarded_is_no_gap_and_what_a_rejoin_lost_is_one() {
+    let mut desk = Desk::new("lanes 2\nprotocol seq:0:1:be\npin 0\nmulticast 239.1.0.0\n");
+    for (settings, numbers, missed) in [
+        ("pin 0", [1, 2], 0),
+        ("pin 1", [3, 4], 0),
+        ("pin 0", [5, 6], 0),
+        ("pin 0\ntos 8", [9, 10], 2),
+    ] {
+        desk.edit(&format!("lanes 2\nprotocol seq:0:1:be\n{settings}\nmulticast 239.1.0.0\n"));
+        desk.text("reload");
+        assert_eq!(desk.trio.send(0, numbers.map(|it| vec![it])).len(), 2);
+        assert_eq!(feeds(&mut desk, "missed"), json!([[missed]]), "{settings}");
+    }
+}
+
+#[test]
 fn add_takes_a_feed_and_a_range_and_says_the_lane_and_the_tos() {
     let mut desk = used();
     let added = desk.text("add 239.2.0.1-3 roce-to-ib feed prices");
@@ -125,6 +158,7 @@ fn add_takes_a_feed_and_a_range_and_says_the_lane_and_the_tos() {
         ("add 239.3.0.1 feed a\"b", "cannot name a feed"),
         ("add 239.3.0.1 inbound outbound", "one group"),
         ("add 239.2.0.1-3", "given twice"),
+        ("remove prices", "prices is a feed"),
     ] {
         let refusal = desk.execute(line, false);
         assert!(!refusal.ok && refusal.body.contains(cause), "{line}: {}", refusal.body);

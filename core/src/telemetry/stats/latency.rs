@@ -20,13 +20,14 @@ struct Bucket<T> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Latency {
     buckets: Vec<Bucket<u64>>,
+    random_samples: u64,
     lacks_timestamps: bool,
 }
 
 impl Latency {
-    /// The packets that were timed.
+    /// The packets that were timed at random, on which the quantiles rest.
     pub fn samples(&self) -> u64 {
-        self.buckets.iter().map(|it| it.samples).sum()
+        self.random_samples
     }
 
     /// The packets that the samples stand for, and the sum of their times.
@@ -82,6 +83,7 @@ impl Latency {
         };
         Latency {
             buckets: (0..self.buckets.len().max(other.buckets.len())).map(bucket).collect(),
+            random_samples: operation(self.random_samples, other.random_samples),
             lacks_timestamps: self.lacks_timestamps || other.lacks_timestamps,
         }
     }
@@ -96,6 +98,7 @@ impl<'a> Sum<&'a Latency> for Latency {
 #[derive(Debug)]
 pub(crate) struct LatencyCounters {
     buckets: [Bucket<Counter>; BUCKETS],
+    random_samples: Counter,
     /// Of the last sample.
     lacks_timestamps: AtomicBool,
 }
@@ -103,7 +106,11 @@ pub(crate) struct LatencyCounters {
 impl Default for LatencyCounters {
     fn default() -> LatencyCounters {
         let buckets = std::array::from_fn(|_| Bucket::default());
-        LatencyCounters { buckets, lacks_timestamps: false.into() }
+        LatencyCounters {
+            buckets,
+            random_samples: Counter::default(),
+            lacks_timestamps: false.into(),
+        }
     }
 }
 
@@ -114,6 +121,7 @@ impl LatencyCounters {
         let bucket = &self.buckets[Histogram::bucket(nanos)];
         bucket.samples.add(1);
         bucket.packets.add(packets.into());
+        self.random_samples.add((packets > 0).into());
         self.lacks_timestamps.store(!has_timestamp, Relaxed);
     }
 
@@ -123,6 +131,7 @@ impl LatencyCounters {
             |it: &Bucket<Counter>| Bucket { samples: it.samples.get(), packets: it.packets.get() };
         Latency {
             buckets: self.buckets[..used].iter().map(read).collect(),
+            random_samples: self.random_samples.get(),
             lacks_timestamps: self.lacks_timestamps.load(Relaxed),
         }
     }
@@ -155,7 +164,7 @@ mod tests {
         let latency = counters.read().since(&earlier);
         let figures = [0.5, 0.99, 1.0].map(|share| latency.quantile(share).unwrap().as_nanos());
         assert_eq!(figures, [5, 9, 12]);
-        assert_eq!(latency.max(), Some(Duration::from_nanos(15)));
+        assert_eq!((latency.max(), latency.samples()), (Some(Duration::from_nanos(15)), 3));
         assert_eq!(earlier.since(&earlier).quantile(0.5), None);
     }
 }

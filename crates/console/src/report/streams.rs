@@ -65,6 +65,9 @@ pub(crate) struct Tsis {
     sides: Vec<SideTsis>,
     #[serde(skip)]
     summary: bool,
+    /// Whether some of the groups have their loss counted by another protocol.
+    #[serde(skip)]
+    has_others: bool,
 }
 
 #[derive(Serialize)]
@@ -138,6 +141,9 @@ impl fmt::Display for Line {
 
 impl fmt::Display for Tsis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.has_others {
+            writeln!(f, "These counts are of PGM alone. \"feeds\" has the other protocols' loss.")?;
+        }
         for SideTsis { side, tsis, not_pgm, streams } in &self.sides {
             writeln!(f, "{side}: TSIs={tsis}{}", Keyed::new([("NotPGM", *not_pgm)]))?;
             streams.iter().try_for_each(|line| writeln!(f, "{line}"))?;
@@ -240,6 +246,8 @@ impl Snapshot {
             counts: counts.into(),
             sides: sides.collect(),
             summary: listing == Listing::Summary,
+            has_others: (self.groups.iter())
+                .any(|it| !matches!(it.group.effective_protocol(), Protocol::Pgm | Protocol::None)),
         }
     }
 
