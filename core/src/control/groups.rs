@@ -264,7 +264,7 @@ impl Groups {
         }
         self.leaving.retain(|&id| {
             let slot = &mut self.slots[id.index()];
-            if lanes[slot.lane].routes_confirmed() && ah_returned(id) {
+            if lanes[slot.lane].is_drained() && ah_returned(id) {
                 slot.stage = Stage::Vacant;
                 self.balances.group_left(slot.group.feed, &slot.counts(id, stats));
                 self.by_address.remove(&slot.group.address());

@@ -32,8 +32,8 @@ pub(super) struct LaneLink<Q: Queue> {
     unsent: VecDeque<Command<Q>>,
     rules: Update,
     routes: Update,
-    /// Whether the next routes lack a group that the lane's have.
-    routes_shrank: bool,
+    /// Outdated by routes that lack a group, so that none of its packets can follow newer ones.
+    drain: Update,
     /// Outdated by every command.
     sync: Update,
 }
@@ -50,6 +50,7 @@ impl<Q: Queue> LaneLink<Q> {
         match report {
             Report::Rules(_) => self.rules.in_transit = false,
             Report::Routes(_) => self.routes.in_transit = false,
+            Report::Drained => self.drain.in_transit = false,
             Report::Synced => self.sync.in_transit = false,
             _ => {}
         }
@@ -65,15 +66,22 @@ impl<Q: Queue> LaneLink<Q> {
         !self.routes.outdated && !self.routes.in_transit
     }
 
+    /// Whether the rings hold no packet of a group that has left the routes.
+    pub(super) fn is_drained(&self) -> bool {
+        !self.drain.outdated && !self.drain.in_transit
+    }
+
     pub(super) fn outdate_routes(&mut self, shrank: bool) {
         self.routes.outdated = true;
-        self.routes_shrank |= shrank;
+        self.drain.outdated |= shrank;
     }
 
     pub(super) fn update_routes(&mut self, routes: impl FnOnce() -> Routes) {
         if self.routes.take_due() {
-            let shrank = std::mem::take(&mut self.routes_shrank);
-            self.send(Command::Routes { routes: Box::new(routes()), shrank });
+            self.send(Command::Routes(Box::new(routes())));
+        }
+        if !self.routes.outdated && self.drain.take_due() {
+            self.send(Command::Drain);
         }
     }
 
@@ -125,7 +133,7 @@ impl<Q: Queue> Lanes<Q> {
             unsent: VecDeque::new(),
             rules: Update::default(),
             routes: Update::default(),
-            routes_shrank: false,
+            drain: Update::default(),
             sync: Update::default(),
         });
     }

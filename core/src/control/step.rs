@@ -135,7 +135,11 @@ impl<V: Verbs> Control<V> {
                     Report::Address(_, id, address) => side.attachments.take_back(id, address),
                     Report::SendError(_, status) => side.queues.send_failed(cx, lane, status),
                     Report::Retired(_, queue, fault) => side.qp_returned(cx, lane, queue, fault),
-                    Report::Rules(_) | Report::Routes(_) | Report::Buffers(_) | Report::Synced => {}
+                    Report::Rules(_)
+                    | Report::Routes(_)
+                    | Report::Buffers(_)
+                    | Report::Drained
+                    | Report::Synced => {}
                 }
             }
         }

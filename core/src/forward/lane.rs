@@ -49,9 +49,8 @@ pub(crate) struct Lane<Q: Queue, P> {
     withdrawing: PerSide<Vec<GroupId>>,
     /// Sides whose next turn decides a [`Command::RetireIfSilent`].
     suspected: PerSide<Option<u64>>,
-    /// Replaced routes. They go back once each ring has run empty or its count has reached this
-    /// mark, so that no packet of a group that left can follow newer ones.
-    old_routes: Option<(Box<Routes>, PerSide<Option<u64>>)>,
+    /// A [`Command::Drain`] is done once each ring has run empty or its count has reached this mark.
+    drain_marks: Option<PerSide<Option<u64>>>,
     mailbox: Mailbox<Command<Q>, Report<Q>>,
     stats: Arc<Stats>,
     owes_sync: bool,
@@ -83,7 +82,7 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             credits,
             withdrawing: PerSide::from_fn(|_| Vec::with_capacity(config.max_groups)),
             suspected: PerSide::default(),
-            old_routes: None,
+            drain_marks: None,
             shared: Shared {
                 pool,
                 rules: Box::new(Rules::new(config, &PerSide::default())),
@@ -137,8 +136,8 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             if turn.worked && !self.withdrawing[side.other()].is_empty() {
                 self.return_addresses(side.other());
             }
-            if self.old_routes.is_some() {
-                self.return_routes(side, turn.drained);
+            if self.drain_marks.is_some() {
+                self.check_drain(side, turn.drained);
             }
             if let Some(received) = self.suspected[side].take() {
                 self.check_cq_overrun(side, received, turn.drained);
@@ -181,16 +180,18 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 }
                 self.report(Report::Rules(old));
             }
-            Command::Routes { routes, shrank } => {
+            Command::Routes(routes) => {
                 let old = std::mem::replace(&mut self.shared.routes, routes);
                 let directions = &self.stats.lanes[self.index].directions;
                 for side in Side::BOTH {
                     self.directions[side].set_limits(&self.shared.routes, now, &directions[side]);
                 }
-                let drain_mark =
-                    |side| directions[side].received() + u64::from(directions[side].ring());
-                self.old_routes =
-                    Some((old, PerSide::from_fn(|side| shrank.then(|| drain_mark(side)))));
+                self.report(Report::Routes(old));
+            }
+            Command::Drain => {
+                let directions = &self.stats.lanes[self.index].directions;
+                let mark = |side| directions[side].received() + u64::from(directions[side].ring());
+                self.drain_marks = Some(PerSide::from_fn(|side| Some(mark(side))));
             }
             Command::Zap => {
                 for direction in &self.stats.lanes[self.index].directions.0 {
@@ -253,14 +254,12 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
     }
 
     #[cold]
-    fn return_routes(&mut self, side: Side, drained: bool) {
-        let Some((_, marks)) = &mut self.old_routes else { return };
+    fn check_drain(&mut self, side: Side, drained: bool) {
+        let Some(marks) = &mut self.drain_marks else { return };
         let received = self.stats.lanes[self.index].directions[side].received();
         marks[side].take_if(|&mut mark| drained || received >= mark);
-        if let Some((routes, _)) =
-            self.old_routes.take_if(|(_, marks)| *marks == PerSide([None; 2]))
-        {
-            self.report(Report::Routes(routes));
+        if self.drain_marks.take_if(|marks| *marks == PerSide([None; 2])).is_some() {
+            self.report(Report::Drained);
         }
     }
 

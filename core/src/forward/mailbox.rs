@@ -14,8 +14,10 @@ use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sen
 pub(crate) enum Command<Q: Queue> {
     /// Use these rules. The old ones come back.
     Rules(Box<Rules>),
-    /// Carry these groups. The old routes come back: if they `shrank`, once the rings have drained.
-    Routes { routes: Box<Routes>, shrank: bool },
+    /// Carry these groups. The old routes come back.
+    Routes(Box<Routes>),
+    /// Say when all that is in the rings now has left them. A rate limit can make that take long.
+    Drain,
     /// Forget the peaks.
     Zap,
     /// Use this queue, which has these features. It comes back as [`Report::Retired`].
@@ -47,6 +49,7 @@ pub(crate) enum Report<Q: Queue> {
     /// A send failed, and nothing more is posted until [`Command::Resume`].
     SendError(Side, Status),
     Retired(Side, Box<Q>, Fault),
+    Drained,
     Synced,
 }
 
@@ -57,7 +60,11 @@ impl<Q: Queue> Report<Q> {
             Report::Address(side, ..) | Report::SendError(side, _) | Report::Retired(side, ..) => {
                 Some(side)
             }
-            Report::Rules(_) | Report::Routes(_) | Report::Buffers(_) | Report::Synced => None,
+            Report::Rules(_)
+            | Report::Routes(_)
+            | Report::Buffers(_)
+            | Report::Drained
+            | Report::Synced => None,
         }
     }
 }
@@ -117,11 +124,12 @@ type Pair<Q> = (Mailbox<Report<Q>, Command<Q>>, Mailbox<Command<Q>, Report<Q>>);
 /// The control plane's mailbox and the lane's, for a lane of up to `groups` groups.
 ///
 /// The lane's outbox has a slot for everything that can be on its way back at once: an address
-/// for each group and side, the old rules and routes, a sync, and for each side a queue, a box of
-/// buffers and a send error. The control plane issues no second one of these before it has read the first. So
-/// a lane never waits to report. The control plane can wait, so commands need no such bound.
+/// for each group and side, the old rules and routes, a drain, a sync, and for each side a queue, a
+/// box of buffers and a send error. The control plane issues no second one of these before it has
+/// read the first. So a lane never waits to report. The control plane can wait, so commands need no
+/// such bound.
 pub(crate) fn mailboxes<Q: Queue>(groups: usize) -> Pair<Q> {
-    let reports = 2 * groups + 3 + 2 * 3;
+    let reports = 2 * groups + 4 + 2 * 3;
     let (to_lane, from_control) = RingBuffer::new(reports.min(1024));
     let (to_control, from_lane) = RingBuffer::new(reports);
     (
