@@ -128,9 +128,9 @@ impl Backlog {
     }
 
     /// Ends a sleep with nothing waiting. The armed CQ was empty until about now, but a stall could
-    /// hide in "about", so that is good enough for reporting only, and not to enforce a limit.
+    /// hide in "about", so that is good enough only for reporting, and where no timestamp can tell.
     pub(super) fn woke(&mut self, now: Time) {
-        if !self.has_limit() {
+        if !self.has_limit() && !self.measured {
             self.since = now;
         }
     }

@@ -13,7 +13,7 @@ use super::routes::AgeLimits;
 use super::{EgressLimits, Fault, Routes, Rules, pipeline};
 use crate::drop_reason::DropReason;
 use crate::protocol::pgm;
-use crate::telemetry::stats::DirectionStats;
+use crate::telemetry::stats::{DirectionStats, Polling};
 use crate::verbs::{Buffer, GroupId, Outgoing, Pool, Queue, Received, Sent};
 use crate::{Config, Side, Time};
 
@@ -168,19 +168,21 @@ impl Direction {
         turn.worked |= ingress.repost(&mut self.free);
         // A failed QP is drained whatever the egress does.
         let held = if ingress.fault().is_some() { 0 } else { self.pending.len() };
-        let mut limit = self.probe.cap((self.batch - held).min(self.budget - turn.taken));
+        let mut limit = (self.batch - held).min(self.budget - turn.taken);
         if self.pacer.is_some() {
             limit = self.paced(limit, now, ingress.fault().is_some());
         }
         if limit > 0 {
-            ingress.receive(limit, received, &counters.lane.polling);
+            ingress.receive(self.probe.cap(limit), received, &counters.lane.polling);
+        }
+        if !received.is_empty() && !self.probe.passes(received.len()) {
+            limit = self.poll_chosen(now, limit, ingress, received, &counters.lane.polling);
         }
         let found = received.len();
         turn.drained = found < limit;
         turn.taken += found;
         let Some(Received { buffer: first, .. }) = received.first() else { return 0 };
-        self.probe.took(found, first, now);
-        if self.backlog.wants_sample(now) && (self.head_changed || self.pending.is_empty()) {
+        if self.wants_age(now) {
             self.head_changed = false;
             // Reading the adapter's clock is slow, so it comes after the post unless it decides that.
             let mut age = None;
@@ -193,6 +195,42 @@ impl Direction {
             self.probe.note_backlog(first, age, now);
         }
         found
+    }
+
+    /// Completes a batch that has reached the packet to be timed. Returns how many it asked for in all.
+    ///
+    /// A batch that began with that packet would overstate the latency, as its first waits longest.
+    #[cold]
+    #[inline(never)]
+    fn poll_chosen<Q: Queue>(
+        &mut self,
+        now: Time,
+        mut limit: usize,
+        ingress: &mut LaneQp<Q>,
+        received: &mut Vec<Received>,
+        stats: &Polling,
+    ) -> usize {
+        let place = self.probe.place();
+        let mut first_age = None;
+        if place == received.len() && (self.probe.expects_no_more() || ingress.fault().is_some()) {
+            limit = place;
+        } else if place == received.len() && place < limit {
+            // The second poll replaces the timestamp that the backlog may need.
+            if self.wants_age(now) {
+                self.head_changed = false;
+                first_age = ingress.receive_age();
+                self.backlog.sample(now, first_age);
+            }
+            ingress.receive(limit - place, received, stats);
+        }
+        self.probe.choose(received, first_age, now);
+        limit
+    }
+
+    /// Whether the backlog needs the age of the batch just polled.
+    #[inline(always)]
+    fn wants_age(&self, now: Time) -> bool {
+        self.backlog.wants_sample(now) && (self.head_changed || self.pending.is_empty())
     }
 
     /// What the rate limit leaves of `limit`. Taking nothing while packets are pending keeps the

@@ -97,7 +97,7 @@ impl<Q: Queue> LaneQp<Q> {
         true
     }
 
-    /// Fills the empty vector `out` with up to `limit` receives.
+    /// Adds up to `limit` receives to the batch in `out`.
     #[inline]
     pub(super) fn receive(&mut self, limit: usize, out: &mut Vec<Received>, stats: &Polling) {
         if let Err(error) = self.queue.poll_receives(limit, out) {

@@ -1,7 +1,7 @@
 //! Latency sampling: times a packet now and then, from its arrival until its send is posted.
 //!
 //! Packets are chosen by count, at random, so that those of a burst are as likely as any. An adapter
-//! tells the age of a poll's first packet only, so the poll before a chosen packet ends short of it.
+//! tells the age of a poll's first packet only, so a batch is polled in two parts at a chosen packet.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::Time;
 use crate::telemetry::stats::LatencyCounters;
-use crate::verbs::{Buffer, Outgoing};
+use crate::verbs::{Buffer, Outgoing, Received};
 
 /// A sample reads the adapter's clock, which takes about a microsecond. So the mean number of
 /// packets between two is never less than this, and grows until they are about `SPACING` apart.
@@ -21,6 +21,9 @@ const SPACING: Duration = Duration::from_millis(1);
 /// After this long without a sample, the traffic that lengthened the stride is over.
 const QUIET: Duration = Duration::from_millis(100);
 
+/// After this many samples that came alone, a second poll would only delay the packet before.
+const SPARSE: u8 = 8;
+
 /// A packet that is being timed.
 #[derive(Clone, Copy, Debug)]
 struct Timed {
@@ -30,6 +33,8 @@ struct Timed {
     weight: u32,
     polled_at: Time,
     stage: Stage,
+    /// The age of its batch's first packet, which counts for the maximum.
+    first_age: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +52,8 @@ pub(super) struct Probe {
     /// The packets to take before the next chosen one.
     left: usize,
     stride: u32,
+    /// The latest samples that were alone in their batches, up to `SPARSE`.
+    singles: u8,
     chosen_at: Time,
     timed: Option<Timed>,
     is_on: bool,
@@ -56,7 +63,15 @@ pub(super) struct Probe {
 impl Probe {
     pub(super) fn new(seed: u64, now: Time) -> Probe {
         let random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        Probe { left: 0, stride: LEAST_STRIDE, chosen_at: now, timed: None, is_on: true, random }
+        Probe {
+            left: 0,
+            stride: LEAST_STRIDE,
+            singles: SPARSE,
+            chosen_at: now,
+            timed: None,
+            is_on: true,
+            random,
+        }
     }
 
     /// The most packets that the next poll may take.
@@ -65,27 +80,52 @@ impl Probe {
         if self.left.wrapping_sub(1) < limit { self.left } else { limit }
     }
 
-    /// Notes a poll that has `found` packets, beginning with the one in `first`.
+    /// Counts the packets that a poll has `found`, unless the chosen one is their first or the next.
     #[inline(always)]
-    pub(super) fn took(&mut self, found: usize, first: &Buffer, now: Time) {
-        match self.left.checked_sub(found) {
-            Some(left) => self.left = left,
-            None => self.choose(found, first, now),
+    pub(super) fn passes(&mut self, found: usize) -> bool {
+        let passes = found < self.left;
+        if passes {
+            self.left -= found;
         }
+        passes
     }
 
-    #[cold]
-    fn choose(&mut self, found: usize, first: &Buffer, now: Time) {
+    /// The place of the chosen packet in the batch that did not [pass](Self::passes).
+    pub(super) fn place(&self) -> usize {
+        self.left
+    }
+
+    /// Whether a batch that has reached that place is likely to be complete.
+    pub(super) fn expects_no_more(&self) -> bool {
+        self.left == 1 && self.singles == SPARSE
+    }
+
+    /// Times the packet at that place of `batch`, or else the next to come. If the backlog has
+    /// asked for the age of the batch's first packet, that is `first_age`.
+    pub(super) fn choose(&mut self, batch: &[Received], first_age: Option<Duration>, now: Time) {
+        let rest = &batch[std::mem::take(&mut self.left)..];
+        let Some(chosen) = rest.first() else {
+            if let Some(first) = batch.first().filter(|_| first_age.is_some()) {
+                self.note_backlog(&first.buffer, first_age, now);
+            }
+            return;
+        };
+        self.singles = if batch.len() == 1 { SPARSE.min(self.singles + 1) } else { 0 };
+        let weight = self.stride;
         let step = self.stride / 8;
         let too_soon = now < std::mem::replace(&mut self.chosen_at, now) + SPACING;
         let stride = if too_soon { self.stride + step } else { self.stride - step };
-        self.stride = stride.clamp(LEAST_STRIDE, MOST_STRIDE);
-        self.draw();
-        self.begin(first, found as u32 + self.stride, now, Stage::Polled);
+        // A batch has room for one sample.
+        self.stride = stride.max(2 * batch.len() as u32).clamp(LEAST_STRIDE, MOST_STRIDE);
+        self.left = self.draw().saturating_sub(rest.len());
+        self.begin(&chosen.buffer, weight, now, Stage::Polled);
+        self.timed = self.timed.map(|timed| Timed { first_age, ..timed });
     }
 
-    fn draw(&mut self) {
-        self.left = self.random.random_range(0..=2 * self.stride) as usize;
+    /// The distance from one chosen packet to the next.
+    fn draw(&mut self) -> usize {
+        let half = self.stride / 2;
+        self.random.random_range(self.stride - half..=self.stride + half) as usize
     }
 
     /// Times the first packet of a backlog too, for the maximum. Its `age` may have been read.
@@ -97,7 +137,8 @@ impl Probe {
     }
 
     fn begin(&mut self, first: &Buffer, weight: u32, polled_at: Time, stage: Stage) {
-        self.timed = self.is_on.then(|| Timed { buffer: first.index(), weight, polled_at, stage });
+        let timed = Timed { buffer: first.index(), weight, polled_at, stage, first_age: None };
+        self.timed = self.is_on.then_some(timed);
     }
 
     /// Whether [`follow`](Self::follow) must be called after each post.
@@ -115,7 +156,8 @@ impl Probe {
         age: impl FnOnce() -> Option<Duration>,
         counters: &LatencyCounters,
     ) {
-        let Some(timed @ Timed { buffer, weight, polled_at, stage }) = self.timed.take() else {
+        let Some(timed @ Timed { buffer, weight, polled_at, stage, first_age }) = self.timed.take()
+        else {
             return;
         };
         let waited = now.since(polled_at);
@@ -130,6 +172,7 @@ impl Probe {
             self.timed = Some(Timed { stage: Stage::Held(age), ..timed });
         } else if let Some(age) = age {
             counters.record(age + waited, weight, true);
+            first_age.inspect(|&age| counters.record(age + waited, 0, true));
         } else if weight > 0 {
             self.timed = Some(Timed { stage: Stage::Posted, ..timed });
         }
@@ -150,7 +193,7 @@ impl Probe {
         self.is_on = is_on;
         if self.stride > LEAST_STRIDE && now >= self.chosen_at + QUIET {
             self.stride = LEAST_STRIDE;
-            self.draw();
+            self.left = self.draw() - 1;
         }
     }
 }
