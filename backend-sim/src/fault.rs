@@ -221,6 +221,9 @@ hazards! {
     DroppedMembership "dropped_membership",
     FailoverFault "failover_fault",
     Takeover "takeover",
+    GroupUpdated "group_updated",
+    FeedChanged "feed_changed",
+    Paced "paced_sleep",
 }
 
 /// How often each [`Hazard`] took effect.

@@ -44,8 +44,8 @@ pub use pool::SimPool;
 pub use profile::{Costs, Profile};
 pub use queue::SimQueue;
 pub use scenario::{
-    DirectionOutcome, Failure, Latency, Load, Observation, Outcome, Pattern, Payload,
-    PollingOutcome, Sample, Scenario, SecondBridge,
+    DirectionOutcome, Failure, FeedLoad, FeedOutcome, Latency, Load, Observation, Outcome, Pattern,
+    Payload, PollingOutcome, Sample, Scenario, SecondBridge,
 };
 pub use scheduler::{Process, Task, Threads};
 pub use world::SentCounts;

@@ -20,6 +20,8 @@ pub struct SimQueue {
     sends: SendLedger<SimAddress>,
     timestamps: bool,
     first_polled: Option<Instant>,
+    /// When the last poll began and ended, if it stopped at its limit.
+    cut_short: Option<(Instant, Instant)>,
 }
 
 impl SimQueue {
@@ -32,6 +34,7 @@ impl SimQueue {
             sends: SendLedger::new(pool.id, spec),
             timestamps: spec.features.has(ib2roce_core::verbs::Feature::Timestamps),
             first_polled: None,
+            cut_short: None,
         }
     }
 
@@ -80,11 +83,16 @@ impl Queue for SimQueue {
 
     fn poll_receives(&mut self, limit: usize, out: &mut Vec<Received>) -> Result<(), QueueError> {
         let mut world = self.fabric.world();
+        let began = world.now;
+        // A packet's cost stands for work that follows the whole batch, so a poll that completes a
+        // batch finds only what its first part could have found.
+        let first_part = self.cut_short.filter(|&(_, ended)| ended == began && !out.is_empty());
+        let until = first_part.map_or(Instant::NEVER, |(began, _)| began);
         let mut found = 0;
         let mut result = Ok(());
         while found < limit
             && result.is_ok()
-            && let Some(entry) = world.poll_receive(self.id)
+            && let Some(entry) = world.poll_receive(self.id, until)
         {
             if found == 0 {
                 self.first_polled = Some(entry.at);
@@ -94,6 +102,7 @@ impl Queue for SimQueue {
                 self.receives.complete(entry.id).map(|buffer| out.push(entry.received(buffer)));
         }
         world.spend(self.id, |costs| costs.call + costs.packet * found as u64);
+        self.cut_short = (found == limit && found == out.len()).then_some((began, world.now));
         result
     }
 
@@ -116,6 +125,7 @@ impl Queue for SimQueue {
         }
         self.sends.record(sends.drain(..posted));
         world.spend(self.id, |costs| costs.doorbell);
+        world.end_post(self.id);
         result
     }
 

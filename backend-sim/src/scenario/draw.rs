@@ -16,7 +16,7 @@ use super::{Load, Pattern, Payload, Scenario, SecondBridge};
 use crate::{Costs, FailoverFault, Fault, Network, Networks, Profile, Rate};
 
 /// Integers only, so that a seed means the same on every machine.
-struct Generator<'a>(Entropy<'a>);
+pub(super) struct Generator<'a>(Entropy<'a>);
 
 /// Random numbers whose top eight bits, which decide a choice, come from `steering` while it lasts.
 struct Entropy<'a> {
@@ -87,6 +87,8 @@ impl Scenario {
             }),
             failed_start: generator.one_in(8).then(|| generator.0.random_range(0..16)),
             reconfigurations: Vec::new(),
+            reloaded_feeds: Vec::new(),
+            feed_loads: Vec::new(),
             sample_period: None,
             wire: generator.one_in(8),
             config,
@@ -130,6 +132,11 @@ impl Scenario {
                 .chain(later)
                 .for_each(|it| it.format = MgidFormat::Port);
         }
+        // A stream of their own leaves all that a seed has drawn so far as it is.
+        generator.0.rest = Xoshiro256PlusPlus::seed_from_u64(seed ^ 0xfeed_0000_0000);
+        if generator.one_in(3) {
+            generator.add_feeds(&mut scenario);
+        }
         // While another lane of its port receives, a CQ overrun cannot be told from a quiet one.
         if scenario.config.lanes > 1
             && scenario.faults.iter().any(|(_, fault)| matches!(fault, Fault::Overrun(..)))
@@ -141,16 +148,16 @@ impl Scenario {
 }
 
 impl Generator<'_> {
-    fn one_in(&mut self, count: u32) -> bool {
+    pub(super) fn one_in(&mut self, count: u32) -> bool {
         self.0.random_ratio(1, count)
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.0.random_range(0..choices.len() as u32) as usize]
     }
 
     /// Each order of magnitude is about as likely as any other.
-    fn spread(&mut self, range: RangeInclusive<u64>) -> u64 {
+    pub(super) fn spread(&mut self, range: RangeInclusive<u64>) -> u64 {
         let bits = self.0.random_range(range.start().ilog2()..=range.end().ilog2());
         self.0.random_range(1 << bits..2 << bits).clamp(*range.start(), *range.end())
     }

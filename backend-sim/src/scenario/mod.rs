@@ -1,6 +1,7 @@
 //! Whole runs: a bridge, traffic, faults and checkers.
 
 mod draw;
+mod draw_feeds;
 mod election;
 mod failover;
 mod node;
@@ -8,11 +9,14 @@ mod outcome;
 mod run;
 
 use std::net::Ipv4Addr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use ib2roce_core::{Config, Group, PerSide, PollMode, Side, Time};
+use ib2roce_core::{Config, Feed, FeedName, Group, PerSide, PollMode, Protocol, Side, Time};
 
-pub use outcome::{DirectionOutcome, Failure, Latency, Outcome, PollingOutcome, Sample};
+pub use outcome::{
+    DirectionOutcome, Failure, FeedOutcome, Latency, Outcome, PollingOutcome, Sample,
+};
 
 use crate::{Costs, Fault, Networks, Profile, Rate};
 
@@ -27,6 +31,8 @@ pub enum Payload {
     Noise,
     /// The headers of CME's MDP3, whose timestamp reads as an address of the other side.
     MarketData,
+    /// This protocol's data, numbered within its group if it has at least 24 bytes.
+    Numbered(Protocol),
 }
 
 /// The sizes and spacing of a sender's packets.
@@ -60,6 +66,27 @@ impl Load {
     /// A load of PGM, without strays.
     pub fn new(rate: Rate, pattern: Pattern) -> Load {
         Load { rate, pattern, payload: Payload::Pgm, strays: false }
+    }
+}
+
+/// A sender to the groups of one feed. Those of a side share its link, a frame at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FeedLoad {
+    /// Where it sends.
+    pub side: Side,
+    /// The feed that its groups are in when the scenario first names them.
+    pub feed: FeedName,
+    /// What it sends.
+    pub load: Load,
+    /// Its packets are ECN-capable, and a switch marks one in so many as congested.
+    pub congested_one_in: Option<NonZeroU32>,
+}
+
+impl FeedLoad {
+    /// A sender that meets no congestion.
+    pub fn new(side: Side, feed: FeedName, load: Load) -> FeedLoad {
+        FeedLoad { side, feed, load, congested_one_in: None }
     }
 }
 
@@ -109,15 +136,19 @@ pub struct Scenario {
     pub networks: Networks,
     /// What arrives on each side.
     pub loads: PerSide<Option<Load>>,
+    /// What arrives for single feeds, on a side that has no such load.
+    pub feed_loads: Vec<FeedLoad>,
     /// How long the senders send.
     pub duration: Duration,
     /// Faults, each with its time after the senders' start. A host's apply to the first bridge.
     pub faults: Vec<(Duration, Fault)>,
     /// Reloads: at each time after the senders' start, every bridge is given these groups instead.
     ///
-    /// The senders send to all the groups of the run throughout. Those that are the same in every
-    /// list must lose nothing that the settings, a full ring or a fault does not explain.
+    /// The senders send to all the groups of the run throughout. Those that no reload interrupts
+    /// must lose nothing that the settings, a full ring or a fault does not explain.
     pub reconfigurations: Vec<(Duration, Vec<Group>)>,
+    /// The feeds that go with each of those reloads. One that has no entry gets those of `config`.
+    pub reloaded_feeds: Vec<Vec<Feed>>,
     /// The senders start with the bridge, and do not wait for its joins.
     pub cold_start: bool,
     /// How long each port is down when the bridge starts.
@@ -147,6 +178,8 @@ impl Default for Scenario {
             duration: Duration::from_millis(1),
             faults: Vec::new(),
             reconfigurations: Vec::new(),
+            reloaded_feeds: Vec::new(),
+            feed_loads: Vec::new(),
             cold_start: false,
             down_at_start: PerSide::default(),
             failed_start: None,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use ib2roce_core::stats::{Outcomes, Stats};
-use ib2roce_core::{PerSide, Side, StartError, Time};
+use ib2roce_core::stats::{self, Outcomes, Stats};
+use ib2roce_core::{Control, FeedView, PerSide, Side, StartError, Time};
 
-use crate::Hazards;
 use crate::world::World;
+use crate::{Hazards, Host, SentCounts};
 
 /// Why a run did not pass.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -34,7 +34,7 @@ pub struct Sample {
     pub latency: PerSide<Duration>,
 }
 
-/// From a packet's arrival in the ring until its last bit has left, to three digits.
+/// The times of all packets, to three digits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Latency {
@@ -49,7 +49,7 @@ pub struct Latency {
 }
 
 impl Latency {
-    fn of(histogram: &Histogram<u64>) -> Latency {
+    pub(crate) fn of(histogram: &Histogram<u64>) -> Latency {
         let [p50, p99, p999, max] = [0.5, 0.99, 0.999, 1.0]
             .map(|share| Duration::from_nanos(histogram.value_at_quantile(share)));
         Latency { p50, p99, p999, max }
@@ -64,6 +64,8 @@ pub struct DirectionOutcome {
     pub offered: u64,
     /// The same for each group, in the order in which the scenario first names them.
     pub offered_by_group: Vec<u64>,
+    /// The same for each lane, by where the groups are in the end.
+    pub offered_by_lane: Vec<u64>,
     /// Of those, what no queue was listening for, as while a group is not joined.
     pub unreached: u64,
     /// Of those, what found the ring full.
@@ -78,14 +80,36 @@ pub struct DirectionOutcome {
     pub delivered: u64,
     /// See `delivered`.
     pub delivered_by_group: Vec<u64>,
-    /// The latency of those.
+    /// The latency of those, from their arrival in the ring until their last bit has left.
     pub latency: Latency,
+    /// The same until the call that posted their sends has returned.
+    pub until_posted: Latency,
+    /// What the bridge reports of that, from its samples.
+    pub sampled: stats::Latency,
+    /// The joins that the bridge has asked for on this side, since its start.
+    pub joins: u64,
     /// The buffers in all rings of this side.
     pub ring: u32,
     /// The most that were out of the rings at once.
     pub peak_backlog: u32,
     /// How many were when the bridge had drained.
     pub final_backlog: u32,
+}
+
+/// The packets of one [`FeedLoad`](crate::FeedLoad), at the first bridge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FeedOutcome {
+    /// What became of them on their way to its rings.
+    pub sent: SentCounts,
+    /// Those that were marked as congested.
+    pub congested: u64,
+    /// What the listener on the other side heard.
+    pub delivered: u64,
+    /// From their arrival in the ring until their last bit has left.
+    pub latency: Latency,
+    /// How long they had waited before that, for another feed's frame on the link.
+    pub link_wait: Latency,
 }
 
 /// How the first bridge polled while the senders were sending.
@@ -106,6 +130,10 @@ pub struct PollingOutcome {
 pub struct Outcome {
     /// By ingress.
     pub directions: PerSide<DirectionOutcome>,
+    /// By feed load.
+    pub feed_loads: Vec<FeedOutcome>,
+    /// What the first bridge says of its feeds.
+    pub feeds: Vec<FeedView>,
     /// How the bridge polled.
     pub polling: PollingOutcome,
     /// The samples, if the scenario asked for any.
@@ -119,10 +147,23 @@ pub struct Outcome {
 }
 
 impl DirectionOutcome {
-    pub(super) fn take(world: &World, stats: &Stats, side: Side, ring: u32) -> DirectionOutcome {
+    pub(super) fn take(
+        world: &World,
+        control: &Control<Host>,
+        side: Side,
+        ring: u32,
+    ) -> DirectionOutcome {
+        let stats = control.stats();
         let counters = world.counters(0, side);
         let audit = world.audit.as_ref();
+        let sampled: Vec<_> =
+            stats.lanes().iter().map(|it| it.directions[side].latency()).collect();
+        let mut offered_by_lane = vec![0; stats.lanes().len()];
+        for (address, group) in world.addresses().zip(&counters.groups) {
+            control.lane_of(address).inspect(|&lane| offered_by_lane[lane] += group.offered);
+        }
         DirectionOutcome {
+            offered_by_lane,
             offered: counters.offered,
             offered_by_group: counters.groups.iter().map(|group| group.offered).collect(),
             unreached: counters.unreached,
@@ -137,6 +178,11 @@ impl DirectionOutcome {
                 .map(|deliveries| deliveries.packets)
                 .collect(),
             latency: audit.map(|audit| Latency::of(&audit.latency[side])).unwrap_or_default(),
+            until_posted: audit
+                .map(|audit| Latency::of(&audit.until_posted[side]))
+                .unwrap_or_default(),
+            sampled: sampled.iter().sum(),
+            joins: counters.joins,
             ring,
             peak_backlog: counters.peak_backlog,
             final_backlog: world.backlog(side),

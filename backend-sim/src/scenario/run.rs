@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use ib2roce_core::{Config, Group, PerSide, PortChoice, Side};
+use ib2roce_core::{Config, PerSide, PortChoice, Side};
 
 use super::failover::Failover;
-use super::node::Node;
+use super::node::{Node, Reload};
 use super::{
     DirectionOutcome, Failure, Load, Observation, Outcome, Pattern, PollingOutcome, Scenario,
     SecondBridge,
 };
-use crate::world::{AdapterId, GroupHistory, Instant, Wire, World};
+use crate::world::{AdapterId, Instant, Settings, Wire, World};
 use crate::{Fabric, Fault, Hazard, Host, Process, Rate};
 
 /// How often the observer hears of progress during the load.
@@ -46,15 +46,17 @@ pub(super) fn run(
             * scenario.config.lanes as u32
     };
     let directions = PerSide::from_fn(|side| {
-        DirectionOutcome::take(&run.fabric.world(), &stats, side, ring(side))
+        DirectionOutcome::take(&run.fabric.world(), run.bridges[0].control(), side, ring(side))
     });
     let samples = run.fabric.world().end_sampling();
+    let feed_loads = run.fabric.world().feed_outcomes();
+    let feeds = run.bridges[0].control().feeds();
 
     let healed_after = run.heal()?;
     run.check_memberships()?;
     run.stop()?;
     let hazards = run.fabric.world().journal.hazards;
-    Ok(Outcome { directions, polling, samples, healed_after, hazards, stats })
+    Ok(Outcome { directions, feed_loads, feeds, polling, samples, healed_after, hazards, stats })
 }
 
 impl Run<'_> {
@@ -98,9 +100,10 @@ impl Run<'_> {
         let mut config = self.config(count);
         {
             let mut world = self.fabric.world();
-            let later = reloads(scenario).into_iter().map(|(_, groups)| groups);
-            let lists: Vec<_> = [&config.groups[..]].into_iter().chain(later).collect();
-            world.begin_audit(&config, GroupHistory::new(&lists, &scenario.networks));
+            let later = reloads(scenario).into_iter().map(|(_, settings)| settings);
+            let first = Settings { groups: &config.groups, feeds: &config.feeds };
+            let lists: Vec<_> = [first].into_iter().chain(later).collect();
+            world.begin_audit(&config, &lists);
             world.wire = scenario.wire.then(Wire::default);
             for side in
                 Side::BOTH.into_iter().filter(|&side| !scenario.down_at_start[side].is_zero())
@@ -164,6 +167,9 @@ impl Run<'_> {
                     world.start_sender(side, load, began + scenario.duration);
                 }
             }
+            for &load in &scenario.feed_loads {
+                world.start_feed_sender(load, began + scenario.duration);
+            }
             scenario
                 .faults
                 .iter()
@@ -173,7 +179,13 @@ impl Run<'_> {
         }
         for bridge in &mut self.bridges {
             let timed = reloads(scenario).into_iter();
-            bridge.reloads = timed.map(|(at, groups)| (began + at, groups.to_vec())).collect();
+            bridge.reloads = timed
+                .map(|(at, it)| Reload {
+                    at: began + at,
+                    groups: it.groups.to_vec(),
+                    feeds: it.feeds.to_vec(),
+                })
+                .collect();
         }
         let read = |run: &Run<'_>| {
             let world = run.fabric.world();
@@ -347,9 +359,11 @@ impl Run<'_> {
 }
 
 /// The scenario's reconfigurations, in the order of their times.
-fn reloads(scenario: &Scenario) -> Vec<(Duration, &[Group])> {
+fn reloads(scenario: &Scenario) -> Vec<(Duration, Settings<'_>)> {
+    let feeds = scenario.reloaded_feeds.iter().chain(std::iter::repeat(&scenario.config.feeds));
+    let reloads = scenario.reconfigurations.iter().zip(feeds);
     let mut reloads: Vec<_> =
-        scenario.reconfigurations.iter().map(|(at, groups)| (*at, &groups[..])).collect();
+        reloads.map(|((at, groups), feeds)| (*at, Settings { groups, feeds })).collect();
     reloads.sort_by_key(|&(at, _)| at);
     reloads
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use ib2roce_core::{Application, Bridge, Next, Time};
+use ib2roce_core::{Application, Bridge, Control, Next, Time};
 
 use super::{BUSY_LOOP_STEPS, Task};
-use crate::world::{Instant, Stall, World};
+use crate::world::{Instant, QueueId, Stall, World};
 use crate::{Fabric, Host, SimQueue};
 
 /// What a step of the control plane takes, and how long that thread takes to wake.
@@ -205,9 +205,22 @@ impl<A: Application> Process<A> {
             || world.signals(self.host).has_event;
         if thread.idle && !commands_coming && world.audit.is_some() {
             let asleep = matches!(next, Next::Sleep(_));
-            worker.queues().for_each(|queue| world.check_idle(queue.id, asleep));
+            for queue in worker.queues() {
+                let is_paced = matches!(next, Next::Sleep(Some(at)) if world.is_pause(at.into()))
+                    && is_paced(&self.bridge.control, queue.id);
+                world.check_idle(queue.id, asleep, is_paced);
+            }
         }
     }
+}
+
+/// Whether what arrives on `queue` has a rate limit.
+fn is_paced(control: &Control<Host>, queue: QueueId) -> bool {
+    let side = queue.adapter.side();
+    let mut lanes = control.stats().lanes().iter().enumerate();
+    lanes.any(|(lane, stats)| {
+        stats.directions[side].is_paced() && control.queue_number(lane, side) == Some(queue.number)
+    })
 }
 
 impl<A: Application> Task for Process<A> {

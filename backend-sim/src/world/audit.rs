@@ -5,13 +5,15 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::verbs::{Cq, LinkLayer, Status};
-use ib2roce_core::{Config, Group, PerSide, Side};
+use ib2roce_core::{Config, FeedName, Group, PerSide, Side};
+use rustc_hash::FxHashMap;
 
 use super::frame::{Frame, Origin};
-use super::groups::{GroupCounters, GroupHistory, Version};
+use super::groups::{GroupCounters, GroupHistory, Settings, Version};
 use super::memory::Arrival;
+use super::posts::{Policer, longest_pause};
 use super::queue_pair::QueuePair;
-use super::{AdapterId, Instant, QueueId, Timer, World};
+use super::{AdapterId, Instant, QueueId, Span, Timer, World};
 use crate::{Hazard, Sample};
 
 /// The reasons that depend on the packet alone, so that their counts can be known in advance.
@@ -56,6 +58,7 @@ pub(crate) struct Counters {
     pub(super) oversize_sends: u64,
     /// Sends that succeeded, and that the switch discarded for their group's MTU.
     pub(super) over_group_mtu: u64,
+    pub(crate) joins: u64,
     pub(super) abandoned_joins: usize,
 }
 
@@ -73,6 +76,8 @@ pub(crate) struct Delivered {
     last_serial: u64,
     /// When the latest packet had arrived at the bridge.
     last_arrival: Instant,
+    /// The feed load that sends to it.
+    pub(super) feed_load: Option<usize>,
 }
 
 /// What can wake a host's threads.
@@ -93,16 +98,34 @@ pub(crate) struct Audit {
     pub(crate) deliveries: Vec<PerSide<Vec<Delivered>>>,
     /// From arrival at the first bridge to departure, in nanoseconds, by ingress.
     pub(crate) latency: PerSide<Histogram<u64>>,
-    /// The same for the latest packet.
+    /// The same for each feed load.
+    pub(super) feed_latency: Vec<Histogram<u64>>,
+    /// The same until the call that posted the send has returned, by ingress.
+    pub(crate) until_posted: PerSide<Histogram<u64>>,
+    /// The arrivals of the sends that the present call posts.
+    pub(super) posting: Vec<Instant>,
+    /// By egress, and by a feed's first name.
+    pub(super) policers: FxHashMap<(usize, Side, FeedName), Policer>,
+    /// That of the lowest rate limit of the run.
+    pub(super) longest_pause: Span,
+    /// The latency of the latest packet.
     last_latency: PerSide<u64>,
     samples: Vec<Sample>,
     /// When sampling began, and its period.
     sampling: Option<(Instant, Duration)>,
 }
 
+/// It grows as needed, so recording cannot fail.
+pub(super) fn histogram() -> Histogram<u64> {
+    Histogram::new(3).expect("three digits are allowed")
+}
+
 impl World {
-    /// Takes every host to be a bridge with `config`, whose groups are those of `group_history`.
-    pub(crate) fn begin_audit(&mut self, config: &Config, group_history: GroupHistory) {
+    /// Takes every host to be a bridge with `config`, which is given each of `lists` in turn.
+    pub(crate) fn begin_audit(&mut self, config: &Config, lists: &[Settings<'_>]) {
+        let group_history = GroupHistory::new(lists, &self.networks);
+        let limits = lists.iter().flat_map(|list| list.feeds).filter_map(|feed| feed.rate_limit);
+        let longest_pause = limits.map(longest_pause).max().unwrap_or_default();
         let groups = group_history.0.len();
         for adapter in &mut self.adapters {
             adapter.counters.groups = vec![GroupCounters::default(); groups];
@@ -114,7 +137,12 @@ impl World {
                 PerSide::from_fn(|_| vec![Delivered::default(); groups]);
                 self.hosts.len()
             ],
-            latency: PerSide::from_fn(|_| Histogram::new(3).expect("three digits are allowed")),
+            latency: PerSide::from_fn(|_| histogram()),
+            feed_latency: Vec::new(),
+            until_posted: PerSide::from_fn(|_| histogram()),
+            posting: Vec::new(),
+            policers: FxHashMap::default(),
+            longest_pause,
             last_latency: PerSide::default(),
             samples: Vec::new(),
             sampling: None,
@@ -176,6 +204,9 @@ impl World {
         };
         let side = queue.adapter.side();
         let listed = |id: AdapterId| audit.config.peers.contains(&self.adapters[id].gid);
+        let entry = &audit.group_history.0[usize::from(frame.group)];
+        let too_big =
+            audit.config.bridging && frame.length > self.networks[side.other()].multicast_mtu();
         let (reason, hazard) = match frame.origin {
             _ if status != Status::SUCCESS => (Some(DropReason::ReceiveFailed), None),
             Origin::Queue(from) if from == queue => (Some(DropReason::OwnEcho), Some(Hazard::Echo)),
@@ -187,30 +218,27 @@ impl World {
             }
             Origin::Queue(_) => (Some(DropReason::BridgedOrigin), Some(Hazard::SecondBridge)),
             Origin::Marked => (Some(DropReason::BridgedMarker), Some(Hazard::Stray)),
-            Origin::Foreign if audit.config.sources.is_empty() => {
+            Origin::Foreign if audit.config.sources.is_empty() && entry.sources[0] => {
                 (Some(DropReason::ForeignSource), Some(Hazard::Stray))
             }
-            _ if audit.config.bridging
-                && frame.length > self.networks[side.other()].multicast_mtu() =>
-            {
-                (Some(DropReason::TooBig), Some(Hazard::Oversize))
-            }
+            _ if too_big => (Some(DropReason::TooBig), Some(Hazard::Oversize)),
             Origin::Foreign | Origin::Sender => (None, None),
         };
         let counters = &mut self.adapters[queue.adapter].counters;
         counters.polled += 1;
         let from_sender = !matches!(frame.origin, Origin::Queue(_));
         counters.polled_from_senders += u64::from(from_sender);
-        let touched = audit.group_history.0[usize::from(frame.group)].touched;
         let group = &mut counters.groups[usize::from(frame.group)];
         group.polled += u64::from(status == Status::SUCCESS);
         group.filtered += u64::from(from_sender && reason.is_some());
         // Whether the lane knew such a group when it took the packet is a matter of timing.
-        let unsure = touched && status == Status::SUCCESS;
+        let unsure = !entry.is_predictable() && status == Status::SUCCESS;
         counters.touched += u64::from(unsure);
-        if let Some(at) =
-            reason.and_then(|reason| PREDICTED.iter().position(|&known| known == reason))
-        {
+        // While its feed admits the sender, the next check has its turn.
+        let instead = (reason == Some(DropReason::ForeignSource) && entry.sources[1] && too_big)
+            .then_some(DropReason::TooBig);
+        let place = |reason| PREDICTED.iter().position(|&known| known == reason);
+        for at in [reason, instead].into_iter().flatten().filter_map(place) {
             (if unsure { &mut counters.possible_drops } else { &mut counters.expected_drops })
                 [at] += 1;
         }
@@ -274,7 +302,9 @@ impl World {
             if egress.host() == 0 {
                 let latency = self.now.nanos_since(*at);
                 audit.last_latency[side.other()] = latency;
-                // It grows as needed, so recording cannot fail.
+                if let Some(load) = deliveries.feed_load {
+                    _ = audit.feed_latency[load].record(latency);
+                }
                 _ = audit.latency[side.other()].record(latency);
             }
         }

@@ -13,8 +13,9 @@ impl World {
     /// Checks one queue of a worker that has found nothing to do and has no commands coming.
     ///
     /// A sleeping worker must be woken by whatever it waits for. Any idle worker must have posted
-    /// every buffer, unless it is waiting for a send.
-    pub(crate) fn check_idle(&mut self, queue: QueueId, asleep: bool) {
+    /// every buffer, unless it is waiting for a send. One that `is_paced` on this queue waits for
+    /// its deadline, and not for packets.
+    pub(crate) fn check_idle(&mut self, queue: QueueId, asleep: bool, is_paced: bool) {
         let Some(qp) = self.adapters[queue.adapter]
             .qp(queue.number)
             .filter(|qp| qp.state != QueueState::Failed)
@@ -36,11 +37,15 @@ impl World {
                 || !qp.cqs[Cq::Send as usize].entries.is_empty()
                 || qp.cqs[Cq::Send as usize].dead
         };
+        let is_deaf = asleep && held == 0 && !will_wake(Cq::Receive);
+        if is_deaf && is_paced {
+            self.journal.hazards.note(Hazard::Paced);
+        }
         let violation = if held > 0 && on_egress == 0 {
             "holds buffers that it neither posts nor sends"
         } else if qp.sends_outstanding() > 0 && !completion_to_come() {
             "has left sends without a signaled one after them"
-        } else if asleep && held == 0 && !will_wake(Cq::Receive) {
+        } else if is_deaf && !is_paced {
             "sleeps, and no packet would wake it"
         } else if asleep && qp.sends_outstanding() > 0 && !will_wake(Cq::Send) {
             "sleeps, and no send completion would wake it"

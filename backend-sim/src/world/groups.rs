@@ -4,11 +4,19 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use ib2roce_core::stats::{DropReason, Outcomes};
+use ib2roce_core::verbs::LinkLayer;
 use ib2roce_core::wire::Gid;
-use ib2roce_core::{Group, PerSide, Side};
+use ib2roce_core::{Feed, Group, PerSide, RateLimit, Side};
 
 use super::{AdapterId, World};
 use crate::Networks;
+
+/// What a bridge is given at its start, or by a reload.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings<'a> {
+    pub(crate) groups: &'a [Group],
+    pub(crate) feeds: &'a [Feed],
+}
 
 /// The settings of a group address at some time of the run.
 pub(super) struct Version {
@@ -20,11 +28,30 @@ pub(super) struct Entry {
     pub(super) versions: Vec<Version>,
     /// Which of them the bridge ends with.
     last: Option<usize>,
-    /// It is missing from some list of groups, or differs between two.
+    /// It is missing from some list of groups, has to be joined again, or has changed its lane.
     pub(super) touched: bool,
+    /// Whether its feed ever lacks a `source`, and whether it ever has one.
+    pub(super) sources: [bool; 2],
+    /// Its feed's rate limit, if that never changes.
+    pub(super) limit: Option<RateLimit>,
+}
+
+impl Version {
+    /// Whether going from one to the other must interrupt the group, on whatever lane.
+    fn needs_rejoin(&self, other: &Version) -> bool {
+        let of_fabric = |it: &Group| {
+            (it.format, it.gid(LinkLayer::InfiniBand), it.flow, it.traffic_class, it.priority)
+        };
+        of_fabric(&self.group) != of_fabric(&other.group)
+    }
 }
 
 impl Entry {
+    /// Whether the bridge's counts of it can be told in advance.
+    pub(super) fn is_predictable(&self) -> bool {
+        !self.touched && self.sources != [true; 2]
+    }
+
     pub(super) fn last(&self) -> Option<&Version> {
         self.versions.get(self.last?)
     }
@@ -35,24 +62,36 @@ pub(crate) struct GroupHistory(pub(super) Vec<Entry>);
 
 impl GroupHistory {
     /// From each list of groups that the bridge is given, in turn.
-    pub(crate) fn new(lists: &[&[Group]], networks: &Networks) -> GroupHistory {
+    pub(crate) fn new(lists: &[Settings<'_>], networks: &Networks) -> GroupHistory {
         let mut entries = Vec::<Entry>::new();
         let mut positions = BTreeMap::new();
         for (turn, list) in lists.iter().enumerate() {
             entries.iter_mut().for_each(|entry| entry.last = None);
-            for &group in *list {
+            for &group in list.groups {
+                let feed = list.feeds.iter().find(|feed| feed.name == group.feed);
+                let own_limit = feed.and_then(|feed| feed.rate_limit);
                 let at = *positions.entry(group.address()).or_insert(entries.len());
                 if at == entries.len() {
-                    entries.push(Entry { versions: Vec::new(), last: None, touched: turn > 0 });
+                    entries.push(Entry {
+                        versions: Vec::new(),
+                        last: None,
+                        touched: turn > 0,
+                        sources: [false; 2],
+                        limit: own_limit,
+                    });
                 }
-                let Entry { versions, last, .. } = &mut entries[at];
+                let Entry { versions, last, sources, limit, .. } = &mut entries[at];
+                sources[usize::from(feed.is_some_and(|feed| !feed.sources.is_empty()))] = true;
+                *limit = limit.filter(|&limit| Some(limit) == own_limit);
                 *last = versions.iter().position(|version| version.group == group).or_else(|| {
                     let gids = PerSide::from_fn(|side| group.gid(networks[side].link_layer));
                     versions.push(Version { group, gids });
                     Some(versions.len() - 1)
                 });
             }
-            entries.iter_mut().for_each(|entry| entry.touched |= entry.last != Some(0));
+            for entry in &mut entries {
+                entry.touched |= entry.last().is_none_or(|it| it.needs_rejoin(&entry.versions[0]));
+            }
         }
         GroupHistory(entries)
     }
@@ -84,6 +123,21 @@ pub(crate) struct GroupCounters {
 }
 
 impl World {
+    /// The groups of the run, by label.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = Ipv4Addr> {
+        let entries = self.audit.iter().flat_map(|audit| &audit.group_history.0);
+        entries.map(|entry| entry.versions[0].group.address())
+    }
+
+    /// Notes that a reload interrupts `group`, which only a change of it or of its lane may do.
+    pub(crate) fn audit_rejoin(&mut self, group: &Group, has_moved: bool) {
+        let mut entries = self.audit.iter_mut().flat_map(|audit| &mut audit.group_history.0);
+        let entry = entries.find(|it| it.versions[0].group.address() == group.address());
+        if entry.is_some_and(|it| !std::mem::replace(&mut it.touched, true)) && !has_moved {
+            self.journal.violation(format!("a reload interrupts {group} without need"));
+        }
+    }
+
     /// Checks the groups that no change has touched, given the `outcomes` that the bridge reports.
     ///
     /// Each of their packets must have been counted as theirs. If the run was `lossless`, each must
@@ -116,7 +170,10 @@ impl World {
                 let delivered = audit.deliveries[host][side][label].packets;
                 let violation = if outcomes.total() != counters.polled {
                     format!("counts {} of its {} packets", outcomes.total(), counters.polled)
-                } else if lossless && !right.contains(&(delivered + explained)) {
+                } else if lossless
+                    && entry.is_predictable()
+                    && !right.contains(&(delivered + explained))
+                {
                     let due = counters.offered.saturating_sub(explained);
                     format!("was due {due} packets, and got {delivered}")
                 } else {

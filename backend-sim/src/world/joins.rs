@@ -83,6 +83,7 @@ impl World {
             group,
             Member { gid, full: membership == Membership::Full, serial, live: false },
         );
+        adapter.counters.joins += 1;
         let micros = if infiniband { self.rng.random_range(50..400) } else { 10 };
         self.schedule(self.now + Span(micros * 1_000_000), Timer::Join(id, group, serial));
         Ok(())

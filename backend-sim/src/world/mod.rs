@@ -9,6 +9,7 @@ mod checks;
 mod clock;
 mod cq;
 mod device;
+mod feed_load;
 mod frame;
 mod groups;
 mod head;
@@ -19,6 +20,7 @@ mod joins;
 mod memory;
 mod packets;
 mod payload;
+mod posts;
 mod publisher;
 mod queue_pair;
 mod sent;
@@ -40,7 +42,7 @@ pub(crate) use adapter::{AdapterId, QueueId};
 pub(crate) use audit::{Audit, Counters, Signals};
 pub(crate) use clock::{Instant, Span, Stall};
 use frame::Frame;
-pub(crate) use groups::GroupHistory;
+pub(crate) use groups::Settings;
 pub(crate) use memory::Slot;
 pub(crate) use publisher::Publisher;
 pub(crate) use queue_pair::{ReceiveRequest, SendRequest};
@@ -118,6 +120,8 @@ struct NetworkState {
     joins_vanish: Instant,
     refused: Vec<(Gid, Instant)>,
     impairments: impairment::Impairments,
+    /// When the last frame of a feed's sender has crossed the link to the hosts.
+    link_free_at: Instant,
     mlids: FxHashMap<Gid, Lid>,
     mlids_issued: u16,
 }
@@ -163,6 +167,7 @@ pub(crate) struct World {
     /// Those that are alive, by a number that is never used again.
     addresses: FxHashMap<u64, AddressRecord>,
     senders: PerSide<Option<Sender>>,
+    feed_senders: Vec<feed_load::FeedSender>,
     /// By time, and then in the order of scheduling.
     timers: BTreeMap<(Instant, u64), Timer>,
     /// When its first is due, which is asked far more often than it changes.
@@ -177,6 +182,7 @@ pub(crate) struct World {
 enum Source {
     Timers,
     Sender(Side),
+    FeedSender(usize),
     Link(AdapterId),
 }
 
@@ -198,6 +204,7 @@ impl World {
             pools: Vec::new(),
             addresses: FxHashMap::default(),
             senders: PerSide::default(),
+            feed_senders: Vec::new(),
             timers: BTreeMap::new(),
             first_timer: Instant::NEVER,
             serial: 0,
@@ -300,6 +307,7 @@ impl World {
             self.now = self.now.max(at);
             match source {
                 Source::Sender(side) => self.send_next(side),
+                Source::FeedSender(index) => self.step_feed_sender(index),
                 Source::Link(adapter) => self.finish_transmission(adapter),
                 Source::Timers => self.fire_first_timer(),
             }
@@ -319,6 +327,11 @@ impl World {
         for side in Side::BOTH {
             if let Some(sender) = self.senders[side].as_ref().filter(|sender| sender.due < next.0) {
                 next = (sender.due, Source::Sender(side));
+            }
+        }
+        for (index, sender) in self.feed_senders.iter().enumerate() {
+            if sender.due < next.0 {
+                next = (sender.due, Source::FeedSender(index));
             }
         }
         next

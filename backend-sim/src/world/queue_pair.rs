@@ -133,16 +133,23 @@ impl World {
         let Some(qp) = self.adapters[queue.adapter].qp_mut(queue.number) else { return };
         self.pools[qp.pool][request.slot].post(&mut self.journal);
         qp.unsent.push_back(request);
-        if qp.state == QueueState::Ready {
+        let (pool, state) = (qp.pool, qp.state);
+        self.audit_post(queue, pool, &request);
+        if state == QueueState::Ready {
             self.start_transmission(queue.adapter);
         } else {
             self.flush(queue);
         }
     }
 
-    pub(crate) fn poll_receive(&mut self, queue: QueueId) -> Option<Entry> {
+    /// The next receive, unless it finished after `until`.
+    pub(crate) fn poll_receive(&mut self, queue: QueueId, until: Instant) -> Option<Entry> {
         let qp = self.adapters[queue.adapter].qp_mut(queue.number)?;
-        let entry = qp.cqs[Cq::Receive as usize].pop()?;
+        let cq = &mut qp.cqs[Cq::Receive as usize];
+        if cq.entries.front().is_some_and(|entry| entry.at > until) {
+            return None;
+        }
+        let entry = cq.pop()?;
         // After a lost completion, the buffers stay the adapter's until the queue is destroyed.
         if qp.filled.front()?.id != entry.id {
             return Some(entry);

@@ -24,6 +24,9 @@ pub struct SentCounts {
     pub duplicated: u64,
     /// The sequence numbers in the packets that did not arrive, for any of the three reasons.
     pub missed: u64,
+    /// The runs of such packets, in each group.
+    pub gaps: u64,
+    is_in_gap: bool,
 }
 
 impl Sum for SentCounts {
@@ -35,6 +38,8 @@ impl Sum for SentCounts {
             ring_full: sum.ring_full + part.ring_full,
             duplicated: sum.duplicated + part.duplicated,
             missed: sum.missed + part.missed,
+            gaps: sum.gaps + part.gaps,
+            is_in_gap: false,
         })
     }
 }
@@ -62,11 +67,15 @@ impl World {
         counts.duplicated += u64::from(arrivals > 1 && numbers > 0);
         if arrivals == 0 && !matches!(impairment, Impairment::Delayed(_)) {
             counts.missed += numbers;
+            counts.gaps += u64::from(numbers > 0 && !counts.is_in_gap);
+            counts.is_in_gap |= numbers > 0;
             *match (ring_full, unreached) {
                 (0, 0) => &mut counts.lost,
                 (0, _) => &mut counts.unreached,
                 _ => &mut counts.ring_full,
             } += 1;
+        } else {
+            counts.is_in_gap = false;
         }
     }
 }

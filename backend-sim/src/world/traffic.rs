@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use ib2roce_core::Side;
 use ib2roce_core::verbs::{Immediate, LinkLayer, Qpn};
 use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
+use ib2roce_core::{Protocol, Side};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt};
 
@@ -34,7 +34,46 @@ pub(crate) struct Sender {
     burst: (u32, Span),
 }
 
+/// A sender's next frame.
+pub(super) struct Made {
+    pub(super) frame: Frame,
+    /// The sequence numbers that it takes of its group's stream.
+    pub(super) numbers: u64,
+}
+
 impl Sender {
+    pub(super) fn new(
+        side: Side,
+        network: Network,
+        load: Load,
+        groups: Vec<(u16, Gid)>,
+        due: Instant,
+        stops: Instant,
+    ) -> Sender {
+        Sender {
+            due: if due < stops && !groups.is_empty() { due } else { Instant::NEVER },
+            side,
+            network,
+            load,
+            stops,
+            sequences: vec![[0; 2]; groups.len()],
+            groups,
+            sent: 0,
+            burst: (0, Span::default()),
+        }
+    }
+
+    /// Makes the frame that is due, and moves on to the next.
+    #[inline(always)]
+    pub(super) fn take(&mut self, rng: &mut Xoshiro256PlusPlus) -> Made {
+        let made = self.next_frame(rng);
+        self.due = self.due + self.gap(&made.frame, rng);
+        if self.due >= self.stops {
+            self.due = Instant::NEVER;
+        }
+        made
+    }
+
     fn size(&self, rng: &mut Xoshiro256PlusPlus) -> u16 {
         let size = match self.load.pattern {
             Pattern::Steady(size) => size,
@@ -50,7 +89,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn next_frame(&mut self, rng: &mut Xoshiro256PlusPlus) -> Frame {
+    fn next_frame(&mut self, rng: &mut Xoshiro256PlusPlus) -> Made {
         let count = self.groups.len() as u32;
         let pick = match self.load.pattern {
             Pattern::MarketOpen if count == 1 || rng.random_ratio(4, 5) => 0,
@@ -65,7 +104,7 @@ impl Sender {
 
         let far = address_on(self.side.other(), SENDER_HOST);
         let mut header = match self.load.payload {
-            Payload::Pgm => payload::pgm(address, length),
+            Payload::Pgm | Payload::Numbered(_) => payload::pgm(address, length),
             Payload::Noise => payload::noise(far, rng),
             Payload::MarketData => payload::market_data(self.sent, length, far, rng),
         };
@@ -97,15 +136,26 @@ impl Sender {
         if self.load.strays {
             self.make_stray(&mut frame, rng);
         }
-        // What is cut short is not PGM, and would leave a gap if it had a number.
-        if length >= 24 && self.load.payload == Payload::Pgm {
-            let stray = frame.origin != Origin::Sender;
-            let sequence = &mut self.sequences[pick as usize][usize::from(stray)];
-            *sequence = sequence.wrapping_add(1);
-            frame.head.lead[1] += u8::from(stray);
-            frame.head.lead[16..20].copy_from_slice(&sequence.to_be_bytes());
-        }
-        frame
+        // What is cut short does not parse, and would leave a gap if it had a number.
+        let stray = frame.origin != Origin::Sender;
+        let sequence = &mut self.sequences[pick as usize][usize::from(stray)];
+        let next = sequence.wrapping_add(1);
+        let numbers = match self.load.payload {
+            _ if length < 24 => 0,
+            Payload::Noise | Payload::MarketData => 0,
+            Payload::Pgm | Payload::Numbered(Protocol::Pgm) => {
+                frame.head.lead[1] += u8::from(stray);
+                frame.head.lead[16..20].copy_from_slice(&next.to_be_bytes());
+                1
+            }
+            Payload::Numbered(protocol) => {
+                let data = payload::data(protocol, next.into(), length, self.due.time().as_nanos());
+                (frame.head, frame.length) = (data.head, data.length);
+                data.numbers
+            }
+        };
+        *sequence = sequence.wrapping_add(numbers as u32);
+        Made { frame, numbers: if stray { 0 } else { numbers } }
     }
 
     /// Makes some packets look like what the filters must drop, and others only almost.
@@ -153,30 +203,17 @@ impl World {
     /// Has `side` send `load` to the scenario's groups from now until `stops`, in place of whatever
     /// it sent before. Its streams go on where they were.
     pub(crate) fn start_sender(&mut self, side: Side, load: Load, stops: Instant) {
-        let network = self.networks[side];
         let (groups, sequences) = match self.senders[side].take() {
-            Some(Sender { groups, sequences, .. }) => (groups, sequences),
+            Some(Sender { groups, sequences, .. }) => (groups, Some(sequences)),
             None => {
                 let groups = self.audit.as_ref().map(|audit| audit.group_history.targets(side));
-                let groups = groups.unwrap_or_default();
-                let sequences = vec![[0; 2]; groups.len()];
-                (groups, sequences)
+                (groups.unwrap_or_default(), None)
             }
         };
-        let due = self.now;
-        let burst = (0, Span::default());
-        self.senders[side] = (!groups.is_empty()).then_some(Sender {
-            due: if due < stops { due } else { Instant::NEVER },
-            side,
-            network,
-            load,
-            stops,
-            groups,
-            sequences,
-            sent: 0,
-            burst,
-        });
-        self.expect(due);
+        let sender = Sender::new(side, self.networks[side], load, groups, self.now, stops);
+        self.senders[side] =
+            Some(Sender { sequences: sequences.unwrap_or(sender.sequences), ..sender });
+        self.expect(self.now);
     }
 
     /// How many packets it takes each sender, at most, to reach all its destinations.
@@ -191,11 +228,7 @@ impl World {
 
     pub(super) fn send_next(&mut self, side: Side) {
         let Some(sender) = &mut self.senders[side] else { return };
-        let frame = sender.next_frame(&mut self.rng);
-        sender.due = sender.due + sender.gap(&frame, &mut self.rng);
-        if sender.due >= sender.stops {
-            sender.due = Instant::NEVER;
-        }
+        let Made { frame, .. } = sender.take(&mut self.rng);
         self.offer(side, &frame, None);
     }
 }

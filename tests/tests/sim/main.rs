@@ -9,13 +9,16 @@ mod contract;
 mod control;
 mod election;
 mod failover;
+mod feeds;
 mod forwarding;
 mod impairment;
 mod infiniband;
+mod latency;
 mod line_rate;
 mod live;
 mod meter;
 mod overrun;
+mod pacing;
 mod pgm;
 mod polling;
 mod random;
@@ -29,9 +32,9 @@ mod wire;
 use std::time::Duration;
 
 use ib2roce_backend_sim::{
-    DirectionOutcome, Fault, Load, Observation, Outcome, Pattern, Rate, Scenario,
+    DirectionOutcome, Fault, FeedLoad, Load, Observation, Outcome, Pattern, Rate, Scenario,
 };
-use ib2roce_core::{PerSide, PollMode, Side, Time};
+use ib2roce_core::{Feed, FeedView, PerSide, PollMode, Side, Time};
 
 fn us(count: u64) -> Duration {
     Duration::from_micros(count)
@@ -63,6 +66,22 @@ fn struck(duration: Duration, fault: Fault) -> Scenario {
     scenario
 }
 
+/// Gives `scenario` these feeds, each with one group, to which its load is sent on `side`.
+fn with_feeds(mut scenario: Scenario, side: Side, feeds: &[(Feed, Load)]) -> Scenario {
+    (scenario.loads, scenario.config.groups) =
+        (PerSide([None; 2]), Scenario::groups(feeds.len() as u16));
+    for (group, (feed, load)) in scenario.config.groups.iter_mut().zip(feeds) {
+        group.feed = feed.name;
+        scenario.config.feeds.push(feed.clone());
+        scenario.feed_loads.push(FeedLoad::new(side, feed.name, *load));
+    }
+    scenario
+}
+
+fn feed(name: &str) -> Feed {
+    Feed::new(name.parse().unwrap())
+}
+
 /// A run that passed, with its log.
 struct Run {
     outcome: Outcome,
@@ -92,6 +111,10 @@ impl std::ops::Deref for Run {
 impl Run {
     fn from(&self, side: Side) -> &DirectionOutcome {
         &self.directions[side]
+    }
+
+    fn feed(&self, name: &str) -> &FeedView {
+        self.feeds.iter().find(|it| it.feed.name.as_str() == name).unwrap()
     }
 
     /// The packets of each direction that did not reach the listener.
