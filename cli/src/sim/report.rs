@@ -69,7 +69,11 @@ pub(super) struct Direction {
     pub(super) offered_per_second: f64,
     /// What the other link can send of such packets.
     pub(super) capacity_per_second: f64,
+    /// Of all lanes that have groups, and of one.
     pub(super) ring: u32,
+    pub(super) lane_ring: u32,
+    /// The share of the packets that went to the busiest lane, whose ring fills first.
+    pub(super) busiest_lane_share: f64,
     pub(super) stall_tolerance_ns: u64,
     pub(super) peak_backlog: u32,
     pub(super) drain_time_ns: u64,
@@ -156,9 +160,11 @@ impl Direction {
         // A bridge that keeps up still has a batch on its way, in each lane.
         let normal = ((scenario.config.batch * scenario.config.lanes) as u32).min(it.ring / 4);
         let drain_time = outcome.drain_time(side, from, normal).unwrap_or_default();
+        let lane_ring = it.ring / scenario.config.lanes as u32;
         // Lanes without a group are no help.
-        let ring = it.ring / scenario.config.lanes as u32
-            * scenario.config.lanes.min(described.groups.into()) as u32;
+        let ring = lane_ring * scenario.config.lanes.min(described.groups.into()) as u32;
+        let busiest = it.offered_by_lane.iter().copied().max().unwrap_or_default();
+        let share = if busiest == 0 { 1.0 } else { busiest as f64 / it.offered as f64 };
         let latency = it.latency;
         Direction {
             name: if side == Side::Ib { "ib_to_roce" } else { "roce_to_ib" },
@@ -172,7 +178,9 @@ impl Direction {
                 .packet_rate(described.link(), size)
                 .round(),
             ring,
-            stall_tolerance_ns: (f64::from(ring) / offered_per_second * 1e9) as u64,
+            lane_ring,
+            busiest_lane_share: (share * 1e4).round() / 1e4,
+            stall_tolerance_ns: (f64::from(lane_ring) / (share * offered_per_second) * 1e9) as u64,
             peak_backlog: it.peak_backlog,
             drain_time_ns: nanos(drain_time),
             drained_under_load: from + drain_time < described.duration,

@@ -89,6 +89,12 @@ pub(super) fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     row("  99.9th percentile", &|it| nanos(it.latency_ns.p99_9))?;
     row("  worst", &|it| nanos(it.latency_ns.max))?;
     row("Room for a backlog, packets", &|it| count(it.ring))?;
+    if report.settings.lanes > 1 {
+        row("  in one lane", &|it| count(it.lane_ring))?;
+        row("  busiest lane's share of load", &|it| {
+            format!("{:.1}%", 100.0 * it.busiest_lane_share)
+        })?;
+    }
     row("  longest stall that fits", &|it| nanos(it.stall_tolerance_ns))?;
     row("  peak backlog", &|it| count(it.peak_backlog))?;
     row("  time to drain it", &|it| nanos(it.drain_time_ns))?;
@@ -145,10 +151,13 @@ fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
     }
     let any = |holds: &dyn Fn(&Direction) -> bool| report.directions.iter().any(holds);
     if report.dropped > 0 && any(&|it| settings.stall_ns > it.stall_tolerance_ns) {
-        writeln!(
-            out,
-            "The stall was longer than the rings can hold. More lanes (--lanes) give more room."
-        )?;
+        // The market's busiest group brings most of its lane's load.
+        let remedy = if settings.size.is_some() && usize::from(settings.groups) > settings.lanes {
+            "More lanes (--lanes) give more room."
+        } else {
+            "More lanes cannot split its busiest group."
+        };
+        writeln!(out, "The stall was longer than the busiest lane's ring can hold. {remedy}")?;
     } else if report.reasons.contains_key("ring_full")
         && report.cpu_share > 0.9
         && !any(&|it| it.drained_under_load)
