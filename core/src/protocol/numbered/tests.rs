@@ -196,7 +196,8 @@ proptest! {
 
 #[test]
 fn a_sender_that_starts_over_loses_nothing_and_its_next_gap_counts() {
-    let encoders: [(&str, fn(u32) -> Vec<u8>); 3] = [
+    type Encoder = fn(u32) -> Vec<u8>;
+    let encoders: [(&str, Encoder); 3] = [
         ("mdp3", mdp3),
         ("seq:0:4:be", |number| number.to_be_bytes().to_vec()),
         ("moldudp64", |number| mold(0, number.into(), 1)),
