@@ -2,12 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod capture;
 mod check;
 mod ctl;
 mod devices;
 mod doctor;
 mod failover;
 mod generate;
+mod input;
 mod jitter;
 mod memory;
 mod report;
@@ -38,6 +40,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (ctl::command, ctl::run),
     (failover::command, failover::run),
     (top::command, top::run),
+    (capture::command, capture::run),
     (report::command, report::run),
     (sim::command, |matches| sim::run(matches).map(|()| ExitCode::SUCCESS)),
     (translate::command, |matches| translate::run(matches).map(|()| ExitCode::SUCCESS)),

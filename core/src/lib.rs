@@ -34,7 +34,7 @@ pub use control::{
     HealthIssue, JoinState, LeaseState, Lookup, Notice, Plan, PortView, Severity, StartError,
     choose, choose_interface, start,
 };
-pub use forward::{Application, Next, Offer, Worker};
+pub use forward::{Application, Next, Offer, Worker, capture};
 pub use protocol::pgm;
 pub use side::{PerSide, Side};
 pub use telemetry::{meter, stats, timeline};

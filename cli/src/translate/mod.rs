@@ -1,12 +1,10 @@
 //! `ib2roce translate`: what the bridge would have sent for the frames of a capture.
 
 mod explain;
-mod interrupt;
 mod summary;
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,12 +12,11 @@ use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use ib2roce_capture::{Reader, Writer};
 use ib2roce_core::Side;
 use ib2roce_core::translate::{Options, Outcome, Translator};
-
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use same_file::Handle;
 
+use crate::input::{Input, is_standard, name, standard, stop_signals};
 use crate::options::{self, Settings};
-use interrupt::Interruptible;
 use summary::Summary;
 
 /// The bridge's flags that bear on single packets.
@@ -86,15 +83,16 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
 
     let reading = format!("cannot read {}", name(&arguments.input, "standard input"));
     let writing = format!("cannot write {}", name(&arguments.output, "standard output"));
-    let input = Interruptible::new(open(&arguments.input).context(reading.clone())?)?;
-    let bar = progress_bar(&input.file, arguments.explain);
+    let input = Input::open(&arguments.input).context(reading.clone())?;
+    let shows_lines = arguments.explain && io::stdout().is_terminal();
+    let bar = if shows_lines { ProgressBar::hidden() } else { input.progress_bar("translating") };
     let live = !input.file.metadata()?.is_file();
     // The header first, so that a mistake such as swapped arguments costs no file.
     let mut reader = Reader::new(bar.wrap_read(&input)).context(reading.clone())?;
     let output = create(&arguments.output, &input.file).context(writing.clone())?;
     let mut report = Report::beside(&output)?;
     let mut writer = Writer::new(output, to.usual_link_layer()).context(writing.clone())?;
-    interrupt::stop_signals().thread_block()?;
+    stop_signals().thread_block()?;
 
     let mut summary = Summary::default();
     let mut bytes = Vec::new();
@@ -114,9 +112,11 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
             sent.emit(&mut bytes);
             writer.write(record.time(), &bytes).with_context(|| writing.clone())?;
         }
+        let is_plain = frame.is_err() && record.datagram().is_ok_and(|it| !it.is_rdma);
         let number = summary.count(
             sent.err().unwrap_or(Outcome::Forwarded),
             frame.as_ref().is_ok_and(explain::is_marked),
+            is_plain,
         );
         if arguments.explain {
             report.print(|out| {
@@ -164,26 +164,8 @@ impl Report {
     }
 }
 
-fn is_standard(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-fn name(path: &Path, standard: &str) -> String {
-    if is_standard(path) { standard.to_owned() } else { path.display().to_string() }
-}
-
-fn standard(stream: impl AsFd) -> io::Result<File> {
-    stream.as_fd().try_clone_to_owned().map(File::from)
-}
-
 fn same(a: &File, b: &File) -> io::Result<bool> {
     Ok(Handle::from_file(a.try_clone()?)? == Handle::from_file(b.try_clone()?)?)
-}
-
-fn open(path: &Path) -> Result<File> {
-    let file = if is_standard(path) { standard(io::stdin()) } else { File::open(path) }?;
-    ensure!(!file.is_terminal(), "it is a terminal: name a file, or pipe a capture in");
-    Ok(file)
 }
 
 /// The file is emptied only once it is known not to be the input under another name.
@@ -199,19 +181,4 @@ fn create(path: &Path, input: &File) -> Result<File> {
         file.set_len(0)?;
     }
     Ok(file)
-}
-
-/// It draws on standard error, and only if that is a terminal.
-fn progress_bar(input: &File, explaining: bool) -> ProgressBar {
-    let (bar, template) = match input.metadata() {
-        _ if explaining && io::stdout().is_terminal() => return ProgressBar::hidden(),
-        Ok(file) if file.is_file() => (
-            ProgressBar::new(file.len()),
-            "translating {bar:40} {percent}%, {bytes_per_sec}, {eta} left",
-        ),
-        _ => (ProgressBar::new_spinner(), "translating {spinner} {bytes}, {bytes_per_sec}"),
-    };
-    bar.with_style(
-        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
-    )
 }

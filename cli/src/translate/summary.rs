@@ -14,14 +14,16 @@ use crate::units::count;
 pub(super) struct Summary {
     packets: u64,
     marked: u64,
+    plain_multicast: u64,
     outcomes: BTreeMap<Outcome, u64>,
 }
 
 impl Summary {
     /// Returns the packet's number, from 1 as in Wireshark.
-    pub(super) fn count(&mut self, outcome: Outcome, marked: bool) -> u64 {
+    pub(super) fn count(&mut self, outcome: Outcome, marked: bool, is_plain: bool) -> u64 {
         *self.outcomes.entry(outcome).or_default() += 1;
         self.marked += u64::from(marked);
+        self.plain_multicast += u64::from(is_plain);
         self.packets += 1;
         self.packets
     }
@@ -40,12 +42,19 @@ impl Summary {
                 .map(|(outcome, packets)| (outcome.describe().0, packets))
                 .collect();
             let error = broken.map(ToString::to_string);
-            let summary = json!({ "packets": self.packets, "forwarded": forwarded, "fates": outcomes, "marked": self.marked, "error": error });
+            let summary = json!({ "packets": self.packets, "forwarded": forwarded, "fates": outcomes, "marked": self.marked, "plain_multicast": self.plain_multicast, "error": error });
             return writeln!(out, "{summary}");
         }
         writeln!(out, "{} of {} packets forwarded", count(forwarded), count(self.packets))?;
         for (outcome, &packets) in &self.outcomes {
             writeln!(out, "  {outcome:16}{:>14}  {}", count(packets), outcome.describe().1)?;
+        }
+        if self.plain_multicast > 0 {
+            writeln!(
+                out,
+                "{} are plain UDP or PGM multicast. To see how a bridge would carry that traffic, give the capture to `ib2roce sim --replay`.",
+                count(self.plain_multicast)
+            )?;
         }
         if self.marked > 0
             && !self.outcomes.contains_key(&Outcome::Dropped(DropReason::BridgedMarker))

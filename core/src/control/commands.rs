@@ -7,6 +7,7 @@ use super::reconfigure::{Merged, merge};
 use super::step::Phase;
 use super::{Changes, Control, HUNG_AFTER, HealthIssue, Notice};
 use crate::forward::Lease;
+use crate::forward::capture::Taps;
 use crate::telemetry::timeline::TimelineEvent;
 use crate::verbs::Verbs;
 use crate::{Config, ConfigError, Side, Time};
@@ -68,6 +69,13 @@ impl<V: Verbs> Control<V> {
         self.cx.history.forget_stalls(now);
         self.cx.stats.lanes.iter().for_each(|lane| lane.streams.begin_epoch());
         self.cx.lanes.iter_mut().for_each(|lane| lane.zap());
+    }
+
+    /// Has the lanes copy their packets into `taps`, in place of any that they had, from the next
+    /// [`step`](Self::step) on. The default ends a [capture](crate::capture).
+    pub fn set_taps(&mut self, Taps(taps): Taps) {
+        let mut taps = taps.into_iter();
+        self.cx.lanes.iter_mut().for_each(|lane| lane.set_taps(taps.next().unwrap_or_default()));
     }
 
     /// Whether the bridge sends at `now`.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use crate::forward::capture::LaneTaps;
 use crate::forward::{Command, EgressLimits, Mailbox, PortRules, Report, Routes, Rules};
 use crate::verbs::Queue;
 use crate::{Config, PerSide, Side};
@@ -34,6 +35,8 @@ pub(super) struct LaneLink<Q: Queue> {
     routes: Update,
     /// Outdated by routes that lack a group, so that none of its packets can follow newer ones.
     drain: Update,
+    taps: Update,
+    next_taps: LaneTaps,
     /// Outdated by every command.
     sync: Update,
 }
@@ -50,6 +53,7 @@ impl<Q: Queue> LaneLink<Q> {
         match report {
             Report::Rules(_) => self.rules.in_transit = false,
             Report::Routes(_) => self.routes.in_transit = false,
+            Report::Taps(_) => self.taps.in_transit = false,
             Report::Drained => self.drain.in_transit = false,
             Report::Synced => self.sync.in_transit = false,
             _ => {}
@@ -85,6 +89,11 @@ impl<Q: Queue> LaneLink<Q> {
         }
     }
 
+    pub(super) fn set_taps(&mut self, taps: LaneTaps) {
+        self.next_taps = taps;
+        self.taps.outdated = true;
+    }
+
     /// No answer comes to this, so a lane that hangs is not sent more of them than its inbox holds.
     pub(super) fn zap(&mut self) {
         if !self.unsent.iter().any(|command| matches!(command, Command::Zap)) {
@@ -102,6 +111,9 @@ impl<Q: Queue> LaneLink<Q> {
 
     /// Moves as many commands as fit into the lane's inbox. Returns whether any did.
     fn deliver(&mut self) -> bool {
+        if self.taps.take_due() {
+            self.unsent.push_back(Command::Taps(std::mem::take(&mut self.next_taps)));
+        }
         let count = self.unsent.len().min(self.mailbox.outbox.slots());
         let chunk = self.mailbox.outbox.write_chunk_uninit(count);
         chunk.is_ok_and(|chunk| chunk.fill_from_iter(self.unsent.drain(..count)) > 0)
@@ -134,6 +146,8 @@ impl<Q: Queue> Lanes<Q> {
             rules: Update::default(),
             routes: Update::default(),
             drain: Update::default(),
+            taps: Update::default(),
+            next_taps: LaneTaps::default(),
             sync: Update::default(),
         });
     }

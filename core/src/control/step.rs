@@ -137,6 +137,7 @@ impl<V: Verbs> Control<V> {
                     Report::Retired(_, queue, fault) => side.qp_returned(cx, lane, queue, fault),
                     Report::Rules(_)
                     | Report::Routes(_)
+                    | Report::Taps(_)
                     | Report::Buffers(_)
                     | Report::Drained
                     | Report::Synced => {}

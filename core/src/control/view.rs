@@ -2,6 +2,9 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ipnet::Ipv4Net;
 
 use super::side::SideControl;
 use super::step::Phase;
@@ -72,6 +75,8 @@ pub struct PortView {
     pub interface: Option<String>,
     /// Its address there.
     pub address: Option<Ipv4Addr>,
+    /// All addresses of that interface, with their prefix lengths.
+    pub subnets: Vec<Ipv4Net>,
     /// The GID that it sends from, and that GID's index.
     pub gid: Option<(Gid, u32)>,
     /// Its MTU, or 0 while it is closed.
@@ -159,12 +164,19 @@ impl<V: Verbs> Control<V> {
             link_layer: port.info.link_layer,
             interface: binding.map(|it| it.interface.clone()),
             address: binding.map(|it| it.address),
+            subnets: binding.map(|it| it.subnets.clone()).unwrap_or_default(),
             gid: binding.map(|it| (it.gid, it.gid_index)),
             mtu: binding.map_or(0, |it| it.mtu),
             receives: queues.spec.receives,
             sends: queues.spec.sends,
             features: queues.spec.features,
         })
+    }
+
+    /// The largest payload that the bridge sends to any group on `side`.
+    pub fn multicast_mtu(&self, side: Side) -> u16 {
+        let mtus = &self.cx.lanes.limits.mtus[side];
+        self.cx.groups.iter().map(|(id, _)| mtus[id.index()].load(Relaxed)).max().unwrap_or(0)
     }
 
     /// Each lane's ring on `side`, unless the side is switched off.

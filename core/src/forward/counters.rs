@@ -1,5 +1,6 @@
 //! Where one direction of one lane counts its packets.
 
+use super::capture::Tap;
 use crate::Side;
 use crate::drop_reason::DropReason;
 use crate::protocol::SequenceCounters;
@@ -44,7 +45,12 @@ impl<'a> Counters<'a> {
 
     /// Counts each of `sent` as forwarded or failed, and frees its buffer. Returns the first failure.
     #[inline]
-    pub(super) fn finish(self, sent: &mut Vec<Sent>, free: &mut Vec<Buffer>) -> Option<Status> {
+    pub(super) fn finish(
+        self,
+        sent: &mut Vec<Sent>,
+        free: &mut Vec<Buffer>,
+        tap: &Option<Box<Tap>>,
+    ) -> Option<Status> {
         let groups = &*self.direction.groups;
         let mut bytes = 0;
         let mut failures = 0;
@@ -58,16 +64,19 @@ impl<'a> Counters<'a> {
             }
         }
         self.direction.forwarded.add(sent.len() as u64 - failures, bytes);
-        let failure = if failures > 0 { self.failed(sent) } else { None };
+        let failure = if failures > 0 { self.failed(sent, tap.as_deref()) } else { None };
         free.extend(sent.drain(..).map(|sent| sent.buffer));
         failure
     }
 
     #[cold]
-    fn failed(self, sent: &[Sent]) -> Option<Status> {
+    fn failed(self, sent: &[Sent], tap: Option<&Tap>) -> Option<Status> {
         let mut failed = sent.iter().filter(|sent| sent.status != Status::SUCCESS).peekable();
         let first = failed.peek().map(|sent| sent.status);
-        failed.for_each(|sent| self.dropped(Some(sent.group), DropReason::SendFailed));
+        for sent in failed {
+            self.dropped(Some(sent.group), DropReason::SendFailed);
+            tap.inspect(|tap| tap.dropped(&sent.buffer, DropReason::SendFailed));
+        }
         first
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::admit::Admission;
 use super::backlog::{Backlog, Shed};
+use super::capture::Tap;
 use super::counters::Counters;
 use super::lane_qp::LaneQp;
 use super::pacer::{PACED_BUDGET, Pacer};
@@ -67,6 +68,7 @@ pub(super) struct Direction {
     /// The packets that the pacer allowed the last poll.
     allowance: usize,
     pub(super) probe: Probe,
+    pub(super) tap: Option<Box<Tap>>,
     /// Whether the oldest packet has changed since its age was sampled.
     head_changed: bool,
     last_turn_had_packets: bool,
@@ -85,6 +87,7 @@ impl Direction {
             pacer: None,
             allowance: 0,
             probe: Probe::new(config.seed ^ side as u64, now),
+            tap: None,
             free,
             pending: Vec::with_capacity(config.batch),
             admission: Admission::new(config),
@@ -125,7 +128,7 @@ impl Direction {
         loop {
             let mut found = 0;
             if let Some(ingress) = &mut ingress {
-                found = self.poll(now, ingress, &mut shared.received, counters, &mut turn);
+                found = self.poll(now, ingress, shared, counters, &mut turn);
                 if found > 0
                     && pipeline::run(self, now, ingress.number(), shared, &counters, |_, _| {})
                 {
@@ -154,9 +157,48 @@ impl Direction {
         self.end_turn(now, turn, counters)
     }
 
-    /// Reposts the free buffers, and polls a batch into `received`. Returns its length.
+    /// Reposts the free buffers, and polls a batch into `shared`. Returns its length.
     #[inline(always)]
-    pub(super) fn poll<Q: Queue>(
+    pub(super) fn poll<Q: Queue, P: Pool>(
+        &mut self,
+        now: Time,
+        ingress: &mut LaneQp<Q>,
+        shared: &mut Shared<P>,
+        counters: Counters<'_>,
+        turn: &mut Turn,
+    ) -> usize {
+        if self.tap.is_none() {
+            return self.repost_and_poll(now, ingress, &mut shared.received, counters, turn);
+        }
+        *turn = self.poll_with_tap(now, ingress, shared, counters, *turn);
+        shared.received.len()
+    }
+
+    /// It takes `turn` by value, so that the caller can keep that in registers.
+    #[cold]
+    #[inline(never)]
+    fn poll_with_tap<Q: Queue, P: Pool>(
+        &mut self,
+        now: Time,
+        ingress: &mut LaneQp<Q>,
+        shared: &mut Shared<P>,
+        counters: Counters<'_>,
+        mut turn: Turn,
+    ) -> Turn {
+        self.copy_to_tap(shared);
+        self.repost_and_poll(now, ingress, &mut shared.received, counters, &mut turn);
+        self.tap.iter_mut().for_each(|tap| tap.received(&shared.received, now));
+        turn
+    }
+
+    /// Has a capture copy the packets that have had their outcome since the last repost.
+    pub(super) fn copy_to_tap<P: Pool>(&mut self, shared: &Shared<P>) {
+        let link_layer = shared.rules.filters[self.side].link_layer;
+        self.tap.iter_mut().for_each(|tap| tap.copy(&self.free, &shared.pool, link_layer));
+    }
+
+    #[inline(always)]
+    fn repost_and_poll<Q: Queue>(
         &mut self,
         now: Time,
         ingress: &mut LaneQp<Q>,
@@ -369,7 +411,7 @@ impl Direction {
         if sent.is_empty() {
             return false;
         }
-        if let Some(status) = counters.finish(sent, &mut self.free) {
+        if let Some(status) = counters.finish(sent, &mut self.free, &self.tap) {
             egress.send_failed(status);
         }
         true
@@ -401,6 +443,7 @@ impl Direction {
         for send in self.pending.extract_if(.., |send| which(send)) {
             counters.dropped(Some(send.group), reason);
             self.probe.cancel(&send.buffer);
+            self.tap.iter().for_each(|tap| tap.dropped(&send.buffer, reason));
             self.free.push(send.buffer);
         }
     }

@@ -193,6 +193,14 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
                 let mark = |side| directions[side].received() + u64::from(directions[side].ring());
                 self.drain_marks = Some(PerSide::from_fn(|side| Some(mark(side))));
             }
+            Command::Taps(mut taps) => {
+                for side in Side::BOTH {
+                    self.directions[side].copy_to_tap(&self.shared);
+                    taps[side].iter().for_each(|tap| tap.begin());
+                    std::mem::swap(&mut self.directions[side].tap, &mut taps[side]);
+                }
+                self.report(Report::Taps(taps));
+            }
             Command::Zap => {
                 for direction in &self.stats.lanes[self.index].directions.0 {
                     direction.largest_turn.store(0, Relaxed);
@@ -228,7 +236,8 @@ impl<Q: Queue, P: Pool> Lane<Q, P> {
             Command::Buffers(side, mut returned) => {
                 self.directions[side].free.append(&mut returned.receives);
                 let counters = Counters::new(&self.stats, self.index, side.other());
-                counters.finish(&mut returned.sends, &mut self.directions[side.other()].free);
+                let Direction { free, tap, .. } = &mut self.directions[side.other()];
+                counters.finish(&mut returned.sends, free, tap);
                 self.report(Report::Buffers(returned));
             }
             Command::Sync => self.owes_sync = true,

@@ -6,6 +6,7 @@ use std::fmt;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
+use super::capture::LaneTaps;
 use super::{Routes, Rules};
 use crate::Side;
 use crate::verbs::{Buffer, Features, GroupId, Queue, QueueError, QueueFault, Sent, Status};
@@ -18,6 +19,8 @@ pub(crate) enum Command<Q: Queue> {
     Routes(Box<Routes>),
     /// Say when all that is in the rings now has left them. A rate limit can make that take long.
     Drain,
+    /// Copy packets into these, if any. The old ones come back.
+    Taps(LaneTaps),
     /// Forget the peaks.
     Zap,
     /// Use this queue, which has these features. It comes back as [`Report::Retired`].
@@ -44,6 +47,7 @@ pub(crate) enum Command<Q: Queue> {
 pub(crate) enum Report<Q: Queue> {
     Rules(#[expect(dead_code, reason = "it is here to be freed")] Box<Rules>),
     Routes(#[expect(dead_code, reason = "it is here to be freed")] Box<Routes>),
+    Taps(#[expect(dead_code, reason = "it is here to be freed")] LaneTaps),
     Buffers(#[expect(dead_code, reason = "it is here to be freed")] Box<Returned>),
     Address(Side, GroupId, Q::Address),
     /// A send failed, and nothing more is posted until [`Command::Resume`].
@@ -62,6 +66,7 @@ impl<Q: Queue> Report<Q> {
             }
             Report::Rules(_)
             | Report::Routes(_)
+            | Report::Taps(_)
             | Report::Buffers(_)
             | Report::Drained
             | Report::Synced => None,
@@ -124,12 +129,12 @@ type Pair<Q> = (Mailbox<Report<Q>, Command<Q>>, Mailbox<Command<Q>, Report<Q>>);
 /// The control plane's mailbox and the lane's, for a lane of up to `groups` groups.
 ///
 /// The lane's outbox has a slot for everything that can be on its way back at once: an address
-/// for each group and side, the old rules and routes, a drain, a sync, and for each side a queue, a
-/// box of buffers and a send error. The control plane issues no second one of these before it has
-/// read the first. So a lane never waits to report. The control plane can wait, so commands need no
-/// such bound.
+/// for each group and side, the old rules, routes and taps, a drain, a sync, and for each side a
+/// queue, a box of buffers and a send error. The control plane issues no second one of these before
+/// it has read the first. So a lane never waits to report. The control plane can wait, so commands
+/// need no such bound.
 pub(crate) fn mailboxes<Q: Queue>(groups: usize) -> Pair<Q> {
-    let reports = 2 * groups + 4 + 2 * 3;
+    let reports = 2 * groups + 5 + 2 * 3;
     let (to_lane, from_control) = RingBuffer::new(reports.min(1024));
     let (to_control, from_lane) = RingBuffer::new(reports);
     (

@@ -16,6 +16,7 @@ mod admit;
 mod application;
 mod arming;
 mod backlog;
+pub mod capture;
 mod classify;
 mod counters;
 mod direction;

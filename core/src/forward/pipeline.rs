@@ -1,6 +1,7 @@
 //! Takes each packet of a batch through the stages, and moves its buffer to where it belongs.
 
 use super::admit::Egress;
+use super::capture::Tap;
 use super::counters::Counters;
 use super::direction::{Direction, Shared};
 use super::inspect::Inspectors;
@@ -43,7 +44,7 @@ fn run_on<const INFINIBAND: bool, P: Pool>(
     mut deliver: impl FnMut(GroupId, &[u8]),
 ) -> bool {
     let link_layer = || if INFINIBAND { LinkLayer::InfiniBand } else { LinkLayer::Ethernet };
-    let Direction { side, pending, free, admission, taking_over, .. } = direction;
+    let Direction { side, pending, free, admission, taking_over, tap, .. } = direction;
     let Shared { pool, rules, routes, limits, pgm, received, .. } = shared;
     let side = *side;
     let classifier = Classifier::new(&rules.filters[side], routes, own_qpn);
@@ -55,7 +56,8 @@ fn run_on<const INFINIBAND: bool, P: Pool>(
     let egress = Egress::new(admission, rules, &limits.mtus[side.other()]);
     let count_drop = |buffer: &Buffer, group, reason| {
         let is_active = admission.term.is_some() && !*taking_over;
-        count_drop(counters, group, reason, is_active, || {
+        let tapped = tap.as_deref().map(|tap| (tap, buffer));
+        count_drop(counters, group, reason, is_active, tapped, || {
             pool.read(buffer, |slot| Prefix::parse(link_layer(), slot.first_chunk()?).ok())
         });
     };
@@ -139,9 +141,11 @@ fn count_drop(
     group: Option<GroupId>,
     reason: DropReason,
     is_active: bool,
+    tapped: Option<(&Tap, &Buffer)>,
     prefix: impl FnOnce() -> Option<Prefix>,
 ) {
     counters.dropped(group, reason);
+    tapped.inspect(|(tap, buffer)| tap.dropped(buffer, reason));
     let stats = counters.direction;
     stats.from_active_peer.add((reason == DropReason::BridgedPeer && is_active).into());
     stats.unlisted.offer(reason, || prefix().map(|it| (it.source, it.group)));

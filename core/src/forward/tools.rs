@@ -22,7 +22,7 @@ pub(super) fn listen<Q: Queue, P: Pool>(
     let mut turn = Turn { drained: ingress.is_none(), ..Turn::default() };
     if let Some(ingress) = ingress {
         while !turn.drained && turn.taken < direction.budget {
-            direction.poll(now, ingress, &mut shared.received, counters, &mut turn);
+            direction.poll(now, ingress, shared, counters, &mut turn);
             let deliver = |group, payload: &[u8]| application.receive(now, group, payload);
             if pipeline::run(direction, now, ingress.number(), shared, &counters, deliver) {
                 ingress.fail(Fault::Flushed);

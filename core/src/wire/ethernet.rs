@@ -41,7 +41,7 @@ impl<'a> Ethernet<'a> {
     }
 
     /// Takes the header off the front of `bytes`, and returns it with the EtherType.
-    pub(super) fn take(bytes: &mut &'a [u8]) -> Result<(Ethernet<'a>, u16), FrameError> {
+    pub fn take(bytes: &mut &'a [u8]) -> Result<(Ethernet<'a>, u16), FrameError> {
         const LABEL: &str = "Ethernet header";
         let destination = take(bytes, LABEL)?;
         let source = take(bytes, LABEL)?;

@@ -46,7 +46,7 @@ impl MgidFormat {
     }
 
     /// The format and port that make `mgid` of `group`, if any do.
-    pub(crate) fn recognise(mgid: Gid, group: Ipv4Addr) -> Option<(MgidFormat, u16)> {
+    pub fn recognise(mgid: Gid, group: Ipv4Addr) -> Option<(MgidFormat, u16)> {
         let port = u16::from_be_bytes([mgid.0[10], mgid.0[11]]);
         let exact = Self::ALL.iter().copied().find(|format| format.mgid(group, port) == mgid);
         let kernels = Self::Rdma.mgid(group, port).0;

@@ -3,22 +3,36 @@
 //! `pcap-file` checks every field, and gives up on a file for a comment in Latin-1 or a clock finer
 //! than a nanosecond. Wireshark opens such files, so all other fields are not even looked at here.
 
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::time::Duration;
 
+use ib2roce_core::{PerSide, Side};
+use ipnet::Ipv4Net;
 use pcap_file::DataLink;
+
+use crate::Port;
 
 pub(crate) const SECTION: u32 = 0x0a0d_0d0a;
 const INTERFACE: u32 = 1;
 const OBSOLETE_PACKET: u32 = 2;
 const SIMPLE_PACKET: u32 = 3;
 const ENHANCED_PACKET: u32 = 6;
+const COMMENT_OPTION: u16 = 1;
+const NAME_OPTION: u16 = 2;
+const DESCRIPTION_OPTION: u16 = 3;
+const IPV4_OPTION: u16 = 4;
 const RESOLUTION_OPTION: u16 = 9;
 const OFFSET_OPTION: u16 = 14;
 const MAX_INTERFACES: usize = 65_536;
 
-/// A packet's time and link type, and where it is in its record.
-pub(crate) type Found = (Duration, DataLink, Range<usize>);
+/// A [`Record`](crate::Record), with places in its block for its bytes.
+pub(crate) struct Found {
+    pub(crate) time: Duration,
+    pub(crate) link: DataLink,
+    pub(crate) bytes: Range<usize>,
+    pub(crate) seen: Option<(Side, Range<usize>)>,
+}
 
 /// What is wrong with a block.
 type Damage = &'static str;
@@ -29,6 +43,8 @@ struct Interface {
     snapshot: u32,
     ticks_per_second: u128,
     offset_seconds: i64,
+    /// If it is one of a bridge's own capture.
+    side: Option<Side>,
 }
 
 /// The section that is being read.
@@ -36,6 +52,7 @@ struct Interface {
 pub(crate) struct Section {
     big_endian: bool,
     interfaces: Vec<Interface>,
+    pub(crate) ports: PerSide<Option<Port>>,
 }
 
 impl Section {
@@ -70,7 +87,7 @@ impl Section {
     pub(crate) fn begin_block(&mut self, start: &[u8]) -> Result<(u32, u32), Damage> {
         let kind = self.word(start, 0)?;
         if kind == SECTION {
-            *self = Section { big_endian: start.get(8) == Some(&0x1a), interfaces: Vec::new() };
+            *self = Section { big_endian: start.get(8) == Some(&0x1a), ..Section::default() };
             if self.word(start, 8)? != 0x1a2b_3c4d {
                 return Err("a section has no byte order");
             }
@@ -100,7 +117,22 @@ impl Section {
         };
         let packet =
             body.get(start..).and_then(|rest| rest.get(..length as usize)).ok_or(TOO_SHORT)?;
-        Ok(Some((time, interface.link, start..start + packet.len())))
+        let seen = interface.side.map(|side| {
+            let mut options = self.options(body, start + packet.len().next_multiple_of(4));
+            (side, options.find(|it| it.0 == COMMENT_OPTION).map_or(0..0, |it| it.1))
+        });
+        Ok(Some(Found { time, link: interface.link, bytes: start..start + packet.len(), seen }))
+    }
+
+    /// The code of each option from `at` on, and as much of its value as `body` has.
+    fn options(&self, body: &[u8], mut at: usize) -> impl Iterator<Item = (u16, Range<usize>)> {
+        std::iter::from_fn(move || {
+            let code = self.half(body, at).ok().filter(|&code| code != 0)?;
+            let length = usize::from(self.half(body, at + 2).ok()?);
+            let value = at + 4..body.len().min(at + 4 + length);
+            at += 4 + length.next_multiple_of(4);
+            Some((code, value))
+        })
     }
 
     fn add_interface(&mut self, body: &[u8]) -> Result<(), Damage> {
@@ -109,22 +141,45 @@ impl Section {
         }
         let snapshot = Some(self.word(body, 12)?).filter(|&bytes| bytes > 0).unwrap_or(u32::MAX);
         let link = DataLink::from(u32::from(self.half(body, 8)?));
-        let mut interface =
-            Interface { link, snapshot, ticks_per_second: 1_000_000, offset_seconds: 0 };
-        let mut at = 16;
-        while let (Ok(code @ 1..), Ok(length)) = (self.half(body, at), self.half(body, at + 2)) {
-            if code == RESOLUTION_OPTION {
-                let [power] = self.field(body, at + 4)?;
-                let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
-                interface.ticks_per_second = base.saturating_pow((power & 0x7f).into());
-            } else if code == OFFSET_OPTION {
-                interface.offset_seconds = i64::from_be_bytes(self.field(body, at + 4)?);
+        let mut interface = Interface {
+            link,
+            snapshot,
+            ticks_per_second: 1_000_000,
+            offset_seconds: 0,
+            side: None,
+        };
+        let mut name = &[][..];
+        let mut description = &[][..];
+        let mut subnets = Vec::new();
+        for (code, value) in self.options(body, 16) {
+            match code {
+                RESOLUTION_OPTION => {
+                    let [power] = self.field(body, value.start)?;
+                    let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
+                    interface.ticks_per_second = base.saturating_pow((power & 0x7f).into());
+                }
+                OFFSET_OPTION => {
+                    interface.offset_seconds = i64::from_be_bytes(self.field(body, value.start)?);
+                }
+                NAME_OPTION => name = &body[value],
+                DESCRIPTION_OPTION => description = &body[value],
+                IPV4_OPTION => subnets.extend(subnet(&body[value])),
+                _ => {}
             }
-            at += 4 + usize::from(length).next_multiple_of(4);
+        }
+        if let Some((side, port)) = Port::recognise(name, description) {
+            interface.side = Some(side);
+            self.ports[side] = Some(Port { is_infiniband: link == DataLink::ERF, subnets, ..port });
         }
         self.interfaces.push(interface);
         Ok(())
     }
+}
+
+/// An address and its netmask.
+fn subnet(value: &[u8]) -> Option<Ipv4Net> {
+    let &[address, mask] = value.as_chunks::<4>().0 else { return None };
+    Ipv4Net::with_netmask(Ipv4Addr::from(address), Ipv4Addr::from(mask)).ok()
 }
 
 impl Interface {

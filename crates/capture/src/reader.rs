@@ -3,17 +3,18 @@
 //! Records are cut out of the stream here, because the readers of `pcap-file` believe any length
 //! until 8 MB have come.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
 
 use flate2::read::MultiGzDecoder;
+use ib2roce_core::Side;
 use pcap_file::pcap::{PcapParser, PcapTsResolution};
 
 use pcap_file::{DataLink, Endianness};
 
-use crate::Record;
 use crate::link::is_known;
 use crate::pcapng::{self, Found, Section};
+use crate::{Port, Record};
 
 /// Twice libpcap's largest snapshot, which leaves room for any options.
 const LARGEST_RECORD: u32 = 512 << 10;
@@ -35,7 +36,8 @@ pub enum ReadError {
     NotACapture,
     /// It holds another kind of link.
     #[error(
-        "its link type is {0}: use Ethernet (1), Linux cooked (113, 276), ERF (197) or InfiniBand (247)"
+        "its link type is {0}: use Ethernet (1), raw IP (101, 228, 229), Linux cooked (113, 276), \
+         ERF (197) or InfiniBand (247)"
     )]
     LinkType(u32),
     /// It ends, or goes wrong, within a record.
@@ -122,7 +124,16 @@ impl<'a> Reader<'a> {
             Format::PcapNg(section) => input.next_pcapng(section)?,
         };
         input.packets += u64::from(found.is_some());
-        Ok(found.map(|(time, link, range)| Record { time, link, bytes: &input.record[range] }))
+        Ok(found.map(|Found { time, link, bytes, seen }| {
+            let seen = seen.map(|(side, outcome)| (side, &input.record[outcome]));
+            Record { time, link, bytes: &input.record[bytes], seen }
+        }))
+    }
+
+    /// The port of `side`, if this is a bridge's own capture and a packet has been read.
+    pub fn port(&self, side: Side) -> Option<&Port> {
+        let Format::PcapNg(section) = &self.format else { return None };
+        section.ports[side].as_ref()
     }
 }
 
@@ -133,6 +144,11 @@ impl Input<'_> {
 
     fn read_up_to(&mut self, length: usize) -> Result<(), ReadError> {
         let missing = length.saturating_sub(self.record.len());
+        if let Some(bytes) = self.stream.buffer().get(..missing) {
+            self.record.extend_from_slice(bytes);
+            self.stream.consume(missing);
+            return Ok(());
+        }
         let result = (&mut self.stream).take(missing as u64).read_to_end(&mut self.record);
         result.map(drop).map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => self.cut_off(),
@@ -187,7 +203,12 @@ impl Input<'_> {
             if parser.header().ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
         let time = Duration::from_secs(packet.ts_sec.into())
             + Duration::from_nanos(u64::from(packet.ts_frac) * unit);
-        Ok(Some((time, pcap_link(parser), HEADER..self.record.len())))
+        Ok(Some(Found {
+            time,
+            link: pcap_link(parser),
+            bytes: HEADER..self.record.len(),
+            seen: None,
+        }))
     }
 
     /// Reads a block and returns its packet, if it has one. Blocks that do not matter are skipped.
@@ -219,7 +240,7 @@ impl Input<'_> {
         while self.begin_record()? {
             match self.read_block(section)? {
                 // Beside an interface of a known kind, such packets are just other traffic.
-                Some((_, link, _)) if self.packets == 0 && !section.links().any(is_known) => {
+                Some(Found { link, .. }) if self.packets == 0 && !section.links().any(is_known) => {
                     return Err(ReadError::LinkType(link.into()));
                 }
                 Some(found) => return Ok(Some(found)),

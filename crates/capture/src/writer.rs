@@ -45,7 +45,7 @@ impl<W: Write> Writer<W> {
         let mut frame = frame;
         if self.link_layer == LinkLayer::InfiniBand {
             self.record.clear();
-            self.record.extend_from_slice(&erf_header(time, frame.len()));
+            self.record.extend_from_slice(&erf_header(time, frame.len(), frame.len()));
             self.record.extend_from_slice(frame);
             frame = &self.record;
         }

@@ -27,6 +27,7 @@ pub(crate) enum Name {
     Activate,
     Standby,
     Feeds,
+    Capture,
     Extra(&'static str),
 }
 
@@ -68,6 +69,7 @@ pub(crate) const COMMANDS: &[(Name, &str, &str, &str)] = &[
     ),
     (Name::Standby, "standby", "", "Go on receiving and counting, and send nothing"),
     (Name::Feeds, "feeds", "[FEED|GROUP]...", "Each feed's packets, loss and latency"),
+    (Name::Capture, "capture", "[...]", "For `ib2roce capture`, which shows or saves packets"),
 ];
 
 /// A program's own commands come after so many of those, for the same reason.
@@ -88,7 +90,7 @@ impl Command<'_> {
     /// [`Job`](crate::Job) could then outlast a lease, and must not run on the control thread.
     pub fn is_slow(&self) -> bool {
         use Name::*;
-        matches!(self.name, Channels | Cores | Drops | Feeds | Multicast | Tsi | Zap)
+        matches!(self.name, Capture | Channels | Cores | Drops | Feeds | Multicast | Tsi | Zap)
     }
 }
 

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod baseline;
+mod capture;
 mod change;
 mod command;
 mod health;
@@ -270,6 +271,7 @@ impl Console {
                 )?;
                 snapshot().narrow(selection).into_job(move |snapshot| snapshot.tsi(listing))
             }
+            Name::Capture => bail!("a capture needs a client of its own: run `ib2roce capture`"),
             Name::Feeds => {
                 let wanted = select(parameters)?.feeds(control.config());
                 let mut views = control.feeds();

@@ -7,14 +7,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use ib2roce_console::{Console, Effect, Extras, Job};
+use ib2roce_core::capture::Filter;
 use ib2roce_core::{Control, Severity, Side, Time};
 use ib2roce_host::Clock;
 use ib2roce_metrics::Exporter;
-use ib2roce_service::{Input, Log, Prompt, Request, Server};
+use ib2roce_service::{ClientId, Input, Log, Prompt, Reply, Request, Server};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use tracing::{debug, info, warn};
 
+use super::capture::Capturer;
 use super::recorder::Recorder;
 use super::reporter::{Reporter, Requester, reply};
 use super::systemd::Systemd;
@@ -39,13 +41,14 @@ pub(super) struct ControlThread<'a, V: Backend, E> {
     pub(super) extension: &'a mut E,
     pub(super) clock: Clock,
     pub(super) signals: SignalFd,
-    /// Signalled by workers that have reported, and by the reporter.
+    /// Signalled by workers that have reported, by the reporter and by the capturer.
     pub(super) wakeup: Arc<Wakeup>,
     pub(super) server: Option<Server>,
     pub(super) prompt: Option<Prompt>,
     /// A slow command from the prompt, until the reporter is free.
     pub(super) deferred_line: Option<String>,
     pub(super) reporter: Reporter,
+    pub(super) capturer: &'a mut Capturer,
     pub(super) systemd: Systemd,
     pub(super) metrics: Option<Exporter>,
     pub(super) recorder: Option<Recorder>,
@@ -131,6 +134,9 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             }
             Some(Input::End) | None => {}
         }
+        while let Some(line) = self.capturer.step(&mut self.control) {
+            self.announce(Severity::Info, &line);
+        }
         self.step_reporter(&mut cause);
         Ok(cause)
     }
@@ -150,10 +156,41 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
         if let Some(line) = self.deferred_line.take() {
             let job = self.prepare(&line, false, cause);
             self.reporter.submit(Requester::Prompt, job);
-        } else if let Some((client, request)) = self.server.as_mut().and_then(Server::next_deferred)
+        }
+        while self.reporter.is_idle()
+            && let Some((client, request)) = self.server.as_mut().and_then(Server::next_deferred)
         {
-            let job = self.prepare(&request.line, request.json, cause);
-            self.reporter.submit(Requester::Client(client), job);
+            if let Some(filter) = self.console.capture_filter(&request.line, self.control.config())
+            {
+                self.begin_capture(client, &request, filter);
+            } else {
+                let job = self.prepare(&request.line, request.json, cause);
+                self.reporter.submit(Requester::Client(client), job);
+            }
+        }
+    }
+
+    fn begin_capture(&mut self, client: ClientId, request: &Request, filter: Result<Filter>) {
+        let Some(server) = &mut self.server else { return };
+        let filter = filter.and_then(|filter| {
+            ensure!(!self.capturer.is_busy(), "another capture is running: end it, or wait for it");
+            Ok(filter)
+        });
+        match filter {
+            Ok(filter) => {
+                let Some(stream) = server.release(client) else { return };
+                let epoch =
+                    self.console.wall_clock(Time::ZERO).duration_since(SystemTime::UNIX_EPOCH);
+                self.capturer.begin(stream, filter, &self.control, epoch.unwrap_or_default());
+                self.announce(Severity::Info, &format!("command: {}", request.line.trim_end()));
+            }
+            Err(error) => {
+                server.reply(
+                    client,
+                    Reply::error(&format!("{error:#}"), request.json),
+                    Instant::now(),
+                );
+            }
         }
     }
 

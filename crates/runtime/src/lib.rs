@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod capture;
 mod control;
 mod cpus;
 mod extension;
@@ -35,6 +36,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tracing::{error, info, warn};
 
+use capture::Capturer;
 use control::ControlThread;
 pub use cpus::nearest as nearest_cpus;
 pub use extension::{Extension, Step};
@@ -164,6 +166,7 @@ fn serve<V: Backend>(
     let prompt =
         has_prompt.then(|| Prompt::start(&format!("{}-$ ", role.program()))).transpose()?;
     let reporter = Reporter::start(wakeup.clone())?;
+    let mut capturer = Capturer::start(wakeup.clone(), clock)?;
     shared.start.wait();
     let console = Console::new(settings, placements, clock.now());
     let console = console.watching(Watch::new(System::real(), watched));
@@ -179,6 +182,7 @@ fn serve<V: Backend>(
         prompt,
         deferred_line: None,
         reporter,
+        capturer: &mut capturer,
         systemd,
         metrics,
         recorder,
@@ -189,6 +193,7 @@ fn serve<V: Backend>(
     .run()?;
     // A worker that panics ends the process, so no join fails.
     threads.into_iter().flat_map(JoinHandle::join).for_each(|it| extension.take_back(it));
+    capturer.finish();
     if role == Role::Bridge {
         log_totals(&stats);
     }

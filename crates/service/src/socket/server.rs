@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -183,6 +184,11 @@ impl Server {
             let next = client.reply(now, reply);
             self.follow(token, next);
         }
+    }
+
+    /// Hands over the connection of a deferred request, in place of a reply. It does not block.
+    pub fn release(&mut self, ClientId(token): ClientId) -> Option<UnixStream> {
+        self.remove(token).map(|client| client.stream)
     }
 
     /// Stops listening, and gives the replies that are under way a second to be read.
