@@ -32,6 +32,7 @@ mod network;
 mod pool;
 mod profile;
 mod queue;
+pub mod replay;
 mod scenario;
 mod scheduler;
 mod world;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ib2roce_bench::{Null, groups, settle};
+use ib2roce_core::capture::{self, Filter};
 use ib2roce_core::stats::DropReason::{TestDrop, TooOld, UnknownGroup};
 use ib2roce_core::{Config, Group, Next, Side, Time};
 
@@ -41,6 +42,30 @@ fn forwarding_dropping_shedding_and_sleeping_allocate_nothing() {
         1,
         "the allocator counts"
     );
+}
+
+#[test]
+fn a_capture_allocates_nothing_in_a_worker_and_counts_what_does_not_fit() {
+    let mut config = Config::default();
+    config.groups = groups(200);
+    let (backend, flowing) = Null::new(&config.groups, 1024);
+    let mut bridge = backend.bridge(&config);
+    let (taps, mut queues) = capture::open(bridge.control.stats(), &Filter::default());
+    bridge.control.set_taps(taps);
+    settle(&mut bridge);
+
+    let counted = allocation_counter::measure(|| {
+        for step in 0..200 {
+            flowing.store(step < 190, Relaxed);
+            _ = bridge.workers[0].step(Time::from_nanos(1000 * step));
+        }
+    });
+
+    assert_eq!(counted.count_total, 0);
+    let reads = std::iter::repeat_with(|| queues.read(&mut Vec::new()));
+    let copied: u64 = reads.take_while(|&count| count > 0).sum();
+    assert!(copied > 0 && queues.missed() > 0);
+    assert_eq!(copied + queues.missed(), bridge.control.stats().direction(Side::Ib).total());
 }
 
 /// Whatever goes through all groups lists or copies them, so the bytes stand for the work.

@@ -31,6 +31,22 @@ fn flag_of(site: &Site, command: &str, start: &str) -> Option<String> {
 }
 
 #[test]
+fn sim_keeps_its_abbreviations_beside_the_bridges_flags() {
+    let site = Site::new();
+    let released = "batch budget buffers call-cost cores doorbell-cost duration groups help jitter \
+        jitter-cpu json lanes link live max-age moderation modes packet-cost pcap poll profile rate \
+        seed size soak stall trace wire workload";
+    let released: Vec<_> = released.split_whitespace().collect();
+    for flag in released.iter().filter(|it| !["help", "live"].contains(it)) {
+        let is_unique =
+            |start: &&str| released.iter().filter(|it| it.starts_with(start)).count() == 1;
+        for start in (1..flag.len()).map(|length| &flag[..length]).filter(is_unique) {
+            assert_eq!(flag_of(&site, "sim", start).as_deref(), Some(*flag), "--{start}");
+        }
+    }
+}
+
+#[test]
 fn no_later_flag_takes_an_abbreviation_from_a_released_one() {
     let site = Site::new();
     let shared = ib2roce_settings::command();

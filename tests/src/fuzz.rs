@@ -5,11 +5,13 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ib2roce_backend_sim::Scenario;
-use ib2roce_capture::{Reader, Writer};
+use ib2roce_capture::{Reader, Record, Writer};
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::translate::{Options, Outcome, Translator};
 use ib2roce_core::verbs::LinkLayer;
-use ib2roce_core::wire::{Envelope, Frame, FrameError, MgidFormat, PREFIX_LEN, Prefix};
+use ib2roce_core::wire::{
+    Envelope, Frame, FrameError, MAX_PAYLOAD, MgidFormat, PREFIX_LEN, Prefix,
+};
 use ib2roce_core::{Config, Side};
 
 use crate::frames::{emit, mend};
@@ -192,10 +194,12 @@ pub fn capture(input: &[u8]) {
     let read = |bytes: &[u8]| {
         let mut records = Vec::new();
         if let Ok(mut reader) = Reader::new(bytes) {
+            reader.port(Side::Ib);
             while let Ok(Some(record)) = reader.next_record() {
                 let frame = record.frame().map(|frame| {
                     (matches!(frame.envelope(), Envelope::InfiniBand { .. }), emit(&frame))
                 });
+                check_datagram(&record);
                 records.push((record.time(), frame));
             }
         }
@@ -229,5 +233,20 @@ pub fn scenario(input: &[u8]) {
     let scenario = Scenario::steered(0, input);
     if let Err(failure) = scenario.run() {
         panic!("{failure}\n{scenario:?}");
+    }
+}
+
+/// The reader that allows a snap length agrees with the one that checks all of a frame.
+fn check_datagram(record: &Record<'_>) {
+    let Ok(datagram) = record.datagram() else { return };
+    assert!(datagram.group.is_multicast() && datagram.payload.len() <= datagram.length.into());
+    assert!(usize::from(datagram.length) <= MAX_PAYLOAD);
+    if let Ok(frame) = record.frame() {
+        assert_eq!(
+            (datagram.payload, usize::from(datagram.length), datagram.immediate),
+            (frame.payload(), frame.payload().len(), frame.immediate())
+        );
+        assert_eq!(frame.deth().map(|it| it.source()), Some(datagram.sender));
+        assert_eq!(frame.hop_limit_and_class(), Some((datagram.hop_limit, datagram.traffic_class)));
     }
 }

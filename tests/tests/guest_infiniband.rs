@@ -72,6 +72,54 @@ mod softib {
         scenario("ethernet-interfaces", &[], 1);
     }
 
+    mod tshark {
+        use serde_json::Value;
+
+        use super::*;
+
+        #[test]
+        #[ignore = "needs tshark"]
+        fn a_capture_has_the_groups_payloads_and_reasons_and_replays_with_the_same_counts() {
+            let report = scenario("capture", &[], 1);
+            let after =
+                |label| report.lines().find_map(|it| it.strip_prefix(label)).unwrap().trim();
+            let bytes = |hex: &str| -> Vec<u8> {
+                let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+                (0..hex.len()).step_by(2).map(byte).collect()
+            };
+            let file = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&file, bytes(after("capture: "))).unwrap();
+            let live = &serde_json::from_str::<Value>(after("feeds: ")).unwrap()["feeds"][0];
+
+            let options = "--disable-heuristic mellanox_eoib --disable-heuristic eth_over_ib -T fields \
+                           -e frame.interface_name -e infiniband.grh.dgid -e ip.dst -e frame.comment \
+                           -e data.data -r";
+            let decoded = succeed(Command::new("tshark").args(options.split(' ')).arg(file.path()));
+            let payloads = |fields: &str| -> Vec<_> {
+                decoded.lines().filter_map(|it| it.strip_prefix(fields)).map(bytes).collect()
+            };
+            let forwarded = payloads("ib\tff15:a01b::1267:ef01:102\t\tforwarded\t");
+            let dropped = payloads("roce\t\t239.1.1.2\tbridged_peer\t");
+            let echoes = payloads("roce\t\t239.1.1.2\town_echo\t");
+            assert_eq!(forwarded.len() + dropped.len() + echoes.len(), decoded.lines().count());
+            assert_eq!([&live["forwarded"], &live["dropped"]], [forwarded.len(), dropped.len()]);
+            assert_eq!(echoes, forwarded, "Soft-RoCE echoes what was sent");
+            let numbers = |payloads: &[Vec<u8>]| -> Vec<_> {
+                payloads.iter().filter(|it| it[4] == 4).map(|odata| odata[19]).collect()
+            };
+            assert_eq!((numbers(&forwarded), numbers(&dropped)), ((1..=20).collect(), vec![1]));
+
+            let flags =
+                "sim --json --peer 198.51.100.2 --feed prices 239.1.1.2 --replay".split(' ');
+            let replayed = succeed(Command::new(binary()).args(flags).arg(file.path()));
+            let replayed: Value = serde_json::from_str(&replayed).unwrap();
+            assert_eq!(
+                [&replayed["offered"], &replayed["forwarded"], &replayed["reasons"]],
+                [&live["received"], &live["forwarded"], &live["drop_reasons"]]
+            );
+        }
+    }
+
     #[test]
     fn the_example_is_built_and_tested_as_the_page_says() {
         let page = include_str!("../../docs/contributing.md");

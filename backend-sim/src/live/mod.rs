@@ -22,6 +22,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use host::LiveHost;
 pub use queue::LiveQueue;
 
+use crate::replay::Packet;
 use crate::world::{Instant, Publisher, QueueId, Signals, World};
 use crate::{Costs, Fabric, Fault, Networks, Profile, SentCounts};
 
@@ -245,6 +246,15 @@ impl Live {
         self.0.sync(|state, world| {
             state.publishers.0.iter_mut().for_each(|it| it.set_groups(world, groups));
             state.stale = true;
+        });
+    }
+
+    /// Has `packet` arrive now, for `group`, once there is a host.
+    pub fn play(&self, packet: &Packet<'_>, group: &Group) {
+        self.0.sync(|state, world| {
+            if !world.hosts.is_empty() {
+                state.publishers[packet.side].play(world, packet, group);
+            }
         });
     }
 

@@ -29,11 +29,7 @@ impl Node {
 
     /// Whether it has no work or reload left, and has counted an outcome for all that it polled.
     pub(super) fn is_drained(&self) -> bool {
-        let lanes = self.control().stats().lanes();
-        let mut directions = lanes.iter().flat_map(|lane| &lane.directions.0);
-        self.process.is_idle()
-            && self.reloads.is_empty()
-            && directions.all(|it| it.received() == it.outcomes().total())
+        self.process.is_drained() && self.reloads.is_empty()
     }
 
     /// A group and direction that it should have forwarded since `since`, and has not.

@@ -121,9 +121,12 @@ impl<A> Process<A> {
             && self.threads.iter().all(|thread| thread.state == State::Exited)
     }
 
-    /// Whether every worker's last step found no work.
-    pub(crate) fn is_idle(&self) -> bool {
+    /// Whether every worker's last step found no work, and all that it took has had its outcome.
+    pub(crate) fn is_drained(&self) -> bool {
+        let lanes = self.bridge.control.stats().lanes();
+        let mut directions = lanes.iter().flat_map(|lane| &lane.directions.0);
         self.threads.iter().all(|thread| thread.idle)
+            && directions.all(|it| it.received() == it.outcomes().total())
     }
 
     /// How long a worker has slept until `now`, on average.

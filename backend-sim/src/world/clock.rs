@@ -38,6 +38,10 @@ impl Instant {
         Time::from_nanos(self.0 / 1000)
     }
 
+    pub(crate) fn before(self, span: Duration) -> Instant {
+        Instant(self.0.saturating_sub(Span::from(span).0))
+    }
+
     pub(crate) fn since(self, earlier: Instant) -> Duration {
         Duration::from_nanos(self.nanos_since(earlier))
     }

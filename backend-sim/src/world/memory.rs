@@ -24,6 +24,8 @@ pub(crate) struct Slot {
     pub(super) posted: bool,
     /// Taken when the slot is sent, so that no packet can go out twice unnoticed.
     pub(super) arrival: Option<Arrival>,
+    /// When it was last posted for receiving, by the clock of a replay that had begun by then.
+    pub(super) reposted_at: Option<u64>,
 }
 
 impl Slot {
@@ -35,6 +37,7 @@ impl Slot {
         more: Vec::new(),
         posted: false,
         arrival: None,
+        reposted_at: None,
     };
 
     /// Writes a payload as DMA would: what lies beyond it keeps its old contents.

@@ -20,6 +20,7 @@ mod joins;
 mod memory;
 mod packets;
 mod payload;
+mod playback;
 mod posts;
 mod publisher;
 mod queue_pair;
@@ -154,6 +155,7 @@ pub(crate) struct World {
     pub(crate) journal: Journal,
     pub(crate) audit: Option<Audit>,
     pub(crate) wire: Option<Wire>,
+    pub(crate) playback: Option<Box<playback::Playback>>,
     /// The CPU time of all calls so far.
     pub(crate) spent: Span,
     /// The faults of a failover pair, each with its host and its end.
@@ -183,6 +185,7 @@ enum Source {
     Timers,
     Sender(Side),
     FeedSender(usize),
+    Playback,
     Link(AdapterId),
 }
 
@@ -195,6 +198,7 @@ impl World {
             journal: Journal::default(),
             audit: None,
             wire: None,
+            playback: None,
             spent: Span::default(),
             failover_faults: Vec::new(),
             threads: 0,
@@ -308,6 +312,7 @@ impl World {
             match source {
                 Source::Sender(side) => self.send_next(side),
                 Source::FeedSender(index) => self.step_feed_sender(index),
+                Source::Playback => self.play_next(),
                 Source::Link(adapter) => self.finish_transmission(adapter),
                 Source::Timers => self.fire_first_timer(),
             }
@@ -334,7 +339,10 @@ impl World {
                 next = (sender.due, Source::FeedSender(index));
             }
         }
-        next
+        match &self.playback {
+            Some(playback) if playback.due < next.0 => (playback.due, Source::Playback),
+            _ => next,
+        }
     }
 
     #[inline(never)]

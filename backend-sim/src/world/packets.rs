@@ -115,6 +115,10 @@ impl World {
         let Some(qp) = adapter.qp(queue.number) else { return Status::FLUSHED };
         let slot = &mut self.pools[qp.pool][request.slot];
         let arrival = slot.arrival.take();
+        if let (Some(playback), Some(Arrival { frame, at, .. })) = (&mut self.playback, &arrival) {
+            let latency = Some(self.now.nanos_since(*at));
+            playback.meter.left(self.now, frame.group, queue.adapter.side().other(), latency);
+        }
         let (lead, more) = slot.payload(request.length);
         let intact = arrival.as_ref().filter(|Arrival { frame, .. }| {
             frame.head.is(&lead, more) && frame.length == request.length
@@ -256,6 +260,9 @@ impl World {
         slot.prefix = prefix.copied().unwrap_or_else(|| frame.prefix(link_layer));
         add_quirks(&mut slot.prefix, link_layer, &adapter.profile);
         slot.fill(frame);
+        if let (Some(playback), Some(reposted_at)) = (&mut self.playback, slot.reposted_at) {
+            playback.meter.filled(self.now, reposted_at);
+        }
         slot.arrival =
             Some(Arrival { frame: frame.clone(), at: self.now, serial: counters.arrivals });
         counters.peak_backlog =

@@ -19,6 +19,7 @@ use super::payload::{self, Data};
 use super::traffic::SENDER_HOST;
 use super::{AdapterId, Instant, SentCounts, World};
 use crate::Fault;
+use crate::replay::Packet;
 
 /// The other bridge's place on both networks.
 const PEER: u8 = 2;
@@ -192,6 +193,20 @@ impl Publisher {
         next
     }
 
+    /// Sends a packet of a capture.
+    pub(crate) fn play(&mut self, world: &mut World, packet: &Packet<'_>, group: &Group) {
+        let frame = world.frame_of(packet, group);
+        let lead = &frame.head.lead;
+        let numbers = match group.effective_protocol() {
+            Protocol::Pgm => (lead[4] == Kind::Odata as u8).into(),
+            // The highest count marks the end of a session.
+            Protocol::MoldUdp64 => u16::from_be_bytes([lead[18], lead[19]]) % u16::MAX,
+            Protocol::None => 0,
+            _ => 1,
+        };
+        self.offer(world, &frame, numbers.into());
+    }
+
     fn send(&mut self, world: &mut World, stream: usize, Data { head, length, numbers }: Data) {
         let stream = &self.active[stream];
         let frame = |world: &World, side, host, destination, head| {
@@ -215,11 +230,15 @@ impl Publisher {
             world.offer(other, &frame(world, other, PEER, peer_gid, head.clone()), None);
         }
         let frame = frame(world, self.side, SENDER_HOST, stream.gid, head);
-        match self.known.get_mut(&stream.gid) {
+        self.offer(world, &frame, numbers);
+    }
+
+    fn offer(&mut self, world: &mut World, frame: &Frame, numbers: u64) {
+        match self.known.get_mut(&frame.destination) {
             Some(it) => {
-                world.offer_counted(self.side, &frame, numbers, it.impairments, &mut it.counts)
+                world.offer_counted(self.side, frame, numbers, it.impairments, &mut it.counts)
             }
-            None => world.offer(self.side, &frame, None),
+            None => world.offer(self.side, frame, None),
         }
     }
 }

@@ -8,6 +8,7 @@ use ib2roce_core::verbs::{
 };
 
 use super::cq::{CompletionQueue, Entry};
+use super::frame::Origin;
 use super::{Instant, QueueId, World};
 use crate::{Hazard, Profile};
 
@@ -122,7 +123,13 @@ impl World {
         let Some(qp) = self.adapters[queue.adapter].qp_mut(queue.number) else { return };
         let slot = &mut self.pools[qp.pool][request.slot];
         slot.post(&mut self.journal);
-        slot.arrival = None;
+        let unsent = slot.arrival.take();
+        if let Some(playback) = &mut self.playback {
+            slot.reposted_at = Some(playback.meter.nanos(self.now));
+            if let Some(dropped) = unsent.filter(|it| it.frame.origin == Origin::Sender) {
+                playback.meter.left(self.now, dropped.frame.group, queue.adapter.side(), None);
+            }
+        }
         qp.ring.push_back(request);
         if qp.state == QueueState::Failed {
             self.flush(queue);

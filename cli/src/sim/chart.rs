@@ -29,7 +29,23 @@ pub(super) fn draw(
         let label = if row == ROWS - 1 { count(top) } else { String::new() };
         writeln!(out, "{label:>10} │{}", bars.trim_end())?;
     }
-    writeln!(out, "{:>10} └{}", 0, "─".repeat(COLUMNS))?;
+    axis(out, "0", window)
+}
+
+/// Draws `values`, which are evenly spaced, in one row. The least that is not zero still shows.
+pub(super) fn line(out: &mut impl Write, label: &str, values: &[u64]) -> io::Result<()> {
+    let top = values.iter().copied().max().unwrap_or(0).max(1);
+    let bar = |column: usize| {
+        let part = column * values.len() / COLUMNS..((column + 1) * values.len()).div_ceil(COLUMNS);
+        let value = values[part].iter().copied().max().unwrap_or(0);
+        EIGHTHS[(8 * u128::from(value)).div_ceil(top.into()) as usize]
+    };
+    writeln!(out, "{label:>10} │{}", (0..COLUMNS).map(bar).collect::<String>().trim_end())
+}
+
+/// Ends a chart that covers `window`.
+pub(super) fn axis(out: &mut impl Write, label: &str, window: Duration) -> io::Result<()> {
+    writeln!(out, "{label:>10} └{}", "─".repeat(COLUMNS))?;
     writeln!(out, "{:12}0{:>width$}", "", span(window), width = COLUMNS - 1)
 }
 

@@ -1,10 +1,13 @@
 //! `ib2roce sim`: the bridge on the simulator.
 
+mod bridge;
 mod captures;
 mod chart;
 mod cost;
+mod jitter;
 mod live;
 mod modes;
+mod pace;
 mod replay;
 mod report;
 mod soak;
@@ -19,18 +22,17 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::ArgPredicate;
 use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum, value_parser};
 use ib2roce_backend_sim::{
-    Costs, Failure, Fault, Load, Observation, Outcome, Pattern, Profile, Rate, Scenario,
+    Costs, Failure, Fault, Load, Network, Observation, Outcome, Pattern, Profile, Rate, Scenario,
 };
-use ib2roce_core::verbs::Moderation;
-use ib2roce_core::{Config, PerSide, PollMode, Side};
+use ib2roce_core::{Config, PerSide, Side};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{options, units};
 use captures::Captures;
 use cost::Cost;
+use pace::Pace;
 
-/// When the stall begins, after the senders' start.
-const STALL_AT: Duration = Duration::from_millis(10);
+const OWN_GROUPS: u16 = 8;
 const LONGEST: Duration = Duration::from_secs(3600);
 /// Samples of the backlog over a run, which is also the resolution of the drain time.
 const SAMPLES: u32 = 20_000;
@@ -47,22 +49,23 @@ enum Workload {
 #[derive(Args, Debug)]
 #[group(id = "described")]
 struct RunOptions {
-    /// The wire rate of what arrives, in each direction
-    #[arg(long, default_value = "80G", help_heading = "Load")]
-    rate: Rate,
+    /// What arrives in each direction: a wire rate, or packets such as 2Mpps
+    #[arg(long, default_value = "80G", value_parser = Pace::parse, help_heading = "Load")]
+    rate: Pace,
     /// The payload of each packet
     #[arg(long, default_value_t = 4096, value_name = "BYTES", value_parser = value_parser!(u16).range(..=4096), help_heading = "Load")]
     size: u16,
-    /// The number of groups
-    #[arg(long, default_value_t = 8, value_name = "N", value_parser = value_parser!(u16).range(1..=Config::MAX_GROUPS as i64), help_heading = "Load")]
-    groups: u16,
+    /// Add this many groups, from 239.1.0.0 on [default: 8 if no others are given]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=Config::MAX_GROUPS as i64), help_heading = "Load")]
+    groups: Option<u16>,
     /// How long the senders send, in simulated time (1ms with --pcap); then the bridge drains
     #[arg(long, default_value = "1s", default_value_if("pcap", ArgPredicate::IsPresent, "1ms"), value_parser = bounded, help_heading = "Load")]
     duration: Duration,
-    /// Stall the bridge for this long, 10 ms into the run; 0 for no stall
+    /// Stall the bridge for this long; 0 for no stall, which is the default with --replay
     #[arg(long, default_value = "10ms", value_name = "DURATION", value_parser = bounded, help_heading = "Load")]
     stall: Duration,
-    #[arg(skip = STALL_AT)]
+    /// When that stall begins, after the first packet
+    #[arg(long, default_value = "10ms", value_name = "TIME", value_parser = units::duration, conflicts_with = "jitter", help_heading = "Load")]
     stall_at: Duration,
     /// What the senders send
     #[arg(long, default_value = "steady", help_heading = "Load")]
@@ -74,30 +77,12 @@ struct RunOptions {
     /// The adapters: mlx5, mlx4, rxe or strict
     #[arg(long, default_value = "mlx5", value_parser = profile, help_heading = "Bridge")]
     profile: Profile,
-    /// Busy-polling workers; 0 is one worker that sleeps when idle
-    #[arg(short = 'k', long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u8).range(..=64), help_heading = "Bridge")]
-    cores: u8,
-    /// Lanes, each with one QP on each side [default: one for each worker]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64), help_heading = "Bridge")]
-    lanes: Option<u8>,
-    /// event, adaptive or busy [default: event with -k 0, else busy]
-    #[arg(long, value_name = "MODE", value_parser = options::poll_mode, help_heading = "Bridge")]
-    poll: Option<PollMode>,
     /// Buffers for all rings together [default: 65536 a lane]
     #[arg(long, value_name = "N", help_heading = "Bridge")]
     buffers: Option<u32>,
-    /// The most packets that one direction handles in one turn of a worker
-    #[arg(long, value_name = "PACKETS", default_value_t = Config::default().budget, help_heading = "Bridge")]
-    budget: usize,
-    /// The most CQEs in one poll
-    #[arg(long, value_name = "PACKETS", default_value_t = Config::default().batch, help_heading = "Bridge")]
-    batch: usize,
-    /// CQ moderation: one interrupt for this many packets or this period, such as 16,50us
-    #[arg(long, value_name = "COUNT,PERIOD", default_value = "off", value_parser = options::moderation, help_heading = "Bridge")]
-    moderation: std::option::Option<Moderation>,
-    /// Drop a backlog that is older than this; 0 for no limit
-    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = bounded, help_heading = "Bridge")]
-    max_age: Duration,
+    /// What the bridge's own flags say.
+    #[arg(skip)]
+    config: Config,
 
     /// The CPU time of each packet, from its poll to its repost
     #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().packet), conflicts_with = "jitter", help_heading = "CPU")]
@@ -139,6 +124,15 @@ struct Arguments {
     /// Which of that run's CPUs to replay [default: the worst]
     #[arg(long, value_name = "CPU", requires = "jitter")]
     jitter_cpu: Option<usize>,
+    /// Offer the multicast of a capture with its own timing, and find the limits; - is standard input
+    #[arg(long, value_name = "CAPTURE", help_heading = "Replay", conflicts_with_all = ["soak", "modes", "trace", "wire", "pcap", "rate", "size", "groups", "duration", "workload"])]
+    replay: Option<PathBuf>,
+    /// Play it this many times as fast
+    #[arg(long, default_value = "1", value_name = "FACTOR", value_parser = replay::speed, requires = "replay", help_heading = "Replay")]
+    speed: f64,
+    /// The MTU of both fabrics [default: what a bridge's own capture says, or 4096]
+    #[arg(long, value_name = "BYTES", value_parser = mtu, requires = "replay", help_heading = "Replay")]
+    mtu: Option<u16>,
     /// Run the bridge itself in real time, with its own flags and console: see --live --help
     #[arg(long)]
     live: bool,
@@ -155,19 +149,23 @@ pub(crate) fn command() -> Command {
   ib2roce sim --rate 100G --duration 50ms --stall 10ms    absorb a stall at line rate
   ib2roce sim --duration 300ms --stall 40ms               a stall that the ring cannot hold
   ib2roce sim --jitter host.json --size 1024              would that host lose packets?
+  ib2roce sim -c bridge.cfg --replay open.pcap            will that opening fit this config?
   ib2roce sim --soak 2000                                 random faults, with every checker on
   ib2roce sim --live -x                                   the bridge and its console, in real time";
-    Arguments::augment_args(Command::new("sim"))
+    let command = Arguments::augment_args(Command::new("sim"))
+        .args(bridge::arguments().map(|arg| arg.conflicts_with_all(["soak", "modes"])))
         .about("Run the bridge on a simulated fabric, with no hardware")
         .long_about(None)
-        .after_help(examples)
+        .after_help(examples);
+    let own = ["replay", "speed", "mtu", "stall-at"];
+    options::keep_abbreviations_before(command, &own, |flag| !bridge::OLDER.contains(&flag))
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     if matches.get_flag("live") {
         return live::run(matches);
     }
-    let arguments = Arguments::from_arg_matches(matches)?;
+    let mut arguments = Arguments::from_arg_matches(matches)?;
     let out = &mut io::stdout().lock();
     if let Some(count) = arguments.soak {
         return soak::run(out, arguments.seed, count, arguments.json, arguments.trace);
@@ -175,8 +173,12 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<()> {
     if arguments.modes {
         return modes::run(out, arguments.seed);
     }
+    arguments.described.config = bridge::config(matches)?;
+    if let Some(path) = &arguments.replay {
+        return replay::run(out, path, &arguments, matches);
+    }
     if let Some(path) = arguments.jitter.clone() {
-        return replay::run(out, &path, arguments, matches);
+        return jitter::run(out, &path, arguments, matches);
     }
     let mut scenario = arguments.described.scenario(arguments.seed)?;
     scenario.wire = arguments.wire || arguments.pcap.is_some();
@@ -237,58 +239,64 @@ fn progress_bar(length: u64, message: impl Into<Cow<'static, str>>) -> ProgressB
 
 impl RunOptions {
     fn link(&self) -> Rate {
-        self.link.unwrap_or(self.rate.max(Rate::gigabits(100)))
+        self.link.unwrap_or(self.rate().max(Rate::gigabits(100)))
+    }
+
+    /// On Ethernet, whose framing is the longer.
+    fn rate(&self) -> Rate {
+        self.rate.on(&Network::roce(), self.mean_size())
     }
 
     fn mean_size(&self) -> u16 {
         if self.workload == Workload::Steady { self.size } else { (64 + 400) / 2 }
     }
 
-    fn scenario(&self, seed: u64) -> Result<Scenario> {
+    /// The bridge and its fabric, without a load.
+    fn bridge(&self, seed: u64) -> Result<Scenario> {
         let link = self.link();
         ensure!(link >= Rate::gigabits(1), "--link is {link}, and must be at least 1G");
+        let mut scenario = Scenario::default();
+        scenario.seed = seed;
+        scenario.profile = self.profile;
+        scenario.costs.packet = self.packet_cost.0;
+        scenario.costs.call = self.call_cost.0;
+        scenario.costs.doorbell = self.doorbell_cost.0;
+        Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);
+        scenario.config = self.config.clone();
+        scenario.config.buffers = self.buffers.or(self.config.buffers);
+        scenario.config.groups.extend(Scenario::groups(self.groups.unwrap_or(0)));
+
+        let Profile { name, groups: most, .. } = self.profile;
         ensure!(
-            self.rate <= link,
-            "a link of {link} cannot bring {}: lower --rate or raise --link",
-            self.rate
+            scenario.config.groups.len() <= most as usize,
+            "{name} receives at most {most} groups: lower --groups"
         );
+        Ok(scenario)
+    }
+
+    fn scenario(&self, seed: u64) -> Result<Scenario> {
+        let mut scenario = self.bridge(seed)?;
+        let (rate, link) = (self.rate(), self.link());
+        ensure!(self.rate != Pace::Packets(0.0), "--rate is 0: give a rate such as 10G or 5000pps");
+        ensure!(rate <= link, "a link of {link} cannot bring {rate}: lower --rate or raise --link");
         ensure!(
             !self.duration.is_zero(),
             "--duration is 0: give the senders some time, such as 50ms"
         );
-
-        let name = self.profile.name;
-        let most = self.profile.groups;
-        ensure!(
-            u32::from(self.groups) <= most,
-            "{name} receives at most {most} groups: lower --groups"
-        );
-
-        let mut scenario = Scenario::default();
-        (scenario.seed, scenario.profile, scenario.duration) = (seed, self.profile, self.duration);
-        let costs = &mut scenario.costs;
-        costs.packet = self.packet_cost.0;
-        costs.call = self.call_cost.0;
-        costs.doorbell = self.doorbell_cost.0;
-        Side::BOTH.into_iter().for_each(|side| scenario.networks[side].rate = link);
+        if scenario.config.groups.is_empty() {
+            scenario.config.groups = Scenario::groups(OWN_GROUPS);
+        }
         let pattern = if self.workload == Workload::Market {
             Pattern::MarketOpen
         } else {
             Pattern::Steady(self.size)
         };
-        scenario.loads = PerSide([Some(Load::new(self.rate, pattern)); 2]);
+        let rate = |side| self.rate.on(&scenario.networks[side], self.mean_size());
+        scenario.loads = PerSide::from_fn(|side| Some(Load::new(rate(side), pattern)));
+        scenario.duration = self.duration;
         scenario.faults.extend(self.stall().map(|stall| (self.stall_at, Fault::Stall(stall))));
         scenario.sample_period =
             Some(((self.duration + self.stall) / SAMPLES).max(Duration::from_micros(1)));
-
-        let config = &mut scenario.config;
-        config.groups = Scenario::groups(self.groups);
-        config.workers = self.cores.max(1).into();
-        config.lanes = self.lanes.map_or(config.workers, usize::from);
-        config.poll = self.poll.unwrap_or(options::default_poll_mode(self.cores.into()));
-        (config.buffers, config.budget, config.batch) = (self.buffers, self.budget, self.batch);
-        config.moderation = self.moderation;
-        config.max_age = (!self.max_age.is_zero()).then_some(self.max_age);
         Ok(scenario)
     }
 
@@ -303,6 +311,11 @@ fn bounded(text: &str) -> Result<Duration> {
         span if span > LONGEST => bail!("the longest is one hour"),
         span => Ok(span),
     }
+}
+
+fn mtu(text: &str) -> Result<u16> {
+    let mtu = text.parse().ok().filter(|it| [256, 512, 1024, 2048, 4096].contains(it));
+    mtu.context("an MTU is 256, 512, 1024, 2048 or 4096")
 }
 
 fn profile(name: &str) -> Result<Profile> {

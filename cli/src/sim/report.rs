@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ib2roce_backend_sim::{DirectionOutcome, Outcome, Scenario};
-use ib2roce_core::Side;
 use ib2roce_core::stats::DropReason;
+use ib2roce_core::{FeedView, Side};
 use serde::Serialize;
 
 use super::{RunOptions, Workload};
@@ -33,6 +33,7 @@ pub(super) struct Report {
     time: &'static str,
     pub(super) settings: Settings,
     pub(super) directions: [Direction; 2],
+    pub(super) feeds: Vec<Feed>,
     pub(super) interrupts: u64,
     arms: u64,
     pub(super) cpu_share: f64,
@@ -48,6 +49,7 @@ pub(super) struct Settings {
     pub(super) groups: u16,
     pub(super) duration_ns: u64,
     pub(super) stall_ns: u64,
+    pub(super) stall_at_ns: u64,
     pub(super) profile: &'static str,
     pub(super) poll: String,
     pub(super) threads: usize,
@@ -91,6 +93,41 @@ pub(super) struct Latency {
     pub(super) max: u64,
 }
 
+impl From<ib2roce_backend_sim::Latency> for Latency {
+    fn from(it: ib2roce_backend_sim::Latency) -> Latency {
+        Latency {
+            p50: nanos(it.p50),
+            p99: nanos(it.p99),
+            p99_9: nanos(it.p999),
+            max: nanos(it.max),
+        }
+    }
+}
+
+/// Both directions of one feed.
+#[derive(Serialize)]
+pub(super) struct Feed {
+    pub(super) name: String,
+    pub(super) offered: u64,
+    pub(super) forwarded: u64,
+    pub(super) dropped: u64,
+}
+
+fn feeds(scenario: &Scenario, outcome: &Outcome) -> Vec<Feed> {
+    let mut offered = BTreeMap::<_, u64>::new();
+    for direction in &outcome.directions.0 {
+        for (group, count) in scenario.config.groups.iter().zip(&direction.offered_by_group) {
+            *offered.entry(group.feed).or_default() += count;
+        }
+    }
+    let feed = |view: &FeedView| {
+        let offered = offered.get(&view.feed.name).copied().unwrap_or(0);
+        let forwarded = view.counts.0.iter().map(|it| it.outcomes.forwarded()).sum();
+        Feed { name: view.feed.name.to_string(), offered, forwarded, dropped: offered - forwarded }
+    };
+    outcome.feeds.iter().map(feed).collect()
+}
+
 /// What the adapter and the bridge dropped, by name.
 pub(super) fn losses(it: &DirectionOutcome) -> impl Iterator<Item = (&'static str, u64)> {
     let unseen = ADAPTER_REASONS.into_iter().map(|(name, _)| name).zip([
@@ -120,12 +157,13 @@ impl Report {
             time: "simulated",
             settings: Settings {
                 seed: scenario.seed,
-                rate_bits_per_second: described.rate.bits(),
+                rate_bits_per_second: described.rate().bits(),
                 link_bits_per_second: described.link().bits(),
                 size: (described.workload == Workload::Steady).then_some(described.size),
-                groups: described.groups,
+                groups: scenario.config.groups.len() as u16,
                 duration_ns: nanos(described.duration),
                 stall_ns: nanos(described.stall().unwrap_or_default()),
+                stall_at_ns: nanos(described.stall_at),
                 profile: scenario.profile.name,
                 poll: format!("{:?}", scenario.config.poll).to_lowercase(),
                 threads: scenario.config.workers,
@@ -135,6 +173,7 @@ impl Report {
                 doorbell_cost_ns: nanos(scenario.costs.doorbell),
             },
             directions,
+            feeds: feeds(scenario, outcome),
             interrupts: outcome.polling.interrupts,
             arms: outcome.polling.arms,
             cpu_share: (outcome.polling.cpu_share * 1e4).round() / 1e4,
@@ -154,7 +193,12 @@ impl Direction {
             losses(it).filter(|&(name, _)| name != DropReason::OwnEcho.name()).collect();
 
         let size = described.mean_size();
-        let offered_per_second = scenario.networks[side].packet_rate(described.rate, size);
+        let network = &scenario.networks[side];
+        let has_groups = scenario.config.groups.iter().any(|it| it.flow.accepts(side));
+        let offered_per_second = match has_groups {
+            true => network.packet_rate(described.rate.on(network, size), size),
+            false => 0.0,
+        };
         // Without a stall, what there is to drain is what the senders leave behind.
         let from = described.stall().map_or(described.duration, |stall| described.stall_at + stall);
         // A bridge that keeps up still has a batch on its way, in each lane.
@@ -162,10 +206,9 @@ impl Direction {
         let drain_time = outcome.drain_time(side, from, normal).unwrap_or_default();
         let lane_ring = it.ring / scenario.config.lanes as u32;
         // Lanes without a group are no help.
-        let ring = lane_ring * scenario.config.lanes.min(described.groups.into()) as u32;
+        let ring = lane_ring * scenario.config.lanes.min(scenario.config.groups.len()) as u32;
         let busiest = it.offered_by_lane.iter().copied().max().unwrap_or_default();
         let share = if busiest == 0 { 1.0 } else { busiest as f64 / it.offered as f64 };
-        let latency = it.latency;
         Direction {
             name: if side == Side::Ib { "ib_to_roce" } else { "roce_to_ib" },
             offered: it.offered,
@@ -185,12 +228,7 @@ impl Direction {
             drain_time_ns: nanos(drain_time),
             drained_under_load: from + drain_time < described.duration,
             final_backlog: it.final_backlog,
-            latency_ns: Latency {
-                p50: nanos(latency.p50),
-                p99: nanos(latency.p99),
-                p99_9: nanos(latency.p999),
-                max: nanos(latency.max),
-            },
+            latency_ns: it.latency.into(),
         }
     }
 }

@@ -7,8 +7,8 @@ use ib2roce_backend_sim::{Outcome, Rate};
 use ib2roce_core::Side;
 use ib2roce_core::stats::DropReason;
 
-use super::report::{ADAPTER_REASONS, Direction, Report};
-use super::{STALL_AT, chart};
+use super::chart;
+use super::report::{ADAPTER_REASONS, Direction, Feed, Report};
 use crate::units::{count, metric, span};
 
 fn nanos(nanos: u64) -> String {
@@ -62,7 +62,7 @@ fn stall(out: &mut impl Write, report: &Report) -> io::Result<()> {
             out,
             "Stall   the bridge is stalled for {}, {} into the run",
             nanos(stall),
-            span(STALL_AT)
+            nanos(report.settings.stall_at_ns)
         ),
     }
 }
@@ -95,10 +95,20 @@ pub(super) fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
             format!("{:.1}%", 100.0 * it.busiest_lane_share)
         })?;
     }
-    row("  longest stall that fits", &|it| nanos(it.stall_tolerance_ns))?;
+    row("  longest stall that fits", &|it| {
+        if it.offered_per_second > 0.0 { nanos(it.stall_tolerance_ns) } else { "-".to_owned() }
+    })?;
     row("  peak backlog", &|it| count(it.peak_backlog))?;
     row("  time to drain it", &|it| nanos(it.drain_time_ns))?;
-    row("  backlog at the end", &|it| count(it.final_backlog))
+    row("  backlog at the end", &|it| count(it.final_backlog))?;
+    if report.feeds.len() > 1 {
+        writeln!(out, "\n{:32}{:>14}{:>13}{:>13}", "Feed", "offered", "forwarded", "dropped")?;
+        for Feed { name, offered, forwarded, dropped } in &report.feeds {
+            let [offered, forwarded, dropped] = [offered, forwarded, dropped].map(|&it| count(it));
+            writeln!(out, "{name:31} {offered:>14}{forwarded:>13}{dropped:>13}")?;
+        }
+    }
+    Ok(())
 }
 
 fn backlog(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Result<()> {
@@ -113,7 +123,7 @@ fn backlog(out: &mut impl Write, report: &Report, outcome: &Outcome) -> io::Resu
     if settings.stall_ns > 0 {
         // The stall and its drain, with a little time after it.
         window = window.min(
-            STALL_AT * 2
+            Duration::from_nanos(settings.stall_at_ns) * 2
                 + Duration::from_nanos(settings.stall_ns + direction.drain_time_ns) * 9 / 8,
         );
     }

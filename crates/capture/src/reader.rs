@@ -70,6 +70,8 @@ struct Input<'a> {
 pub struct Reader<'a> {
     input: Input<'a>,
     format: Format,
+    /// What [`port`](Self::port) has read ahead.
+    ahead: Option<Result<Option<Found>, ReadError>>,
 }
 
 impl<'a> Reader<'a> {
@@ -108,7 +110,7 @@ impl<'a> Reader<'a> {
             }
             _ => return Err(ReadError::NotACapture),
         };
-        Ok(Reader { input, format })
+        Ok(Reader { input, format, ahead: None })
     }
 
     /// Whether the next packet must come from the source, so that a live one may block.
@@ -118,22 +120,31 @@ impl<'a> Reader<'a> {
 
     /// The next packet, or `None` at the end of the file.
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, ReadError> {
-        let input = &mut self.input;
-        let found = match &mut self.format {
-            Format::Pcap(parser) => input.next_pcap(parser)?,
-            Format::PcapNg(section) => input.next_pcapng(section)?,
-        };
-        input.packets += u64::from(found.is_some());
+        let found = self.find_next()?;
+        let input = &self.input;
         Ok(found.map(|Found { time, link, bytes, seen }| {
             let seen = seen.map(|(side, outcome)| (side, &input.record[outcome]));
             Record { time, link, bytes: &input.record[bytes], seen }
         }))
     }
 
-    /// The port of `side`, if this is a bridge's own capture and a packet has been read.
-    pub fn port(&self, side: Side) -> Option<&Port> {
+    /// The port of `side`, if this is a bridge's own capture. It reads up to the next packet.
+    pub fn port(&mut self, side: Side) -> Option<&Port> {
+        self.ahead = Some(self.find_next());
         let Format::PcapNg(section) = &self.format else { return None };
         section.ports[side].as_ref()
+    }
+
+    fn find_next(&mut self) -> Result<Option<Found>, ReadError> {
+        if let Some(found) = self.ahead.take() {
+            return found;
+        }
+        let found = match &mut self.format {
+            Format::Pcap(parser) => self.input.next_pcap(parser)?,
+            Format::PcapNg(section) => self.input.next_pcapng(section)?,
+        };
+        self.input.packets += u64::from(found.is_some());
+        Ok(found)
     }
 }
 

@@ -8,6 +8,8 @@ use ib2roce_core::wire::{Frame, Source};
 
 use super::*;
 
+mod datagrams;
+
 fn frame(link_layer: LinkLayer) -> Vec<u8> {
     let mut bytes = Vec::new();
     Frame::multicast(link_layer, &Source::default(), &Path::default(), None, b"hello")

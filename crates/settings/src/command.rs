@@ -34,22 +34,32 @@ pub fn command() -> Command {
 }
 
 /// The flags that begin as an older one does, here or in a command that has these flags too.
-const LATER_FLAGS: [&str; 7] =
-    ["feed", "ib-to-roce", "own-lane", "protocol", "rate-limit", "roce-to-ib", "strict"];
+const LATER_FLAGS: [&str; 6] =
+    ["feed", "ib-to-roce", "own-lane", "protocol", "rate-limit", "roce-to-ib"];
 
 /// Keeps the abbreviations that the later flags of `command` would make ambiguous, such as `--ra`
 /// for its own `--rate`. It must have all its flags by now.
 pub fn keep_abbreviations(command: Command) -> Command {
-    let longs = command.get_arguments().filter_map(Arg::get_long).map(str::to_owned);
-    let (later, older): (Vec<_>, Vec<_>) = longs.partition(|it| LATER_FLAGS.contains(&&**it));
+    keep_abbreviations_before(command, &["strict"], |flag| LATER_FLAGS.contains(&flag))
+}
+
+/// The same for a command that has gained these flags of its `own`, and those `of_bridge`.
+pub fn keep_abbreviations_before(
+    command: Command,
+    own: &[&'static str],
+    of_bridge: impl Fn(&str) -> bool,
+) -> Command {
+    let longs: Vec<_> = command.get_arguments().filter_map(Arg::get_long).collect();
+    let later = FLAGS.iter().map(|flag| flag.long).filter(|it| of_bridge(it));
+    let later: Vec<_> = later.chain(own.iter().copied()).filter(|it| longs.contains(it)).collect();
     let aliases = command.get_arguments().filter_map(Arg::get_all_aliases).flatten();
-    let mut taken: HashSet<_> = aliases.map(str::to_owned).chain(older.clone()).collect();
-    let later = LATER_FLAGS.into_iter().filter(|flag| later.iter().any(|it| it == flag));
-    let starts = later.flat_map(|flag| (1..flag.len()).map(move |length| &flag[..length]));
-    let is_unique = |start: &&str| older.iter().filter(|it| it.starts_with(start)).count() == 1;
-    let kept: Vec<_> = starts.filter(is_unique).filter(|&it| taken.insert(it.to_owned())).collect();
+    let mut taken: HashSet<_> = aliases.chain(longs.iter().copied()).collect();
+    let older = || longs.iter().filter(|it| !later.contains(it));
+    let starts = later.iter().flat_map(|&flag| (1..flag.len()).map(move |length| &flag[..length]));
+    let is_unique = |start: &&str| older().filter(|it| it.starts_with(start)).count() == 1;
+    let kept: Vec<_> = starts.filter(is_unique).filter(|&it| taken.insert(it)).collect();
     command.mut_args(|arg| {
-        let long = arg.get_long().filter(|it| !LATER_FLAGS.contains(it)).unwrap_or("").to_owned();
+        let long = arg.get_long().filter(|it| !later.contains(it)).unwrap_or("").to_owned();
         arg.aliases(kept.iter().copied().filter(|start| long.starts_with(start)))
     })
 }

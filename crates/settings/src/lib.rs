@@ -39,7 +39,10 @@ use clap::ArgMatches;
 use ib2roce_core::wire::MgidFormat;
 use ib2roce_core::{Config, FeedName, Protocol, Role};
 
-pub use command::{arguments, bridge_arguments, command, keep_abbreviations, tool_arguments};
+pub use command::{
+    arguments, bridge_arguments, command, keep_abbreviations, keep_abbreviations_before,
+    tool_arguments,
+};
 use draft::{Draft, Input};
 pub use features::{FeatureValue, Value};
 use feeds::Defaults;

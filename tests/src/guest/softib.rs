@@ -20,15 +20,16 @@ pub fn softib_runner(cpus: u32) -> Command {
     guest
 }
 
-/// Runs a script of `tests/guest/scenarios` with the current `ib2roce`.
+/// Runs a script of `tests/guest/scenarios` with the current `ib2roce`, and returns its output.
 ///
 /// # Panics
 /// If an expectation of the script fails, or if it has none.
-pub fn scenario(name: &str, arguments: &[&str], cpus: u32) {
+pub fn scenario(name: &str, arguments: &[&str], cpus: u32) -> String {
     let script = project(&format!("tests/guest/scenarios/{name}.sh"));
     let report =
         succeed(softib_runner(cpus).arg("--with").arg(binary()).arg(script).args(arguments));
     assert!(report.lines().any(|line| line.starts_with("ok: ")), "{name} expected nothing");
+    report
 }
 
 /// As [`in_guest`](super::in_guest), in a guest that has the ports of [`Softib`].

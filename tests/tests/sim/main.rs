@@ -3,6 +3,7 @@
 //! a fabric that heals and a clean stop.
 
 mod adapters;
+mod capture;
 mod console;
 mod console_feeds;
 mod contract;

@@ -1,14 +1,18 @@
 //! `ib2roce sim --live`: the real daemon on a simulated fabric that follows the wall clock.
 
 mod faults;
+mod replay;
 mod sent;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::builder::ArgPredicate;
 use clap::{ArgMatches, Args, Command, FromArgMatches, value_parser};
 use ib2roce_backend_sim::live::{Live, LiveHost, Traffic};
-use ib2roce_backend_sim::{Network, Networks, Profile, Rate, Scenario};
+use ib2roce_backend_sim::{Network, Networks, Profile, Scenario};
 use ib2roce_core::{Config, Control, Flow, Group, Side, Time};
 use ib2roce_runtime as daemon;
 use ib2roce_settings::Settings;
@@ -16,7 +20,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tracing::error;
 
+use super::pace::Pace;
 use crate::{options, units};
+use replay::Capture;
 
 /// The deepest ring unless `buffers` is set. It holds two seconds of the default load.
 const SMALL_RING: u32 = 4096;
@@ -31,13 +37,6 @@ Examples:
   ib2roce sim --live -c bridge.cfg --socket b.sock  rehearse a config file
   ib2roce ctl --socket b.sock fault port-flap ib 5s";
 
-/// How much a sender sends.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Pace {
-    Wire(Rate),
-    Packets(f64),
-}
-
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Simulation")]
 struct Arguments {
@@ -45,7 +44,7 @@ struct Arguments {
     #[arg(long)]
     live: bool,
     /// What arrives on each side: a wire rate such as 100M, packets such as 5000pps, or 0
-    #[arg(long, default_value = "2000pps", value_parser = pace)]
+    #[arg(long, default_value = "2000pps", default_value_if("replay", ArgPredicate::IsPresent, "0"), value_parser = Pace::parse)]
     rate: Pace,
     /// The payload of each packet
     #[arg(long, default_value = "1024", value_name = "BYTES", value_parser = size)]
@@ -60,29 +59,41 @@ struct Arguments {
     /// Random seed of the fabric. The threads' timing still differs from run to run
     #[arg(long, default_value_t = 1, value_name = "N")]
     seed: u64,
+    /// Send the multicast of this capture instead, once, with its own timing
+    #[arg(long, value_name = "CAPTURE", conflicts_with_all = ["rate", "size", "groups"])]
+    replay: Option<PathBuf>,
+    /// Play it this many times as fast
+    #[arg(long, default_value = "1", value_name = "FACTOR", value_parser = super::replay::speed, requires = "replay")]
+    speed: f64,
 }
 
 pub(super) fn command() -> Command {
-    Arguments::augment_args(Command::new("sim"))
+    let command = Arguments::augment_args(Command::new("sim"))
         .next_help_heading(None)
         .args(options::bridge_arguments())
         .about("Run the bridge itself on a simulated fabric, paced to the wall clock")
         .long_about(None)
         .override_usage("ib2roce sim --live [OPTIONS] [GROUP]...")
         .infer_long_args(true)
-        .after_help(EXAMPLES)
+        .after_help(EXAMPLES);
+    let command = options::keep_abbreviations(command);
+    options::keep_abbreviations_before(command, &["replay", "speed"], |_| false)
 }
 
 pub(super) fn run(matches: &ArgMatches) -> Result<()> {
     let arguments = Arguments::from_arg_matches(matches)?;
-    let settings = settings(matches, arguments.groups)?;
+    let capture = arguments.replay.map(|path| Capture::open(path, arguments.speed)).transpose()?;
+    let settings = settings(matches, arguments.groups, capture.as_ref())?;
     let mut profile = arguments.profile;
-    if settings.config.buffers.is_none() {
+    let mut networks = Networks::default();
+    if let Some(capture) = &capture {
+        super::replay::set_mtus(&mut networks, &capture.ports, settings.config.ib_mtu, None);
+    } else if settings.config.buffers.is_none() {
         profile.work_requests = SMALL_RING;
     }
 
     let traffic = traffic(arguments.rate, arguments.size)?;
-    let live = Live::new(Networks::default(), arguments.seed, traffic);
+    let live = Live::new(networks, arguments.seed, traffic);
     let ports = settings.config.ports.clone();
     let backend = || {
         let mut host = live.start(profile, || {
@@ -94,27 +105,36 @@ pub(super) fn run(matches: &ArgMatches) -> Result<()> {
         }
         Ok(host)
     };
-    let console = Console { live: live.clone(), pace: arguments.rate, groups: Vec::new() };
+    let console = Console { capture, ..Console::new(live.clone(), arguments.rate) };
     daemon::run(settings, backend, console).map(drop)
 }
 
-/// The bridge's settings, with `count` groups of the simulator's own.
-fn settings(matches: &ArgMatches, count: Option<u16>) -> Result<Settings> {
+/// The bridge's settings, with `count` groups of the simulator's own, or with those of `capture`.
+fn settings(
+    matches: &ArgMatches,
+    count: Option<u16>,
+    capture: Option<&Capture>,
+) -> Result<Settings> {
     let mut settings = Settings::from_matches(matches)?;
     let Config { groups, max_groups, .. } = &settings.config;
     let usual = if groups.is_empty() { OWN_GROUPS.min(*max_groups as u16) } else { 0 };
-    let own = Scenario::groups(count.unwrap_or(usual));
-    let own: Vec<_> = own.iter().map(|group| group.address().to_string()).collect();
+    let own: Vec<_> = match capture {
+        Some(capture) if groups.is_empty() => capture.groups(*max_groups)?,
+        Some(_) => Vec::new(),
+        None => Scenario::groups(count.unwrap_or(usual)).iter().map(Group::address).collect(),
+    };
     for group in &own {
-        settings.add_group(group, Flow::Both).context("--groups")?;
+        settings.add_group(&group.to_string(), Flow::Both).context("--groups")?;
     }
-    if own.is_empty() || !matches.contains_id("config") {
+    if capture.is_none() && (own.is_empty() || !matches.contains_id("config")) {
         return Ok(settings);
     }
-    // A reload reads the command line again, and keeps only the groups that it finds there.
+    // A reload reads the command line again, and keeps only what it finds there.
     let own = own.iter().map(|group| format!("--multicast={group}").into());
+    // These would compare a capture's payloads with the simulator's addresses.
+    let off = capture.iter().flat_map(|_| ["--disable=origin_check", "--disable=pgm_strict"]);
     let line = ["sim".into()].into_iter().chain(own).chain(std::env::args_os().skip(2));
-    Settings::from_matches(&options::keep_abbreviations(command()).try_get_matches_from(line)?)
+    Settings::from_matches(&command().try_get_matches_from(line.chain(off.map(Into::into)))?)
 }
 
 /// The commands that only a simulated fabric has.
@@ -123,6 +143,9 @@ struct Console {
     pace: Pace,
     /// As the senders know them.
     groups: Vec<Group>,
+    /// Until the bridge is ready for it. Then its thread is told of each change of the groups.
+    capture: Option<Capture>,
+    replay: Option<Sender<Config>>,
 }
 
 impl daemon::Extension<LiveHost> for Console {
@@ -137,9 +160,18 @@ impl daemon::Extension<LiveHost> for Console {
         _: Time,
         stopping: bool,
     ) -> daemon::Step {
-        if self.groups != control.config().groups {
+        let mut is_news = self.groups != control.config().groups;
+        if is_news {
             self.groups.clone_from(&control.config().groups);
             self.live.set_groups(&self.groups);
+        }
+        // From this thread, whose signal mask and CPUs the new one inherits.
+        if let Some(capture) = self.capture.take_if(|_| control.is_ready()) {
+            self.replay = capture.play(self.live.clone()).inspect_err(|it| error!("{it:#}")).ok();
+            is_news = true;
+        }
+        if let Some(replay) = self.replay.as_ref().filter(|_| is_news) {
+            _ = replay.send(control.config().clone());
         }
         daemon::Step { finished: stopping, ..daemon::Step::default() }
     }
@@ -172,12 +204,16 @@ impl daemon::Extension<LiveHost> for Console {
 }
 
 impl Console {
+    fn new(live: Live, pace: Pace) -> Console {
+        Console { live, pace, groups: Vec::new(), capture: None, replay: None }
+    }
+
     fn load(&mut self, parameters: &str) -> Result<String> {
         let now = self.live.traffic();
         let (pace, size) = match parameters.split_whitespace().collect::<Vec<_>>()[..] {
             [] => (self.pace, now.size),
-            [rate] => (pace(rate)?, now.size),
-            [rate, bytes] => (pace(rate)?, size(bytes)?),
+            [rate] => (Pace::parse(rate)?, now.size),
+            [rate, bytes] => (Pace::parse(rate)?, size(bytes)?),
             _ => bail!("give a rate and at most a size, such as `load 100M 512`"),
         };
         let traffic = traffic(pace, size)?;
@@ -198,23 +234,6 @@ impl Console {
 fn named<'a>(groups: &'a [Group], word: &str) -> Vec<&'a Group> {
     let address = word.parse().ok();
     groups.iter().filter(|it| it.feed.as_str() == word || Some(it.address()) == address).collect()
-}
-
-fn pace(text: &str) -> Result<Pace> {
-    let lower = text.to_ascii_lowercase();
-    let count = if ["0", "off"].contains(&&*lower) { Some("0") } else { lower.strip_suffix("pps") };
-    let Some(count) = count else {
-        let rate = text.parse().map_err(|error| anyhow::anyhow!("{error}; or give 5000pps, or 0"));
-        return rate.map(Pace::Wire);
-    };
-    let scaled = [('k', 1e3), ('m', 1e6)]
-        .into_iter()
-        .find_map(|(unit, scale)| Some((count.strip_suffix(unit)?, scale)));
-    let (digits, scale) = scaled.unwrap_or((count, 1.0));
-    let count = digits.parse::<f64>().ok().filter(|count| count.is_finite() && *count >= 0.0);
-    let count =
-        count.with_context(|| format!("'{text}' is not a rate such as 500pps or 20kpps"))?;
-    Ok(Pace::Packets(count * scale))
 }
 
 fn size(text: &str) -> Result<u16> {
@@ -245,8 +264,7 @@ mod tests {
     #[test]
     fn load_takes_bits_or_packets_and_a_mistake_changes_nothing() {
         let live = Live::new(Networks::default(), 1, Traffic::new(7.0, 100));
-        let mut console =
-            Console { live: live.clone(), pace: Pace::Packets(7.0), groups: Vec::new() };
+        let mut console = Console::new(live.clone(), Pace::Packets(7.0));
         for (parameters, per_second, size) in [
             ("", 7.0, 100),
             ("2.5kpps", 2500.0, 100),

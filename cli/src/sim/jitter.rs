@@ -11,6 +11,7 @@ use ib2roce_backend_sim::{Fault, Outcome, Scenario};
 use ib2roce_core::Side;
 use serde::Serialize;
 
+use super::pace::Pace;
 use super::report::Report;
 use super::{Arguments, LONGEST, RunOptions, Workload, chart, text};
 use crate::jitter::{Flow, Load, Run, Stall, plural, wrap};
@@ -52,10 +53,10 @@ pub(super) fn run(
     let given = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
     let mut run = Run::open(path)?;
     let it = &mut arguments.described;
-    it.rate = if given("rate") { it.rate } else { run.load.rate() };
+    it.rate = if given("rate") { it.rate } else { Pace::Wire(run.load.rate()) };
     it.size = if given("size") { it.size } else { run.load.size };
-    it.link = it.link.or(Some(run.load.link().max(it.rate)));
-    let load = Load::new(it.rate, it.link, it.mean_size())?;
+    it.link = it.link.or(Some(run.load.link().max(it.rate())));
+    let load = Load::new(it.rate(), it.link, it.mean_size())?;
     run.judge(load);
     let cpu = run.choose(arguments.jitter_cpu)?;
 
@@ -149,7 +150,7 @@ fn fewest_lanes(it: &RunOptions, base: &Scenario, flow: &Flow) -> Result<Option<
         Ok(Report::new(it, &scenario, &outcome).dropped == 0)
     };
     let mut too_few = base.config.lanes;
-    let mut enough = MAX_LANES.min(it.groups.into());
+    let mut enough = MAX_LANES.min(base.config.groups.len());
     if enough <= too_few || !holds(enough)? {
         return Ok(None);
     }
@@ -166,19 +167,21 @@ fn advice(it: &RunOptions, base: &Scenario, flow: &Flow, remedy: Option<(usize, 
             return "This host would lose nothing at this load.".to_owned();
         }
         Some((lanes, threads)) => {
-            let buffers = it.buffers.map(|all| all as usize / base.config.lanes * lanes);
+            let buffers = base.config.buffers.map(|all| all as usize / base.config.lanes * lanes);
             return format!(
                 "{lanes} lanes on {} would stop that: -k {threads} --lanes {lanes}{}",
                 plural(threads as u64, "worker"),
                 buffers.map(|all| format!(" --buffers {all}")).unwrap_or_default()
             );
         }
-        None if it.groups == 1 => "a group lives in one lane, and all packets go to one group",
+        None if base.config.groups.len() == 1 => {
+            "a group lives in one lane, and all packets go to one group"
+        }
         None if it.workload == Workload::Market => {
             "a group lives in one lane, and one hot group overflows that alone"
         }
         None if flow.offered >= flow.link => "the other link leaves no time to drain a backlog",
-        None if usize::from(it.groups) <= MAX_LANES => {
+        None if base.config.groups.len() <= MAX_LANES => {
             "a group lives in one lane, and overflows even one of its own"
         }
         None => "even 64 overflow",
