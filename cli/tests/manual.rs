@@ -240,7 +240,12 @@ impl Reader<'_> {
             }
             "report" => self.ask([words, vec!["live.rec".into()]].concat()),
             "sim" if has(&words, "--live") => self.start_and_stop(words),
-            "sim" if has(&words, "--modes") => self.run(&words),
+            "sim" if has(&words, "--modes") || has(&words, "--replay") => self.run(&words),
+            "capture" => {
+                set(&mut words, "--duration", "10ms");
+                replace(&mut words, "-w", "captured");
+                self.ask(words);
+            }
             "sim" => {
                 self.parse(words.clone(), true);
                 if !replace(&mut words, "--soak", "1") {

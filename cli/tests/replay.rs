@@ -164,7 +164,7 @@ fn years_of_silence_and_a_clock_that_goes_back_invent_no_loss() {
     let site = capture([0, 20 * YEAR, YEAR].into_iter().flat_map(part));
     let report = replay(&site, SMALL);
     assert_eq!([&report["forwarded"], &report["capture"]["clock_steps"]], [6000, 1]);
-    assert_eq!(report["feeds"][0]["peak_packets_per_second"], 1_000_000);
+    assert_within_a_percent(report["feeds"][0]["peak_packets_per_second"].as_f64().unwrap(), 1e6);
     assert!(dropped(&site, &format!("{SMALL} --stall 5ms --stall-at {}ns", 20 * YEAR)) > 900.0);
 }
 

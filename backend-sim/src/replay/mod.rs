@@ -8,9 +8,9 @@ mod meter;
 use std::time::Duration;
 
 use ib2roce_core::stats::DropReason;
-use ib2roce_core::verbs::Immediate;
+use ib2roce_core::verbs::{Feature, Immediate};
 use ib2roce_core::wire::Gid;
-use ib2roce_core::{FeedView, PerSide, PortChoice, Side};
+use ib2roce_core::{FeedView, PerSide, PollMode, PortChoice, Side};
 
 pub(crate) use meter::{Arrived, Meter};
 pub use meter::{Column, FeedFigures, Slack};
@@ -46,11 +46,19 @@ pub struct Packet<'a> {
     pub immediate: Option<Immediate>,
     /// The length of its payload.
     pub length: u16,
-    /// The start of that. Zeroes follow.
+    /// The start of that. Zeroes follow. More than 24 bytes take more time.
     pub payload: &'a [u8],
 }
 
 impl Packet<'_> {
+    /// The same packet with another start of its payload.
+    pub fn with_payload(self, payload: &[u8]) -> Packet<'_> {
+        let Packet {
+            group, side, source, sender, hop_limit, traffic_class, immediate, length, ..
+        } = self;
+        Packet { group, side, source, sender, hop_limit, traffic_class, immediate, length, payload }
+    }
+
     /// A packet of zeroes that passes every filter.
     pub fn new(group: u16, side: Side, length: u16) -> Self {
         Packet {
@@ -118,6 +126,8 @@ impl Replay {
         replay.run_until(replay.now() + QUIET, |_, _| false)?;
         // Nothing changes from here on, and its periodic looks would make quiet seconds costly.
         replay.process.stall(Threads::Control, Live::LONGEST);
+        replay.process.defers_empty_steps =
+            config.poll == PollMode::Busy && scenario.profile.features.has(Feature::Timestamps);
         let control = &replay.process.bridge.control;
         let meter = Meter::new(replay.now(), &control.feeds(), &config.groups);
         replay.fabric.world().begin_playback(meter);

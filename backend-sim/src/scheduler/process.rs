@@ -13,6 +13,9 @@ const CONTROL_STEP: Duration = Duration::from_micros(10);
 /// The least that a worker's step takes, so that time passes even while it has no queue.
 const WORKER_STEP: Duration = Duration::from_nanos(10);
 
+/// Of a step that can find nothing.
+const LONGEST_DEFERRAL: Duration = Duration::from_millis(1);
+
 /// Which threads of a [`Process`] to [stall](Process::stall).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -67,6 +70,9 @@ pub struct Process<A = ()> {
     pub(crate) host: usize,
     /// The longest step of any worker.
     pub(crate) longest_step: Duration,
+    /// Whether a spinning worker's step that can find nothing is put off, which halves the steps
+    /// of light traffic. Without receive timestamps, that would age its backlog.
+    pub(crate) defers_empty_steps: bool,
     /// `NEVER` once it has stopped.
     control_due: Instant,
     busy_control_steps: u32,
@@ -88,6 +94,7 @@ impl<A> Process<A> {
             fabric: fabric.clone(),
             host: *id,
             longest_step: Duration::ZERO,
+            defers_empty_steps: false,
             control_due: now,
             busy_control_steps: 0,
             control_stall: Stall::default(),
@@ -188,6 +195,9 @@ impl<A: Application> Process<A> {
         self.longest_step = self.longest_step.max(thread.free_at.since(now));
         let due = |until: Option<Time>| until.map_or(Instant::NEVER, Instant::from);
         (thread.state, thread.due) = match next {
+            Next::Work if self.defers_empty_steps && world.has_nothing_to_poll(self.host) => {
+                (State::Spinning(world.signals(self.host).completions), now + LONGEST_DEFERRAL)
+            }
             Next::Work => (State::Runnable, now),
             Next::Spin(until) => (State::Spinning(completions), due(until)),
             Next::Sleep(until) => (State::Asleep(thread.free_at, None), due(until)),

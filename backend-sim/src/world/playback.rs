@@ -4,17 +4,14 @@ use std::collections::VecDeque;
 
 use ib2roce_core::verbs::{LinkLayer, Qpn};
 use ib2roce_core::wire::Gid;
-use ib2roce_core::{Group, Protocol, Side, pgm};
+use ib2roce_core::{Group, Side};
 
 use super::adapter::{address_on, gid_of};
 use super::frame::{Frame, Origin};
 use super::head::Head;
 use super::traffic::SENDER_HOST;
-use super::{Instant, Span, World};
+use super::{AdapterId, Instant, Span, World};
 use crate::replay::{Arrived, Meter, Packet};
-
-/// Of a PGM packet that is not plain data. It holds the options of any sender that is known.
-const PGM_HEADERS: usize = 512;
 
 pub(crate) struct Playback {
     pub(crate) meter: Meter,
@@ -29,17 +26,6 @@ impl Playback {
     pub(crate) fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }
-}
-
-/// The bytes of `payload` that a bridge reads. The others are not worth copying.
-fn head(payload: &[u8], protocol: Protocol) -> Head {
-    let is_plain_data = || payload.get(4..6) == Some(&[pgm::Kind::Odata as u8, 0]);
-    let needed = match protocol {
-        Protocol::Pgm if !is_plain_data() && pgm::Packet::parse(payload).is_ok() => PGM_HEADERS,
-        Protocol::Sequence(field) => field.range().end,
-        _ => 0,
-    };
-    Head::from(&payload[..payload.len().min(needed.max(Head::LEAD))])
 }
 
 impl World {
@@ -61,7 +47,7 @@ impl World {
             hop_limit: packet.hop_limit,
             traffic_class: packet.traffic_class,
             immediate: packet.immediate,
-            head: head(packet.payload, group.effective_protocol()),
+            head: Head::from(packet.payload),
             length: packet.length,
             origin: Origin::Sender,
             group: packet.group,
@@ -89,6 +75,18 @@ impl World {
         playback.queue.push_back((arrives, packet.side, frame));
         self.expect(arrives);
         arrives
+    }
+
+    /// Whether every buffer of `host` is posted, and none has a completion.
+    pub(crate) fn has_nothing_to_poll(&self, host: usize) -> bool {
+        let mut held = 0;
+        for qp in Side::BOTH.iter().flat_map(|&it| &self.adapters[AdapterId::new(host, it)].qps) {
+            if qp.cqs.iter().any(|cq| !cq.entries.is_empty()) {
+                return false;
+            }
+            held += qp.backlog() as isize - qp.sends_outstanding() as isize;
+        }
+        held == 0
     }
 
     pub(super) fn play_next(&mut self) {

@@ -51,6 +51,11 @@ pub(super) fn run(
     matches: &ArgMatches,
 ) -> Result<()> {
     let given = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+    ensure!(
+        !["packet_cost", "call_cost", "doorbell_cost"].into_iter().any(given),
+        "a cost cannot be used with --jitter, whose verdict assumes the default ones, unless with \
+         --replay"
+    );
     let mut run = Run::open(path)?;
     let it = &mut arguments.described;
     it.rate = if given("rate") { it.rate } else { Pace::Wire(run.load.rate()) };

@@ -85,13 +85,13 @@ struct RunOptions {
     config: Config,
 
     /// The CPU time of each packet, from its poll to its repost
-    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().packet), conflicts_with = "jitter", help_heading = "CPU")]
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().packet), help_heading = "CPU")]
     packet_cost: Cost,
     /// The CPU time of a poll or a post of receives, whatever it moves
-    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().call), conflicts_with = "jitter", help_heading = "CPU")]
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().call), help_heading = "CPU")]
     call_cost: Cost,
     /// The CPU time of a post of sends, or of arming a CQ
-    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().doorbell), conflicts_with = "jitter", help_heading = "CPU")]
+    #[arg(long, value_name = "DURATION", default_value_t = Cost(Costs::default().doorbell), help_heading = "CPU")]
     doorbell_cost: Cost,
 }
 

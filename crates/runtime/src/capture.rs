@@ -179,8 +179,11 @@ impl Session {
                 next_empty = now + EMPTY_PERIOD;
             }
             let wait = if is_busy { PollTimeout::ZERO } else { POLL_MILLIS.into() };
-            if poll(&mut [PollFd::new(self.client.as_fd(), PollFlags::POLLIN)], wait) == Ok(1) {
-                break;
+            let mut client = [PollFd::new(self.client.as_fd(), PollFlags::POLLIN)];
+            if poll(&mut client, wait) == Ok(1) {
+                let has_gone =
+                    client[0].revents().is_some_and(|it| it.contains(PollFlags::POLLHUP));
+                return if has_gone { Err(ErrorKind::BrokenPipe.into()) } else { Ok(()) };
             }
         }
         Ok(())

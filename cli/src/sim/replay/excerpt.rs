@@ -4,7 +4,7 @@
 //! would overflow a ring at the lowest speed, and the one that lost most.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use ib2roce_backend_sim::Scenario;
 use ib2roce_core::{Config, RateLimit, Side};
@@ -34,7 +34,7 @@ struct Block {
 
 /// Packets that follow each other in a capture.
 #[derive(Clone, Default)]
-pub(super) struct Stretch(VecDeque<Rc<Block>>);
+pub(super) struct Stretch(VecDeque<Arc<Block>>);
 
 impl Stretch {
     pub(super) fn packets(&self) -> impl DoubleEndedIterator<Item = &Timing> {

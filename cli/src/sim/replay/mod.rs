@@ -1,6 +1,7 @@
 //! `sim --replay`: a capture against a config.
 
 mod excerpt;
+mod pass;
 mod remedy;
 mod report;
 pub(super) mod source;
@@ -12,22 +13,19 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
-use ib2roce_backend_sim::replay::Outcome;
-use ib2roce_backend_sim::{Networks, Scenario};
-use ib2roce_capture::{Port, Reader};
-use ib2roce_core::{Config, Group, PerSide, Protocol, Side};
+use ib2roce_backend_sim::Networks;
+use ib2roce_capture::Port;
+use ib2roce_core::{PerSide, Side};
 
 use super::Arguments;
 use crate::input::{self, Input};
 use crate::jitter::Run;
-use crate::units::nanos;
-use excerpt::{Excerpts, Timing, Watch};
+use pass::Pass;
 use report::{Report, Verdict};
-use source::{Census, Source};
-use stalls::{Player, Stalls};
+use stalls::Stalls;
 
 const SLOWEST: f64 = 0.001;
 const FASTEST: f64 = 1e6;
@@ -36,23 +34,6 @@ pub(super) fn speed(text: &str) -> Result<f64> {
     let speed =
         text.trim_end_matches('x').parse().ok().filter(|it| (SLOWEST..=FASTEST).contains(it));
     speed.with_context(|| format!("give a factor from {SLOWEST} to {FASTEST}, such as 2 or 0.5"))
-}
-
-/// A pass over the whole capture.
-struct Pass {
-    scenario: Scenario,
-    speed: f64,
-    stalls: Stalls,
-    /// The stalls that happened, and the longest.
-    stalled: (u64, Duration),
-    ring: u32,
-    census: Census,
-    outcome: Outcome,
-    /// To full rings and to `max-age`.
-    lost: u64,
-    excerpts: Excerpts,
-    /// Why it ended before the capture did.
-    error: Option<String>,
 }
 
 pub(super) fn run(
@@ -64,7 +45,7 @@ pub(super) fn run(
     let name = input::name(path, "standard input");
     let stalls = stalls(arguments, matches)?;
     let input = Input::open(path).with_context(|| format!("cannot read {name}"))?;
-    let pass = play(&input, &name, arguments, stalls)?;
+    let pass = pass::run(&input, &name, arguments, stalls)?;
     let spinner = indicatif::ProgressBar::new_spinner().with_message("looking for the limits");
     spinner.enable_steady_tick(Duration::from_millis(100));
     let verdict = judge(&pass);
@@ -89,88 +70,6 @@ fn stalls(arguments: &Arguments, matches: &ArgMatches) -> Result<Stalls> {
     // The default stall is for the made-up load.
     let is_given = matches.value_source("stall") == Some(ValueSource::CommandLine);
     Ok(if is_given { Stalls::one(options.stall_at, options.stall) } else { Stalls::default() })
-}
-
-fn play(input: &Input, name: &str, arguments: &Arguments, stalls: Stalls) -> Result<Pass> {
-    let bar = input.progress_bar("replaying");
-    let mut reader =
-        Reader::new(bar.wrap_read(input)).with_context(|| format!("cannot read {name}"))?;
-    let ports = source::ports(&mut reader);
-    let mut scenario = arguments.described.bridge(arguments.seed)?;
-    adapt(&mut scenario.config, &mut scenario.networks, &ports, arguments.mtu);
-    let Config { groups, max_groups, .. } = &scenario.config;
-    let room =
-        if groups.is_empty() { *max_groups.min(&(scenario.profile.groups as usize)) } else { 0 };
-    let mut source = Source::new(arguments.speed, ports, room);
-    source.set_config(&scenario.config);
-    // A join takes time, so groups that are yet to be seen are joined under other addresses.
-    let unnamed = Scenario::groups(room as u16).into_iter().map(untracked);
-    scenario.config.groups.extend(unnamed);
-
-    let mut player = Player::start(&scenario, &stalls, 0)?;
-    let ring = player.replay.ring();
-    let mut watch = Watch::new(&scenario, ring, player.replay.lanes());
-    input::stop_signals().thread_block()?;
-    let error = loop {
-        let record = match reader.next_record() {
-            Ok(Some(record)) => record,
-            _ if input.interrupted.get() => break Some("interrupted".to_owned()),
-            end => break end.err().map(|error| error.to_string()),
-        };
-        if let Some((at, packet)) = source.take(&record) {
-            let at = nanos(at);
-            player.offer(at, &packet)?;
-            let timing =
-                Timing { at, group: packet.group, length: packet.length, side: packet.side };
-            watch.see(timing, || player.replay.lost());
-        }
-    };
-    bar.finish_and_clear();
-    if !input.interrupted.get() {
-        input::stop_signals().thread_unblock()?;
-    }
-    ensure!(
-        error.is_none() || source.census.packets > 0,
-        "cannot read {name}: {}",
-        error.unwrap_or_default()
-    );
-
-    let outcome = player.finish()?;
-    let lost = player.replay.lost();
-    if room > 0 {
-        let found = source.groups().into_iter().map(|it| Group::new(it).map(untracked));
-        scenario.config.groups = found.collect::<Result<_, _>>()?;
-    }
-    Ok(Pass {
-        scenario,
-        speed: arguments.speed,
-        stalled: player.stalled,
-        stalls,
-        ring,
-        census: source.census,
-        outcome,
-        lost,
-        excerpts: watch.finish(lost),
-        error,
-    })
-}
-
-fn untracked(mut group: Group) -> Group {
-    group.protocol = Some(Protocol::None);
-    group
-}
-
-/// Gives the networks the MTUs that are known, and switches off the filters that would compare a
-/// payload with the simulator's own addresses.
-fn adapt(
-    config: &mut Config,
-    networks: &mut Networks,
-    ports: &PerSide<Option<Port>>,
-    mtu: Option<u16>,
-) {
-    config.origin_check = false;
-    config.pgm.strict = false;
-    set_mtus(networks, ports, config.ib_mtu, mtu);
 }
 
 /// What is given goes before what a bridge's own capture says.
@@ -200,7 +99,7 @@ fn judge(pass: &Pass) -> Result<Verdict> {
         _ => verdict::trial(scenario, &excerpts.busiest, 1.0, &Stalls::default())?,
     };
     if let Some(unstalled) = rerun.as_ref().or((pass.lost == 0).then_some(outcome)) {
-        verdict.set_stall(verdict::longest_stall(scenario, &excerpts.busiest, unstalled)?);
+        verdict.set_stall(verdict::longest_stall(scenario, excerpts, unstalled)?);
     }
     if pass.lost > 0 {
         verdict.remedy =

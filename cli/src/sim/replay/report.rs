@@ -8,7 +8,7 @@ use ib2roce_core::stats::{DropReason, GroupCounts};
 use ib2roce_core::{FeedView, Protocol, Side};
 use serde::Serialize;
 
-use super::Pass;
+use super::pass::Pass;
 use super::remedy::Remedy;
 use crate::sim::report::{Latency, Reasons};
 use crate::units::nanos;

@@ -8,10 +8,13 @@ use std::time::Duration;
 use ib2roce_backend_sim::replay::Packet;
 use ib2roce_capture::{Datagram, Port, Reader, Record, Skipped};
 use ib2roce_core::wire::Gid;
-use ib2roce_core::{Config, Flow, PerSide};
+use ib2roce_core::{Config, Flow, PerSide, Protocol, pgm};
 
 /// A time that goes back further is a clock that was set, or another capture that was appended.
 const MOST_DISORDER: Duration = Duration::from_secs(1);
+
+/// Those of PGM data without options, of MoldUDP64 and of MDP 3.0.
+const USUAL_HEADERS: usize = 24;
 
 /// What a capture had besides the packets that were replayed.
 #[derive(Default)]
@@ -29,8 +32,8 @@ pub(in crate::sim) struct Census {
 
 pub(in crate::sim) struct Source {
     speed: f64,
-    /// Each group's place in the config, and its flow.
-    groups: HashMap<Ipv4Addr, (u16, Flow)>,
+    /// Each group's place in the config, its flow and its protocol.
+    groups: HashMap<Ipv4Addr, (u16, Flow, Protocol)>,
     /// How many groups it may have in all, if it takes every one that it sees.
     room: usize,
     peers: Vec<Gid>,
@@ -56,13 +59,18 @@ impl Source {
 
     pub(in crate::sim) fn set_config(&mut self, config: &Config) {
         let groups = config.groups.iter().zip(0..);
-        self.groups = groups.map(|(group, place)| (group.address(), (place, group.flow))).collect();
+        self.groups = groups
+            .map(|(group, place)| {
+                (group.address(), (place, group.flow, group.effective_protocol()))
+            })
+            .collect();
         self.peers.clone_from(&config.peers);
     }
 
     /// The addresses, by their places.
     pub(in crate::sim) fn groups(&self) -> Vec<Ipv4Addr> {
-        let by_place: BTreeMap<_, _> = self.groups.iter().map(|(&it, &(at, _))| (at, it)).collect();
+        let by_place: BTreeMap<_, _> =
+            self.groups.iter().map(|(&it, &(at, ..))| (at, it)).collect();
         by_place.into_values().collect()
     }
 
@@ -74,10 +82,10 @@ impl Source {
         self.census.packets += 1;
         let count = |skipped: &Skipped| *self.census.skipped.entry(*skipped).or_default() += 1;
         let datagram = record.datagram().inspect_err(count).ok()?;
-        let (group, flow) = self.place(datagram.group)?;
+        let (group, flow, protocol) = self.place(datagram.group)?;
         let side = if flow.accepts(datagram.side) { datagram.side } else { datagram.side.other() };
         let mut packet = Packet::new(group, side, datagram.length);
-        packet.payload = datagram.payload;
+        packet.payload = headers(datagram.payload, protocol);
         packet.immediate = datagram.immediate;
         packet.traffic_class = datagram.traffic_class;
         // The bridge tells the senders of its subnet apart by this alone.
@@ -91,11 +99,11 @@ impl Source {
         Some((self.time(record.time()), packet))
     }
 
-    fn place(&mut self, address: Ipv4Addr) -> Option<(u16, Flow)> {
+    fn place(&mut self, address: Ipv4Addr) -> Option<(u16, Flow, Protocol)> {
         if let Some(&known) = self.groups.get(&address) {
             return Some(known);
         } else if self.groups.len() < self.room {
-            let place = (self.groups.len() as u16, Flow::Both);
+            let place = (self.groups.len() as u16, Flow::Both, Protocol::None);
             return Some(*self.groups.entry(address).or_insert(place));
         }
         let Census { unknown, unknown_groups, .. } = &mut self.census;
@@ -131,6 +139,19 @@ impl Source {
         self.clock = captured;
         scale(census.duration, self.speed)
     }
+}
+
+/// The bytes of `payload` that a bridge reads. The others are not worth copying.
+fn headers(payload: &[u8], protocol: Protocol) -> &[u8] {
+    let is_plain_data = || payload.get(4..6) == Some(&[pgm::Kind::Odata as u8, 0]);
+    let needed = match protocol {
+        Protocol::Pgm if !is_plain_data() => {
+            pgm::Packet::parse(payload).map_or(0, |packet| payload.len() - packet.data.len())
+        }
+        Protocol::Sequence(field) => field.range().end,
+        _ => 0,
+    };
+    &payload[..payload.len().min(needed.max(USUAL_HEADERS))]
 }
 
 /// What `time` comes to at `speed`, at most 292 years.

@@ -200,15 +200,15 @@ fn limits(out: &mut impl Write, verdict: &Verdict) -> io::Result<()> {
         None => "Without stalls, no backlog loses anything at any speed that the links carry."
             .to_owned(),
     };
+    writeln!(out)?;
     wrap(out, "Speed   ", &speed)?;
     if let Some((length, at)) = verdict.longest_stall_ns.zip(verdict.worst_moment_ns) {
-        let text = format!(
-            "The longest that loses nothing is {}, at the worst moment: --stall {}us --stall-at {}us",
-            time(length),
-            length / 1000,
-            at / 1000
-        );
-        wrap(out, "Stall   ", &text)?;
+        writeln!(
+            out,
+            "Stall   The longest that loses nothing, even at the worst moment, is {}:",
+            time(length)
+        )?;
+        writeln!(out, "        --stall {}us --stall-at {}us", length / 1000, at / 1000)?;
     } else if verdict.any_stall {
         writeln!(out, "Stall   None loses anything, since the rings hold the whole capture.")?;
     }

@@ -14,7 +14,7 @@ use crate::units::nanos;
 
 /// A search ends when its bounds are this close.
 const PRECISION: f64 = 1.01;
-/// A stall is put this much before a repost, so that it holds up the whole turn that has it.
+/// About the longest turn of a worker.
 const TURN: Duration = Duration::from_micros(50);
 
 /// The outcome of `stretch` at `factor` times its speed, or `None` once it has lost a packet.
@@ -83,10 +83,11 @@ pub(super) fn highest_speed(scenario: &Scenario, excerpts: &Excerpts, speed: f64
 }
 
 /// The longest stall that loses nothing, and the moment at which one does most harm. `None` if the
-/// rings hold the whole capture. `unstalled` is a run without loss or stalls that covers `stretch`.
+/// rings hold the whole capture. `unstalled` is a run without loss or stalls that covers the busiest
+/// stretch.
 pub(super) fn longest_stall(
     scenario: &Scenario,
-    stretch: &Stretch,
+    Excerpts { busiest: stretch, is_whole, .. }: &Excerpts,
     unstalled: &Outcome,
 ) -> Result<Option<(Duration, Duration)>> {
     let config = &scenario.config;
@@ -99,13 +100,18 @@ pub(super) fn longest_stall(
         return Ok(None);
     };
     let start = Duration::from_nanos(stretch.ends().0);
-    let at = unstalled.slack.map_or(start, |it| it.at.saturating_sub(TURN));
+    // It begins before the packet that had the buffer came, or else before the turn that freed it.
+    let latency = unstalled.feeds.iter().map(|(_, it)| it.latency.max).max().unwrap_or_default();
+    let at = unstalled.slack.map_or(start, |it| it.at.saturating_sub(TURN.min(2 * latency)));
+    let at = Duration::from_micros(at.as_micros() as u64);
     let holds = |nanos: f64| {
         let stall = Stalls::one(at, Duration::from_nanos(nanos as u64));
         Ok(trial(scenario, stretch, 1.0, &stall)?.is_some())
     };
-    // After a stall the first repost waits for a whole batch, which the slack does not show.
-    let most = (bound.saturating_sub(TURN).as_nanos() as f64 / PRECISION.sqrt()).max(1e3);
+    // After a stall the first repost waits for a whole batch. Only a trial shows that, and the
+    // worst moment may lie outside the stretch.
+    let unseen = if *is_whole { Duration::ZERO } else { TURN };
+    let most = (bound.saturating_sub(unseen).as_nanos() as f64).max(1e3);
     let found = highest((1e3, most), most, holds)?.unwrap_or(0.0);
     Ok(Some((Duration::from_nanos(found as u64), at)))
 }
