@@ -126,7 +126,7 @@ impl Replay {
         replay.run_until(replay.now() + QUIET, |_, _| false)?;
         // Nothing changes from here on, and its periodic looks would make quiet seconds costly.
         replay.process.stall(Threads::Control, Live::LONGEST);
-        replay.process.defers_empty_steps =
+        replay.process.defers_steps =
             config.poll == PollMode::Busy && scenario.profile.features.has(Feature::Timestamps);
         let control = &replay.process.bridge.control;
         let meter = Meter::new(replay.now(), &control.feeds(), &config.groups);

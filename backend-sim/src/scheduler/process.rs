@@ -13,7 +13,7 @@ const CONTROL_STEP: Duration = Duration::from_micros(10);
 /// The least that a worker's step takes, so that time passes even while it has no queue.
 const WORKER_STEP: Duration = Duration::from_nanos(10);
 
-/// Of a step that can find nothing.
+/// See [`Process::defers_steps`].
 const LONGEST_DEFERRAL: Duration = Duration::from_millis(1);
 
 /// Which threads of a [`Process`] to [stall](Process::stall).
@@ -32,6 +32,8 @@ enum State {
     Runnable,
     /// It would find nothing until the host's count of completions differs from this.
     Spinning(u64),
+    /// The same for its count of arrivals: see [`Process::defers_steps`].
+    Deferred(u64),
     /// Since when, and the host's count of interrupts when its queues were last checked.
     Asleep(Instant, Option<u64>),
     Waking,
@@ -70,9 +72,10 @@ pub struct Process<A = ()> {
     pub(crate) host: usize,
     /// The longest step of any worker.
     pub(crate) longest_step: Duration,
-    /// Whether a spinning worker's step that can find nothing is put off, which halves the steps
-    /// of light traffic. Without receive timestamps, that would age its backlog.
-    pub(crate) defers_empty_steps: bool,
+    /// Whether a spinning worker that has only a few sends to reap waits for the next packet. Light
+    /// traffic then takes a quarter of the steps, and each packet waits for two more calls. Without
+    /// receive timestamps, it would age the backlog.
+    pub(crate) defers_steps: bool,
     /// `NEVER` once it has stopped.
     control_due: Instant,
     busy_control_steps: u32,
@@ -94,7 +97,7 @@ impl<A> Process<A> {
             fabric: fabric.clone(),
             host: *id,
             longest_step: Duration::ZERO,
-            defers_empty_steps: false,
+            defers_steps: false,
             control_due: now,
             busy_control_steps: 0,
             control_stall: Stall::default(),
@@ -195,14 +198,17 @@ impl<A: Application> Process<A> {
         self.longest_step = self.longest_step.max(thread.free_at.since(now));
         let due = |until: Option<Time>| until.map_or(Instant::NEVER, Instant::from);
         (thread.state, thread.due) = match next {
-            Next::Work if self.defers_empty_steps && world.has_nothing_to_poll(self.host) => {
-                (State::Spinning(world.signals(self.host).completions), now + LONGEST_DEFERRAL)
+            Next::Work if self.defers_steps && world.has_only_sends(self.host) => {
+                (State::Deferred(world.signals(self.host).arrivals), now + LONGEST_DEFERRAL)
             }
             Next::Work => (State::Runnable, now),
             Next::Spin(until) => (State::Spinning(completions), due(until)),
             Next::Sleep(until) => (State::Asleep(thread.free_at, None), due(until)),
             Next::Exit => (State::Exited, Instant::NEVER),
         };
+        let is_deferred = |it: &Thread| matches!(it.state, State::Deferred(_));
+        world.ignores_sends = self.threads.iter().all(is_deferred);
+        let thread = &mut self.threads[index];
         thread.idle = matches!(next, Next::Spin(_) | Next::Sleep(_));
         let busy = next == Next::Work && !woken && thread.completions == completions;
         thread.busy_steps = if busy { thread.busy_steps + 1 } else { 0 };
@@ -258,6 +264,10 @@ impl<A: Application> Task for Process<A> {
                 State::Spinning(seen)
                     if woken || seen != signals.completions || thread.resumed_at < stall.until =>
                 {
+                    thread.state = State::Runnable;
+                    thread.due = thread.due.min(now);
+                }
+                State::Deferred(seen) if woken || seen != signals.arrivals => {
                     thread.state = State::Runnable;
                     thread.due = thread.due.min(now);
                 }

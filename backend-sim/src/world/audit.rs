@@ -84,6 +84,8 @@ pub(crate) struct Delivered {
 pub(crate) struct Signals {
     /// The CQEs written so far.
     pub(crate) completions: u64,
+    /// The packets that have found a buffer so far.
+    pub(crate) arrivals: u64,
     /// The completion events raised so far.
     pub(crate) interrupts: u64,
     /// The control thread has an event or a datagram to read.
@@ -338,6 +340,7 @@ impl World {
         });
         Signals {
             completions: ib.completions + roce.completions,
+            arrivals: ib.counters.arrivals + roce.counters.arrivals,
             interrupts: ib.interrupts + roce.interrupts,
             has_event,
         }

@@ -74,7 +74,7 @@ impl World {
             return self.overflow(queue, which, capacity);
         }
         cq.entries.push_back(entry);
-        self.journal.wake_pending = true;
+        self.journal.wake_pending |= which == Cq::Receive || !self.ignores_sends;
         if cq.armed {
             self.notify(queue, which);
         }

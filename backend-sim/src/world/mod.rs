@@ -156,6 +156,8 @@ pub(crate) struct World {
     pub(crate) audit: Option<Audit>,
     pub(crate) wire: Option<Wire>,
     pub(crate) playback: Option<Box<playback::Playback>>,
+    /// No thread would run for the completion of a send.
+    pub(crate) ignores_sends: bool,
     /// The CPU time of all calls so far.
     pub(crate) spent: Span,
     /// The faults of a failover pair, each with its host and its end.
@@ -199,6 +201,7 @@ impl World {
             audit: None,
             wire: None,
             playback: None,
+            ignores_sends: false,
             spent: Span::default(),
             failover_faults: Vec::new(),
             threads: 0,

@@ -13,6 +13,9 @@ use super::traffic::SENDER_HOST;
 use super::{AdapterId, Instant, Span, World};
 use crate::replay::{Arrived, Meter, Packet};
 
+/// So few buffers, reposted late, change no figure by over 2%.
+const FEW_SENDS: u32 = 32;
+
 pub(crate) struct Playback {
     pub(crate) meter: Meter,
     /// Each with the time at which it has crossed the link.
@@ -77,11 +80,11 @@ impl World {
         arrives
     }
 
-    /// Whether every buffer of `host` is posted, and none has a completion.
-    pub(crate) fn has_nothing_to_poll(&self, host: usize) -> bool {
+    /// Whether all buffers of `host` are in their rings, but for a few whose sends are posted.
+    pub(crate) fn has_only_sends(&self, host: usize) -> bool {
         let mut held = 0;
         for qp in Side::BOTH.iter().flat_map(|&it| &self.adapters[AdapterId::new(host, it)].qps) {
-            if qp.cqs.iter().any(|cq| !cq.entries.is_empty()) {
+            if qp.backlog() > FEW_SENDS.min(qp.spec.receives / 64) {
                 return false;
             }
             held += qp.backlog() as isize - qp.sends_outstanding() as isize;

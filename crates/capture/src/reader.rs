@@ -88,7 +88,7 @@ impl<'a> Reader<'a> {
         let source: Box<dyn Read + 'a> =
             if gzipped { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
         let mut input = Input {
-            stream: BufReader::with_capacity(256 << 10, source),
+            stream: BufReader::with_capacity(128 << 10, source),
             record: Vec::new(),
             offset: 0,
             packets: 0,

@@ -173,9 +173,9 @@ fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
 fn remedy(out: &mut impl Write, remedy: &Remedy) -> io::Result<()> {
     if let Some((group, share)) = &remedy.busiest_group {
         let text = format!(
-            "No lanes, pins or buffers that were tried stop that. A group lives in one lane, and \
-             the busiest, {group}, has {:.0}% of the packets. Shorten any stall, or spread or slow \
-             the load.",
+            "No lanes, pins or buffers that were tried stop that. A group lives in one lane, as \
+             does a feed with own-lane. The busiest group, {group}, has {:.0}% of the packets. \
+             Shorten any stall, or spread or slow the load.",
             100.0 * share
         );
         return wrap(out, "Change  ", &text);
