@@ -169,6 +169,46 @@ fn years_of_silence_and_a_clock_that_goes_back_invent_no_loss() {
 }
 
 #[test]
+fn one_time_that_is_too_early_does_not_turn_the_later_packets_into_a_burst() {
+    let early = |(at, group, size)| (if at == 100_000 { 800_000_000 } else { at }, group, size);
+    let report = replay(&capture(steady(5000, 10_000, 1).map(early)), SMALL);
+    let capture = &report["capture"];
+    assert_eq!([&report["dropped"], &capture["out_of_order"], &capture["clock_steps"]], [0, 16, 1]);
+}
+
+#[test]
+fn under_an_age_limit_the_longest_stall_holds_wherever_it_falls() {
+    let burst = steady(8000, 40, 1).map(|(at, group, size)| (at + 10_000_000, group, size));
+    let site = capture(steady(100, 100_000, 1).chain(burst));
+    let stall = replay(&site, "--max-age 1ms")["verdict"]["longest_stall_ns"].as_u64().unwrap();
+    assert!(stall > 700_000, "{stall}");
+    for at in [9300, 9700, 9990, 10_100, 10_300] {
+        assert_eq!(
+            dropped(&site, &format!("--max-age 1ms --stall {stall}ns --stall-at {at}us")),
+            0.0
+        );
+    }
+}
+
+#[test]
+fn a_lasting_overload_takes_a_worker_and_not_a_deeper_ring() {
+    // Each stretch of it fits the rings, and the whole does not.
+    let site = capture(steady(800_000, 50, 4).map(|(at, group, _)| (at, group, 16)));
+    let report = replay(&site, "--packet-cost 51ns");
+    assert!(report["verdict"]["tried_on"].is_u64());
+    assert_eq!(report["verdict"]["remedy"]["settings"], json!(["cores 2", "lanes 2"]));
+}
+
+#[test]
+fn a_snap_length_within_the_sequence_number_invents_no_gap() {
+    let site = capture(steady(100, 1000, 1));
+    let missed = |field| {
+        replay(&site, &format!("--protocol {field} 239.1.0.0"))["feeds"][0]["missed"].clone()
+    };
+    assert_eq!([missed("seq:0:4:le"), missed("seq:1:4:be")], [json!(0), Value::Null]);
+}
+
+#[test]
 fn a_measured_hosts_stalls_repeat_for_as_long_as_the_capture_lasts() {
     let site = capture(steady(3000, 2_000_000, 1));
     let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stored/jitter-1-shared.json");

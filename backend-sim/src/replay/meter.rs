@@ -61,6 +61,8 @@ pub struct FeedFigures {
     pub peak_bytes: u64,
     /// From a packet's arrival in the ring until its last bit has left, to two digits.
     pub latency: Latency,
+    /// When the packet with the highest latency arrived.
+    pub slowest_at: Duration,
     /// Over time, as far as it had packets.
     pub columns: Vec<Column>,
 }
@@ -84,6 +86,7 @@ struct Feed {
     bytes: u64,
     backlog: PerSide<u32>,
     latency: Option<Histogram<u64>>,
+    highest_latency: u64,
 }
 
 /// Its times are in nanoseconds since the replay's start.
@@ -169,6 +172,7 @@ impl Meter {
 
     /// Notes a packet that came on `side`, and was either sent after some `latency` or dropped.
     pub(crate) fn left(&mut self, now: Instant, group: u16, side: Side, latency: Option<u64>) {
+        let now = self.nanos(now);
         let index = self.feed_of[usize::from(group)];
         let feed = &mut self.feeds[index];
         let dropped = latency.is_none().into();
@@ -177,8 +181,12 @@ impl Meter {
         if let Some(latency) = latency {
             let new = || Histogram::new(2).expect("two digits are allowed");
             _ = feed.latency.get_or_insert_with(new).record(latency);
+            if latency > feed.highest_latency {
+                feed.highest_latency = latency;
+                feed.figures.slowest_at = Duration::from_nanos(now.saturating_sub(latency));
+            }
         }
-        self.add(index, self.nanos(now), column);
+        self.add(index, now, column);
     }
 
     /// Notes that a packet has filled a buffer that was reposted at that time.

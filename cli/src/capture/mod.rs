@@ -102,10 +102,10 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<ExitCode> {
         }
     };
     let (written, missed) = order.finish(ending.as_ref().ok().copied())?;
-    let at_least = if ending.is_ok() { "" } else { "at least " };
-    let mut summary =
-        format!("{} written, {at_least}{} missed", plural(written, "packet"), units::count(missed));
-    if missed > 0 {
+    let mut summary = format!("{} written", plural(written, "packet"));
+    // Otherwise only the bridge's log has that.
+    summary.extend(ending.is_ok().then(|| format!(", {} missed", units::count(missed))));
+    if missed > 0 && ending.is_ok() {
         summary += ". The capture was too slow for them, which cost the bridge none: name fewer \
                     groups, or lower --snaplen";
     }
@@ -154,7 +154,7 @@ fn lost(error: io::Error) -> anyhow::Error {
         }
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => anyhow!(
             "the bridge broke the capture off: it has died, or nothing was read for five seconds. \
-             Its log says which"
+             Its log says which, and how many packets were missed"
         ),
         _ => anyhow!("cannot read the capture from the bridge: {error}"),
     }

@@ -17,10 +17,12 @@ use super::output::Output;
 const PATIENCE: Duration = Duration::from_millis(50);
 const MOST_HELD_BYTES: usize = 32 << 20;
 
+/// The time and the number of a packet's arrival, and its record.
+type Held = (Time, u64, Box<[u8]>);
+
 pub(super) struct Order {
     output: Output,
-    /// Records, by the time and the number of their arrival.
-    held: BinaryHeap<Reverse<(Time, u64, Box<[u8]>)>>,
+    held: BinaryHeap<Reverse<Held>>,
     held_bytes: usize,
     count: u64,
     written: u64,

@@ -69,7 +69,7 @@ impl Skipped {
             }
             Skipped::WrongQkey => ("wrong_qkey", "its Q_Key is not rdma_cm's, as with IPoIB"),
             Skipped::Fragment => ("fragment", "it continues a datagram, which counts once"),
-            Skipped::Oversize => ("oversize", "no RDMA datagram can have its over 4096 bytes"),
+            Skipped::Oversize => ("oversize", "it has over 4096 bytes, the most for RDMA"),
             Skipped::Truncated => ("truncated", "it ends before its addresses do"),
             Skipped::OwnEcho => ("own_echo", "the bridge that captured it had sent it"),
         }

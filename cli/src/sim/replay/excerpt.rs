@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ib2roce_backend_sim::Scenario;
+use ib2roce_backend_sim::replay::Packet;
+use ib2roce_core::wire::{BRIDGED_HOP_LIMIT, Gid};
 use ib2roce_core::{Config, RateLimit, Side};
 
 const BLOCK: usize = 1024;
@@ -14,22 +16,54 @@ const BLOCK: usize = 1024;
 const PACKETS_PER_BUFFER: usize = 8;
 const FEWEST_PACKETS: usize = 512 << 10;
 const MOST_PACKETS: usize = 4 << 20;
+/// The share of its time that a resource can give for long, less what [`Work`] may be off by.
+const MOST_LOAD: f64 = 0.98;
 
-/// All that a packet's fate depends on, if it passes the filters.
+/// All that a packet's outcome depends on.
 #[derive(Clone, Copy)]
-pub(super) struct Timing {
+struct Kept {
     /// In nanoseconds since the replay's start.
-    pub(super) at: u64,
-    pub(super) group: u16,
-    pub(super) length: u16,
-    pub(super) side: Side,
+    at: u64,
+    group: u16,
+    length: u16,
+    side: Side,
+    hop_limit: u8,
+    /// Its place in its block's `sources`.
+    source: u16,
 }
 
 struct Block {
-    packets: Vec<Timing>,
+    packets: Vec<Kept>,
+    sources: Vec<Option<Gid>>,
     /// Before its first packet, for each resource: see [`Work`].
     work: Vec<f64>,
     lost: u64,
+}
+
+impl Block {
+    fn new(work: &Work, lost: u64) -> Block {
+        let packets = Vec::with_capacity(BLOCK);
+        Block { packets, sources: Vec::new(), work: work.totals.clone(), lost }
+    }
+
+    fn push(
+        &mut self,
+        at: u64,
+        &Packet { group, length, side, hop_limit, source, .. }: &Packet<'_>,
+    ) {
+        if self.sources.last() != Some(&source) {
+            self.sources.push(source);
+        }
+        let source = self.sources.len() as u16 - 1;
+        self.packets.push(Kept { at, group, length, side, hop_limit, source });
+    }
+
+    fn packet(&self, kept: &Kept) -> (u64, Packet<'static>) {
+        let mut packet = Packet::new(kept.group, kept.side, kept.length);
+        packet.hop_limit = kept.hop_limit;
+        packet.source = self.sources[usize::from(kept.source)];
+        (kept.at, packet)
+    }
 }
 
 /// Packets that follow each other in a capture.
@@ -37,8 +71,20 @@ struct Block {
 pub(super) struct Stretch(VecDeque<Arc<Block>>);
 
 impl Stretch {
-    pub(super) fn packets(&self) -> impl DoubleEndedIterator<Item = &Timing> {
-        self.0.iter().flat_map(|block| &block.packets)
+    /// Each with its time.
+    pub(super) fn packets(&self) -> impl DoubleEndedIterator<Item = (u64, Packet<'static>)> {
+        self.0.iter().flat_map(|block| block.packets.iter().map(|it| block.packet(it)))
+    }
+
+    /// Whether it is so long that no ring can make up for a worker or a rate limit that it outruns,
+    /// and does outrun one. `lanes` has the lane of each group.
+    pub(super) fn outruns(&self, scenario: &Scenario, lanes: Vec<usize>) -> bool {
+        let mut work = Work::new(scenario, lanes);
+        self.packets().for_each(|(_, packet)| work.add(&packet));
+        let (first, last) = self.ends();
+        let most = MOST_LOAD * (last - first) as f64;
+        self.len() + BLOCK > FEWEST_PACKETS
+            && work.totals[Side::BOTH.len()..].iter().any(|&it| it > most)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -47,7 +93,7 @@ impl Stretch {
 
     /// The times of its first and its last packet.
     pub(super) fn ends(&self) -> (u64, u64) {
-        let time = |packet: Option<&Timing>| packet.map_or(0, |it| it.at);
+        let time = |packet: Option<(u64, _)>| packet.map_or(0, |(at, _)| at);
         (time(self.packets().next()), time(self.packets().next_back()))
     }
 }
@@ -79,13 +125,17 @@ impl Work {
         }
     }
 
-    fn add(&mut self, Timing { group, length, side, .. }: Timing) {
+    fn add(&mut self, &Packet { group, length, side, hop_limit, source, .. }: &Packet<'_>) {
         let Scenario { networks, config, .. } = &self.scenario;
         let (lane, limit) = self.lanes[usize::from(group)];
         let bits = |side| 8e9 * f64::from(networks[side].wire_bytes(length, false));
         let on_link = |side| bits(side) / networks[side].rate.bits() as f64;
         self.totals[side as usize] += on_link(side).max(on_link(side.other()));
         self.totals[2 + lane % config.workers] += self.cpu;
+        let is_marked = side == Side::Ib && hop_limit == BRIDGED_HOP_LIMIT;
+        if is_marked || source.is_some_and(|it| config.peers.contains(&it)) {
+            return;
+        }
         self.totals[2 + config.workers + 2 * lane + side as usize] += match limit {
             Some(RateLimit::Bits(rate)) => bits(side.other()) / rate.get() as f64,
             Some(RateLimit::Packets(rate)) => 1e9 / rate.get() as f64,
@@ -128,7 +178,7 @@ impl Watch {
         Watch {
             ring: ring as usize,
             most_blocks: packets.clamp(FEWEST_PACKETS, MOST_PACKETS) / BLOCK,
-            open: Block { packets: Vec::new(), work: work.totals.clone(), lost: 0 },
+            open: Block::new(&work, 0),
             work,
             recent: Stretch::default(),
             is_whole: true,
@@ -139,17 +189,16 @@ impl Watch {
     }
 
     /// `lost` tells the replay's losses so far.
-    pub(super) fn see(&mut self, packet: Timing, lost: impl FnOnce() -> u64) {
+    pub(super) fn see(&mut self, at: u64, packet: &Packet<'_>, lost: impl FnOnce() -> u64) {
         self.work.add(packet);
-        self.open.packets.push(packet);
+        self.open.push(at, packet);
         if self.open.packets.len() == BLOCK {
             self.close_block(lost());
         }
     }
 
     fn close_block(&mut self, lost: u64) {
-        let next =
-            Block { packets: Vec::with_capacity(BLOCK), work: self.work.totals.clone(), lost };
+        let next = Block::new(&self.work, lost);
         let blocks = &mut self.recent.0;
         blocks.push_back(std::mem::replace(&mut self.open, next).into());
         if blocks.len() > self.most_blocks {

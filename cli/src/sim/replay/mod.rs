@@ -88,7 +88,7 @@ pub(super) fn set_mtus(
 }
 
 fn judge(pass: &Pass) -> Result<Verdict> {
-    let Pass { scenario, excerpts, stalls, outcome, .. } = pass;
+    let Pass { scenario, excerpts, outcome, .. } = pass;
     let mut verdict = Verdict::new(pass);
     if excerpts.busiest.len() == 0 {
         return Ok(verdict);
@@ -102,8 +102,7 @@ fn judge(pass: &Pass) -> Result<Verdict> {
         verdict.set_stall(verdict::longest_stall(scenario, excerpts, unstalled)?);
     }
     if pass.lost > 0 {
-        verdict.remedy =
-            Some(remedy::find(scenario, outcome, pass.ring, &excerpts.lossiest, stalls)?);
+        verdict.remedy = Some(remedy::find(pass)?);
     }
     Ok(verdict)
 }

@@ -9,7 +9,7 @@ use ib2roce_backend_sim::{Failure, Scenario};
 use ib2roce_capture::{ReadError, Reader};
 use ib2roce_core::{Config, Group, Protocol};
 
-use super::excerpt::{Excerpts, Timing, Watch};
+use super::excerpt::{Excerpts, Watch};
 use super::source::{self, Census, Source};
 use super::stalls::{Player, Stalls};
 use crate::input::{Input, stop_signals};
@@ -141,11 +141,11 @@ fn play(
 ) -> Result<Outcome, Failure> {
     for Batch { packets, payloads } in inbox {
         let mut rest = &payloads[..];
-        for (at, packet @ Packet { group, length, side, .. }, kept) in packets {
+        for (at, packet, kept) in packets {
             let payload;
             (payload, rest) = rest.split_at(kept);
             player.offer(at, &packet.with_payload(payload))?;
-            watch.see(Timing { at, group, length, side }, || player.replay.lost());
+            watch.see(at, &packet, || player.replay.lost());
         }
     }
     player.finish()

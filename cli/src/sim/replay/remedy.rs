@@ -3,14 +3,12 @@
 use std::cmp::Reverse;
 
 use anyhow::Result;
-use ib2roce_backend_sim::Scenario;
-use ib2roce_backend_sim::replay::Outcome;
+use ib2roce_backend_sim::replay::{Outcome, Replay};
 use ib2roce_core::stats::DropReason;
 use ib2roce_core::{Config, FeedName, Group, Ring};
 use serde::Serialize;
 
-use super::excerpt::Stretch;
-use super::stalls::Stalls;
+use super::pass::Pass;
 use super::verdict::trial;
 
 /// The busiest groups, which are pinned where more lanes alone do not do.
@@ -36,40 +34,44 @@ pub(super) struct Pin {
 }
 
 pub(super) fn find(
-    base: &Scenario,
-    outcome: &Outcome,
-    ring: u32,
-    stretch: &Stretch,
-    stalls: &Stalls,
+    Pass { scenario: base, outcome, ring, excerpts, stalls, .. }: &Pass,
 ) -> Result<Remedy> {
+    let stretch = &excerpts.lossiest;
     let holds = |config: &Config| -> Result<bool> {
         let mut scenario = base.clone();
         scenario.config = config.clone();
-        Ok(config.validate().is_ok() && trial(&scenario, stretch, 1.0, stalls)?.is_some())
+        let passes = |stretch| trial(&scenario, stretch, 1.0, stalls).map(|it| it.is_some());
+        // A trial begins with empty rings, which the whole capture would not leave it.
+        Ok(*config != base.config
+            && config.validate().is_ok()
+            && (excerpts.is_whole
+                || !stretch.outruns(&scenario, Replay::start(&scenario)?.lanes()))
+            && passes(stretch)?
+            && (excerpts.is_whole || passes(&excerpts.busiest)?))
     };
     let mut config = base.config.clone();
     let mut remedy = Remedy { works: true, ..Remedy::default() };
-    let deepest = Ring::DEFAULT.buffers().min(base.profile.work_requests);
     let overflowed = outcome.feeds.iter().any(|(_, figures)| figures.ring_full > 0);
+    let deepest = Ring::DEFAULT.buffers().min(base.profile.work_requests);
+    let depth = if overflowed { deepest.max(*ring) } else { *ring };
     let rings = |config: &Config| 2 * config.lanes as u32;
 
     // Deeper rings come first, since they cost no more than memory.
-    let mut depth = ring;
-    while overflowed && depth < deepest {
-        depth = (depth + 1).next_power_of_two().min(deepest);
-        config.buffers = Some(depth * rings(&config));
-        remedy.settings = vec![format!("enable buffers={}", depth * rings(&config))];
-        if holds(&config)? {
-            return Ok(remedy);
+    for lifts in [false, true] {
+        remedy.limits = if lifts { lift_limits(&mut config, outcome) } else { Vec::new() };
+        let deeper = |&it: &u32| (it < depth).then(|| (it + 1).next_power_of_two().min(depth));
+        for tried in std::iter::successors(Some(*ring), deeper) {
+            let buffers = (tried > *ring).then(|| tried * rings(&config));
+            config.buffers = buffers.or(base.config.buffers);
+            if lifts != remedy.limits.is_empty() && holds(&config)? {
+                remedy.settings.extend(buffers.map(|all| format!("enable buffers={all}")));
+                return Ok(remedy);
+            }
         }
-    }
-    remedy.limits = lift_limits(&mut config, outcome);
-    if !remedy.limits.is_empty() && holds(&config)? {
-        return Ok(remedy);
     }
 
     let mut loads = vec![0_usize; config.groups.len()];
-    stretch.packets().for_each(|it| loads[usize::from(it.group)] += 1);
+    stretch.packets().for_each(|(_, it)| loads[usize::from(it.group)] += 1);
     let own = config.own_lanes();
     let in_use = loads.iter().filter(|&&it| it > 0).count();
     let most = (own + in_use).min(Config::MAX_LANES).max(config.lanes);

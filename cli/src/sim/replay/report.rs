@@ -1,5 +1,6 @@
 //! The figures of a replay. This is the JSON report, and what the text report is made from.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::time::{Duration, SystemTime};
 
@@ -44,6 +45,7 @@ pub(super) struct Capture {
     pub(super) began: Option<String>,
     pub(super) duration_ns: u64,
     pub(super) clock_steps: u64,
+    pub(super) out_of_order: u64,
     pub(super) link_wait_ns: u64,
     pub(super) error: Option<String>,
 }
@@ -79,7 +81,7 @@ pub(super) struct Feed {
     pub(super) forwarded: u64,
     pub(super) dropped: u64,
     pub(super) reasons: Reasons,
-    /// `None` without a protocol.
+    /// `None` without a protocol, or if the capture lacks its headers.
     pub(super) missed: Option<u64>,
     pub(super) unparsed: u64,
     pub(super) latency_ns: Latency,
@@ -142,8 +144,14 @@ impl Report {
     pub(super) fn new(file: String, pass: &Pass, verdict: Verdict) -> Report {
         let Pass { scenario, outcome, .. } = pass;
         let columns = outcome.feeds.iter().map(|(_, it)| it.columns.len()).max().unwrap_or(0);
-        let feeds: Vec<_> =
-            outcome.feeds.iter().map(|(view, figures)| Feed::new(view, figures, columns)).collect();
+        let cut =
+            pass.census.cut_groups.iter().map(|&it| scenario.config.groups[usize::from(it)].feed);
+        let cut: HashSet<_> = cut.collect();
+        let feed = |(view, figures): &(FeedView, _)| {
+            let feed = Feed::new(view, figures, columns);
+            if cut.contains(&view.feed.name) { Feed { missed: None, ..feed } } else { feed }
+        };
+        let feeds: Vec<_> = outcome.feeds.iter().map(feed).collect();
         let mut reasons = Reasons::new();
         for (name, count) in feeds.iter().flat_map(|it| &it.reasons) {
             *reasons.entry(name).or_default() += count;
@@ -197,6 +205,7 @@ impl Capture {
             began: census.began.map(|time| utc(time).to_string()),
             duration_ns: nanos(census.duration),
             clock_steps: census.clock_steps,
+            out_of_order: census.out_of_order,
             link_wait_ns: nanos(outcome.link_wait),
             error: error.clone(),
         }

@@ -1,6 +1,6 @@
 //! From the records of a capture to the packets of a replay: their times, groups and sides.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -10,8 +10,12 @@ use ib2roce_capture::{Datagram, Port, Reader, Record, Skipped};
 use ib2roce_core::wire::Gid;
 use ib2roce_core::{Config, Flow, PerSide, Protocol, pgm};
 
-/// A time that goes back further is a clock that was set, or another capture that was appended.
-const MOST_DISORDER: Duration = Duration::from_secs(1);
+/// A time that goes back by more than a second, or that stays back by more than a millisecond for
+/// so many packets, is a clock that was set or another capture that was appended. It is replayed as
+/// a second of silence.
+const SECOND: Duration = Duration::from_secs(1);
+const USUAL_DISORDER: Duration = Duration::from_millis(1);
+const MOST_LATE_IN_A_ROW: u32 = 16;
 
 /// Those of PGM data without options, of MoldUDP64 and of MDP 3.0.
 const USUAL_HEADERS: usize = 24;
@@ -28,6 +32,9 @@ pub(in crate::sim) struct Census {
     pub(in crate::sim) began: Option<Duration>,
     pub(in crate::sim) duration: Duration,
     pub(in crate::sim) clock_steps: u64,
+    pub(in crate::sim) out_of_order: u64,
+    /// The places of the groups whose sequence numbers a snap length has cut off.
+    pub(in crate::sim) cut_groups: BTreeSet<u16>,
 }
 
 pub(in crate::sim) struct Source {
@@ -40,6 +47,7 @@ pub(in crate::sim) struct Source {
     ports: PerSide<Option<Port>>,
     /// The latest time of the capture's clock.
     clock: Duration,
+    late_in_a_row: u32,
     pub(in crate::sim) census: Census,
 }
 
@@ -53,6 +61,7 @@ impl Source {
             peers: Vec::new(),
             ports,
             clock: Duration::ZERO,
+            late_in_a_row: 0,
             census: Census::default(),
         }
     }
@@ -86,6 +95,11 @@ impl Source {
         let side = if flow.accepts(datagram.side) { datagram.side } else { datagram.side.other() };
         let mut packet = Packet::new(group, side, datagram.length);
         packet.payload = headers(datagram.payload, protocol);
+        if datagram.payload.len() < datagram.length.into()
+            && !has_number(datagram.payload, protocol)
+        {
+            self.census.cut_groups.insert(group);
+        }
         packet.immediate = datagram.immediate;
         packet.traffic_class = datagram.traffic_class;
         // The bridge tells the senders of its subnet apart by this alone.
@@ -130,13 +144,16 @@ impl Source {
             census.began = Some(captured);
         } else if captured >= self.clock {
             census.duration = census.duration.saturating_add(captured - self.clock);
-        } else if self.clock - captured > MOST_DISORDER {
+        } else if self.clock - captured > SECOND || self.late_in_a_row == MOST_LATE_IN_A_ROW {
             census.clock_steps += 1;
-            census.duration = census.duration.saturating_add(MOST_DISORDER);
+            census.duration = census.duration.saturating_add(SECOND);
         } else {
+            census.out_of_order += 1;
+            self.late_in_a_row += u32::from(self.clock - captured > USUAL_DISORDER);
             return scale(census.duration, self.speed);
         }
         self.clock = captured;
+        self.late_in_a_row = 0;
         scale(census.duration, self.speed)
     }
 }
@@ -152,6 +169,17 @@ fn headers(payload: &[u8], protocol: Protocol) -> &[u8] {
         _ => 0,
     };
     &payload[..payload.len().min(needed.max(USUAL_HEADERS))]
+}
+
+/// Whether the start of a payload has all that its stream is tracked by.
+fn has_number(payload: &[u8], protocol: Protocol) -> bool {
+    match protocol {
+        Protocol::Pgm => pgm::Packet::parse(payload).is_ok(),
+        Protocol::MoldUdp64 => payload.len() >= 20,
+        Protocol::Mdp3 => payload.len() >= 4,
+        Protocol::Sequence(field) => payload.len() >= field.range().end,
+        _ => true,
+    }
 }
 
 /// What `time` comes to at `speed`, at most 292 years.

@@ -87,10 +87,13 @@ impl<'a> Player<'a> {
         self.replay.offer(since_origin(at), packet)
     }
 
-    /// Its slack's time is the capture's.
+    /// Its moments are the capture's.
     pub(super) fn finish(&mut self) -> Result<Outcome, Failure> {
         let mut outcome = self.replay.finish()?;
-        outcome.slack.iter_mut().for_each(|it| it.at += Duration::from_nanos(self.origin));
+        let slowest = outcome.feeds.iter_mut().map(|(_, it)| &mut it.slowest_at);
+        for moment in slowest.chain(outcome.slack.iter_mut().map(|it| &mut it.at)) {
+            *moment += Duration::from_nanos(self.origin);
+        }
         Ok(outcome)
     }
 }

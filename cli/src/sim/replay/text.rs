@@ -51,9 +51,13 @@ fn introduction(out: &mut impl Write, Report { capture, settings, .. }: &Report)
         (settings.speed != 1.0).then(|| format!(", at {} times its speed", settings.speed)),
     );
     text += ".";
-    if capture.clock_steps > 0 {
-        let steps = plural(capture.clock_steps, "step");
-        text += &format!(" Its clock takes {steps} back, each replayed as a second of silence.");
+    if capture.clock_steps + capture.out_of_order > 0 {
+        text += &format!(
+            " It is not in the order of time: {} replayed early or late, and {} back as a second \
+             of silence. reordercap sorts a capture.",
+            plural(capture.out_of_order, "packet"),
+            plural(capture.clock_steps, "step")
+        );
     }
     if capture.link_wait_ns >= NOTABLE_WAIT_NS {
         let wait = time(capture.link_wait_ns);
@@ -115,13 +119,28 @@ fn table(out: &mut impl Write, report: &Report) -> io::Result<()> {
     table.flush()?;
     drop(table);
     for feed in &report.feeds {
-        let rare = [("missed", feed.missed), ("unparsed", feed.missed.map(|_| feed.unparsed))];
-        let rare =
-            rare.into_iter().filter_map(|(name, count)| Some((name, count.filter(|&it| it > 0)?)));
-        let all = feed.reasons.iter().map(|(&name, &count)| (name, count)).chain(rare);
-        let notes: String = all.map(|(name, count)| format!(" {name}={count}")).collect();
-        if !notes.is_empty() {
-            writeln!(out, " {}:{notes}", feed.name)?;
+        let drops: String =
+            feed.reasons.iter().map(|(name, count)| format!(" {name}={count}")).collect();
+        if !drops.is_empty() {
+            writeln!(out, " {}:{drops}", feed.name)?;
+        }
+        if let Some(missed) =
+            feed.missed.filter(|&it| it > 0 && !feed.reasons.contains_key("ring_full"))
+        {
+            writeln!(
+                out,
+                " {}: the capture itself lacks {}",
+                feed.name,
+                plural(missed, "sequence number")
+            )?;
+        }
+        if feed.missed.is_some() && feed.unparsed > 0 {
+            writeln!(
+                out,
+                " {}: {} did not parse as its protocol",
+                feed.name,
+                plural(feed.unparsed, "packet")
+            )?;
         }
     }
     writeln!(out, "A peak rate is that of a millisecond. BACKLOG is the peak too, in packets.")
@@ -153,12 +172,22 @@ fn charts(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
 fn conclusion(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let offered = plural(report.offered, "packet");
+    writeln!(out)?;
+    for name in ["unknown_group", "oversize"] {
+        if let Some(&left_out) = report.capture.skipped.get(name) {
+            writeln!(
+                out,
+                "{} of multicast would not cross at all, as {name}.",
+                plural(left_out, "packet")
+            )?;
+        }
+    }
     if report.dropped == 0 {
-        return writeln!(out, "\nNothing was lost: the bridge forwarded all of {offered}.");
+        return writeln!(out, "Nothing was lost of the {offered} offered.");
     }
     let share = 100.0 * report.dropped as f64 / report.offered as f64;
     let [dropped, forwarded] = [report.dropped, report.forwarded].map(count);
-    writeln!(out, "\n{dropped} of {offered} dropped ({share:.2}%), and {forwarded} forwarded.")?;
+    writeln!(out, "{dropped} of {offered} dropped ({share:.2}%), and {forwarded} forwarded.")?;
     let unseen = [
         ("ring_full", "the adapter found no free buffer (out_of_buffer)"),
         ("over_mtu", "it exceeds the MTU of the side on which it comes"),

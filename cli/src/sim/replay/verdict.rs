@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ib2roce_backend_sim::Scenario;
-use ib2roce_backend_sim::replay::{Outcome, Packet};
+use ib2roce_backend_sim::replay::Outcome;
 
 use super::excerpt::{Excerpts, Stretch};
 use super::source::scale;
@@ -26,9 +26,9 @@ pub(super) fn trial(
 ) -> Result<Option<Outcome>> {
     let origin = stretch.ends().0;
     let mut player = Player::start(scenario, stalls, origin)?;
-    for (index, it) in stretch.packets().enumerate() {
-        let at = origin.saturating_add(nanos(scale(Duration::from_nanos(it.at - origin), factor)));
-        player.offer(at, &Packet::new(it.group, it.side, it.length))?;
+    for (index, (at, packet)) in stretch.packets().enumerate() {
+        let at = origin.saturating_add(nanos(scale(Duration::from_nanos(at - origin), factor)));
+        player.offer(at, &packet)?;
         if index % 1024 == 0 && player.replay.lost() > 0 {
             return Ok(None);
         }
@@ -90,30 +90,34 @@ pub(super) fn longest_stall(
     Excerpts { busiest: stretch, is_whole, .. }: &Excerpts,
     unstalled: &Outcome,
 ) -> Result<Option<(Duration, Duration)>> {
-    let config = &scenario.config;
-    let feeds = unstalled.feeds.iter().filter(|(_, figures)| figures.offered > 0);
-    let ages = feeds.filter_map(|(view, figures)| {
-        let limit = view.feed.max_age.or(config.max_age)?;
-        Some(limit.saturating_sub(figures.latency.max))
-    });
-    let Some(bound) = ages.chain(unstalled.slack.map(|it| it.length)).min() else {
-        return Ok(None);
-    };
-    let start = Duration::from_nanos(stretch.ends().0);
-    // It begins before the packet that had the buffer came, or else before the turn that freed it.
+    // A stall begins before the packet in question came, or else before the turn that sent it.
     let latency = unstalled.feeds.iter().map(|(_, it)| it.latency.max).max().unwrap_or_default();
-    let at = unstalled.slack.map_or(start, |it| it.at.saturating_sub(TURN.min(2 * latency)));
-    let at = Duration::from_micros(at.as_micros() as u64);
-    let holds = |nanos: f64| {
-        let stall = Stalls::one(at, Duration::from_nanos(nanos as u64));
-        Ok(trial(scenario, stretch, 1.0, &stall)?.is_some())
+    let before = |at: Duration| {
+        Duration::from_micros(at.saturating_sub(TURN.min(2 * latency)).as_micros() as u64)
     };
     // After a stall the first repost waits for a whole batch. Only a trial shows that, and the
     // worst moment may lie outside the stretch.
     let unseen = if *is_whole { Duration::ZERO } else { TURN };
-    let most = (bound.saturating_sub(unseen).as_nanos() as f64).max(1e3);
-    let found = highest((1e3, most), most, holds)?.unwrap_or(0.0);
-    Ok(Some((Duration::from_nanos(found as u64), at)))
+    let of_ring = unstalled.slack.map(|it| (it.length.saturating_sub(unseen), before(it.at)));
+    // The bridge samples a backlog's age once a turn, and takes it to grow meanwhile.
+    let feeds = unstalled.feeds.iter().filter(|(_, figures)| !figures.latency.max.is_zero());
+    let of_age = feeds.filter_map(|(view, figures)| {
+        let limit = view.feed.max_age.or(scenario.config.max_age)?;
+        Some((limit.saturating_sub(figures.latency.max + 2 * TURN), before(figures.slowest_at)))
+    });
+    let mut bounds: Vec<_> = of_ring.into_iter().chain(of_age.min()).collect();
+    bounds.sort_unstable();
+    let Some(mut worst) = bounds.first().copied() else { return Ok(None) };
+    for (_, at) in bounds {
+        let holds = |nanos: f64| {
+            let stall = Stalls::one(at, Duration::from_nanos(nanos as u64));
+            Ok(trial(scenario, stretch, 1.0, &stall)?.is_some())
+        };
+        let most = three_digits((worst.0.as_nanos() as f64).max(1e3));
+        let found = Duration::from_nanos(highest((1e3, most), most, holds)?.unwrap_or(0.0) as u64);
+        worst = if found < worst.0 { (found, at) } else { worst };
+    }
+    Ok(Some(worst))
 }
 
 #[cfg(test)]
