@@ -23,8 +23,9 @@ use crate::wait::Wakeup;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest wait for a stalled worker to take its taps, or to give them back.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(1);
-/// Workers cannot wake this thread, so it looks at empty queues this often.
-const POLL_MILLIS: u8 = 1;
+/// Workers cannot wake this thread, so it looks at empty queues this often. A queue holds that
+/// time at over 30 Gb/s, which is more than a client can take.
+const POLL_MILLIS: u8 = 2;
 const EMPTY_PERIOD: Duration = Duration::from_millis(50);
 
 /// What the thread tells the control thread.

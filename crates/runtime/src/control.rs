@@ -23,7 +23,8 @@ use super::systemd::Systemd;
 use super::wait::{Wakeup, readable, wait};
 use super::{Backend, Extension, Step};
 
-/// After this, the kernel is left to clean up behind a worker or a device that does not respond.
+/// After this long without leaving a group, the kernel is left to clean up behind a worker or a
+/// device that does not respond.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,8 +32,8 @@ enum Phase {
     Running,
     /// The extension is finishing its work.
     Stopping,
-    /// The groups are being left, until this time at most.
-    Leaving(Time),
+    /// The groups are being left. The count of leaves has been this since that time.
+    Leaving(u64, Time),
 }
 
 pub(super) struct ControlThread<'a, V: Backend, E> {
@@ -85,9 +86,13 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             }
             let now = self.clock.now();
             let mut outcome = Step::default();
-            if let Phase::Leaving(limit) = phase {
+            if let Phase::Leaving(before, since) = phase {
+                let leaves =
+                    Side::BOTH.map(|it| self.control.stats().port(it).leaves.get()).iter().sum();
+                let since = if leaves == before { since } else { now };
+                phase = Phase::Leaving(leaves, since);
                 ensure!(
-                    now < limit,
+                    now < since + STOP_TIMEOUT,
                     "the queues were not released within {STOP_TIMEOUT:?}; exiting anyway"
                 );
             } else {
@@ -98,7 +103,7 @@ impl<V: Backend, E: Extension<V>> ControlThread<'_, V, E> {
             if outcome.finished {
                 self.control.stop();
                 self.recorder.iter_mut().for_each(|it| it.collector.stopping());
-                phase = Phase::Leaving(now + STOP_TIMEOUT);
+                phase = Phase::Leaving(0, now);
             }
             let Some(due) = self.step(now, outcome) else { break };
             self.wait(due)?;

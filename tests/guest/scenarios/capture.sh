@@ -4,6 +4,16 @@
 
 bridge one --peer 198.51.100.2 --feed prices 239.1.1.2 --feed other 239.1.1.3
 expect "it joins" joined one
+
+# The bridge's capture thread wakes so often that the guest may never look idle.
+thread=$(dirname "$(grep -l ib2roce-capture "/proc/$(<one.pid)/task/"*/comm)")
+idle_but_for_it() {
+    local state
+    read -r _ _ state _ <"$thread/stat"
+    if [ "$state" = R ]; then spinning=1 idle; else idle; fi
+}
+settle() { within 60 idle_but_for_it; }
+
 start capture 0 ib2roce capture --socket /tmp/one.sock prices -w prices.pcapng
 expect "the capture begins" within 60 logged capture '^Capturing'
 expect "both feeds cross to RoCE" to_roce 239.1.1.2 239.1.1.3

@@ -346,8 +346,11 @@ fn a_sleep_is_no_part_of_a_backlogs_age() {
 #[test]
 fn a_lane_has_a_slot_for_all_that_it_can_report() {
     let (_, lane) = mailboxes::<MockQueue>(3);
-    let (addresses, rules_routes_drain_and_sync, of_each_side) = (2 * 3, 4, 3);
-    assert_eq!(lane.outbox.slots(), addresses + rules_routes_drain_and_sync + 2 * of_each_side);
+    let (addresses, rules_routes_taps_drain_and_sync, of_each_side) = (2 * 3, 5, 3);
+    assert_eq!(
+        lane.outbox.slots(),
+        addresses + rules_routes_taps_drain_and_sync + 2 * of_each_side
+    );
 }
 
 #[test]
