@@ -329,7 +329,7 @@ impl Direction {
     /// packets just taken. Returns whether either was so.
     ///
     /// It comes last before the post, so that a stall leaves the least room to send without a lease.
-    #[inline]
+    #[inline(always)]
     pub(super) fn shed<P>(
         &mut self,
         now: Time,

@@ -24,22 +24,14 @@ impl Inspectors<'_> {
     ) -> Result<(), Exception> {
         let tracker = &mut self.pgm.tracker;
         let group = route.address;
-        // Two comparisons cost the commonest protocols less than a jump table would.
-        let is_done = if matches!(route.protocol, Protocol::Pgm) {
-            !self.tracks_pgm || self.pgm.take_in_order(group, payload)
-        } else {
-            match route.protocol {
-                Protocol::MoldUdp64 => numbered::take_mold_in_order(tracker, group, payload),
-                Protocol::Mdp3 => numbered::take_mdp3_in_order(tracker, group, payload),
-                Protocol::Sequence(field) => numbered::take_field_in_order(
-                    tracker.reborrow(),
-                    group,
-                    field,
-                    sender(),
-                    payload,
-                ),
-                Protocol::Pgm | Protocol::None => true,
+        let is_done = match route.protocol {
+            Protocol::Pgm => !self.tracks_pgm || self.pgm.take_in_order(group, payload),
+            Protocol::MoldUdp64 => numbered::take_mold_in_order(tracker, group, payload),
+            Protocol::Mdp3 => numbered::take_mdp3_in_order(tracker, group, payload),
+            Protocol::Sequence(field) => {
+                numbered::take_field_in_order(tracker.reborrow(), group, field, sender(), payload)
             }
+            Protocol::None => true,
         };
         if is_done {
             return Ok(());

@@ -98,7 +98,7 @@ impl<Q: Queue> LaneQp<Q> {
     }
 
     /// Adds up to `limit` receives to the batch in `out`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(&mut self, limit: usize, out: &mut Vec<Received>, stats: &Polling) {
         if let Err(error) = self.queue.poll_receives(limit, out) {
             self.fail(Fault::Call("polling receives", error));
@@ -112,7 +112,7 @@ impl<Q: Queue> LaneQp<Q> {
 
     /// Posts as many of `pending` as there are credits for, with the last one signaled.
     /// Returns whether there was anything to try.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, pending: &mut Vec<Outgoing>) -> bool {
         if self.sending != Sending::Open || self.fault.is_some() {
             return false;

@@ -109,6 +109,7 @@ impl DirectionStats {
     }
 
     /// The most packets that one turn has taken, since the last [`zap`](crate::Control::zap).
+    #[inline]
     pub fn largest_turn(&self) -> u64 {
         self.largest_turn.load(Relaxed)
     }
