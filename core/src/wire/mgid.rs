@@ -45,13 +45,14 @@ impl MgidFormat {
         Gid(gid)
     }
 
-    /// The format and port that make `mgid` of `group`, if any do.
+    /// The format and port that make `mgid` of `group`, if any do and that is a multicast address.
     pub fn recognise(mgid: Gid, group: Ipv4Addr) -> Option<(MgidFormat, u16)> {
         let port = u16::from_be_bytes([mgid.0[10], mgid.0[11]]);
         let exact = Self::ALL.iter().copied().find(|format| format.mgid(group, port) == mgid);
         let kernels = Self::Rdma.mgid(group, port).0;
         let on_another_partition = mgid.0[2..4] == kernels[2..4] && mgid.0[6..] == kernels[6..];
-        Some((exact.or(on_another_partition.then_some(Self::Rdma))?, port))
+        let format = exact.or(on_another_partition.then_some(Self::Rdma))?;
+        group.is_multicast().then_some((format, port))
     }
 
     fn name(self) -> &'static str {
@@ -118,6 +119,15 @@ mod tests {
         ] {
             let format: MgidFormat = name.parse().unwrap();
             assert_eq!(format.mgid(Ipv4Addr::new(239, 1, 2, 3), 4711).to_string(), mgid);
+        }
+    }
+
+    #[test]
+    fn an_address_that_is_no_group_is_in_no_format() {
+        for &format in MgidFormat::ALL {
+            let recognised = |address| MgidFormat::recognise(format.mgid(address, 7), address);
+            assert_eq!(recognised(Ipv4Addr::new(239, 1, 2, 3)).map(|it| it.0), Some(format));
+            assert_eq!(recognised(Ipv4Addr::new(255, 1, 2, 3)), None);
         }
     }
 

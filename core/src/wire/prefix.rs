@@ -36,6 +36,7 @@ pub struct Prefix {
     /// The group's GID.
     pub destination: Gid,
     /// The IPv4 group that the destination stands for, in any [`MgidFormat`](super::MgidFormat).
+    /// For an MGID in none of them, it may be no multicast address.
     pub group: Ipv4Addr,
     /// The hop limit or TTL.
     pub hop_limit: u8,
