@@ -257,7 +257,10 @@ impl History {
             return None;
         } else if !is_after(number, jump.from.last) {
             let before = self.jump.as_mut().filter(|it| distance(it) < WINDOW)?;
-            return Some(before.from.place_behind(number));
+            let arrival = before.from.place_behind(number);
+            // A new packet there confirms the earlier jump, whose gap it has just been credited to.
+            self.earlier_jump.take_if(|_| !arrival.duplicate);
+            return Some(arrival);
         }
         self.strays = Some(Strays { last: self.run.last, count: jump.packets });
         self.run = jump.from;

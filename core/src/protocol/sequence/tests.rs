@@ -138,6 +138,22 @@ proptest! {
     }
 
     #[test]
+    fn no_order_of_numbers_takes_back_more_than_was_skipped(
+        steps in prop::collection::vec((0..4_u32, 0..12_u32, 0..40_u8), 1..40),
+    ) {
+        let mut tracker = Tracker::new();
+        for (place, offset, event) in steps {
+            if event == 0 {
+                tracker.epoch += 1;
+                tracker.missed_in_epoch = 0;
+            }
+            tracker.wait(if event == 1 { 2000 } else { 0 });
+            tracker.take(place * 1000 + offset, event == 2);
+            prop_assert!(tracker.totals.missed >= 0 && tracker.missed_in_epoch >= 0);
+        }
+    }
+
+    #[test]
     fn strays_and_a_new_epoch_neither_invent_nor_hide_loss(
         first in first_number(),
         treatments in prop::collection::vec(treatment(), 2..100),
@@ -229,6 +245,13 @@ fn strays_cost_nothing_at_the_start_or_in_a_burst() {
         tracker.feed((1..=before).chain(strays.iter().copied()));
         assert_eq!(tracker.feed(before + 1..2000), (0, 0), "{strays:?} after {before}");
     }
+}
+
+#[test]
+fn a_late_packet_between_two_jumps_is_credited_once() {
+    // 300 and 290 stand, and only 6000 is a stray.
+    assert_eq!(Tracker::new().feed([1, 300, 6000, 290, 301]), (0, 297));
+    assert_eq!(Tracker::new().feed([1, 300, 6000, 290, 2]).1, 297 + 5699);
 }
 
 #[test]
